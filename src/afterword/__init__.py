@@ -1,0 +1,50 @@
+"""Reinforcement learning for language models.
+
+The public interface is the names below, and the packages `objectives`, `diagnostics` and
+`conformance`. Every other module is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from afterword.errors import RunError, UsageError
+
+if TYPE_CHECKING:
+    from afterword.inference import evaluate, generate
+    from afterword.objectives import loss_function
+    from afterword.rollouts.thinking import thinking_weights
+    from afterword.runs.callback import Callback, Run
+    from afterword.training.train import train
+    from afterword.trajectory import Trajectory
+
+__version__ = "0.1.0"
+__all__ = [
+    "Callback",
+    "Run",
+    "RunError",
+    "Trajectory",
+    "UsageError",
+    "evaluate",
+    "generate",
+    "loss_function",
+    "thinking_weights",
+    "train",
+]
+
+# Imported on first use, so that `afterword --help` does not wait for torch.
+_HOMES = {
+    "Callback": "runs.callback",
+    "Run": "runs.callback",
+    "Trajectory": "trajectory",
+    "evaluate": "inference",
+    "generate": "inference",
+    "loss_function": "objectives",
+    "thinking_weights": "rollouts.thinking",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'afterword' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"afterword.{_HOMES[name]}"), name)

@@ -1,0 +1,11 @@
+"""The names of an objective's choices. Free of torch, so that `--help` can list them."""
+
+from typing import Literal
+
+Advantage = Literal["group", "rloo", "reinforce_pp", "reinforce_pp_group", "gae"]
+Ratio = Literal["token", "sequence", "sequence_token"]
+Surrogate = Literal["clipped", "plain", "reinforce", "cispo"]
+Level = Literal["token", "sequence"]
+KLEstimator = Literal["k1", "k2", "k3", "abs", "reverse"]
+KLPlacement = Literal["loss", "reward"]
+Aggregation = Literal["token_mean", "row_mean", "row_sum", "fixed_length"]

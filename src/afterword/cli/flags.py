@@ -1,0 +1,83 @@
+"""Flags, made from the settings' classes. Values stay text here; the classes convert and check."""
+
+import argparse
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from afterword.errors import UsageError, suggestion
+from afterword.settings.base import Settings
+
+_FIRST = ["Model", "Data", "Prompts", "Reward", "Run", "Online training", "Sampling"]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a new flag begins the same way.
+        super().__init__(allow_abbrev=False, **options)
+
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        parsed, rest = super().parse_known_args(*arguments, **options)
+        if rest and rest[0].startswith("-"):
+            flag = rest[0].partition("=")[0]
+            self.error(f"unknown flag {flag}. {suggestion(flag, self._option_string_actions)}")
+        return parsed, rest
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message[0].upper()}{message[1:]} (see `{self.prog} --help`)")
+
+
+def sections(classes: Sequence[type[Settings]]) -> dict[str, dict[str, FieldInfo]]:
+    """Each setting once, under the title (the docstring) of the class that declares it."""
+    found: dict[str, dict[str, FieldInfo]] = {title: {} for title in _FIRST}
+    seen: set[str] = set()
+    for settings in classes:
+        for part in settings.__mro__[: settings.__mro__.index(Settings)]:
+            for name in inspect.get_annotations(part):
+                if name not in seen:
+                    seen.add(name)
+                    found.setdefault(part.__doc__ or "", {})[name] = settings.model_fields[name]
+    return {title: fields for title, fields in found.items() if fields}
+
+
+def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
+    for title, fields in sections(classes).items():
+        group = parser.add_argument_group(title)
+        for name, field in fields.items():
+            kinds = list(_parts(field.annotation))
+            options: dict[str, Any] = {"metavar": "{" + ",".join(choices(field)) + "}"}
+            if bool in kinds:
+                options = {"action": argparse.BooleanOptionalAction}
+            elif float in kinds or not choices(field):
+                options["metavar"] = "N" if int in kinds and str not in kinds else "X"
+            if list in kinds:
+                options |= {"action": "extend", "nargs": "+"}
+            text = description(field).replace("%", "%%")
+            group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def choices(field: FieldInfo) -> list[str]:
+    literals = (part for part in _parts(field.annotation) if get_origin(part) is Literal)
+    return [choice for literal in literals for choice in get_args(literal)]
+
+
+def description(field: FieldInfo) -> str:
+    text, default = " ".join((field.description or "").split()), field.default
+    if field.is_required() or default is None or default is False or default in ([], {}):
+        return text
+    if isinstance(default, list):
+        default = " ".join(" ".join(x) if isinstance(x, tuple) else x for x in default)
+    return f"{text} Default: {'on' if default is True else default}."
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    yield get_origin(annotation)
+    for argument in get_args(annotation):
+        yield from _parts(argument)

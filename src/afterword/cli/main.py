@@ -1,0 +1,69 @@
+"""The `afterword` command. Each command imports what it needs, so that `--help` is quick."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from afterword import __version__
+from afterword.cli import commands
+from afterword.cli.flags import Parser, add_flags
+from afterword.errors import RunError, UsageError
+from afterword.settings.shared import DataSettings, EvalSettings, GenerateSettings
+from afterword.settings.train import METHODS
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="afterword", description="Reinforcement learning for language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def add(name: str, function: Callable[..., Any], usage: str) -> argparse.ArgumentParser:
+        about = function.__doc__
+        command = subparsers.add_parser(
+            name,
+            help=about,
+            description=about,
+            usage=f"afterword {name} {usage}",
+            prog=f"afterword {name}",
+        )
+        command.set_defaults(command=function)
+        return command
+
+    demo = add("demo", commands.demo, "[NAME] [--out DIR]")
+    demo.add_argument("name", nargs="?", default="reviews", choices=["reviews"])
+    demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
+    demo.add_argument("--seed", type=int, default=0, metavar="N")
+
+    train = add("train", commands.train, "--model M --data F --reward R --out DIR [settings]")
+    train.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")
+    add_flags(train, *METHODS)
+
+    add_flags(add("eval", commands.evaluate, "--model M --data F --reward R"), EvalSettings)
+    generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
+    add_flags(generate, GenerateSettings)
+
+    data = add("data", commands.data, "FILE [settings]")
+    data.add_argument("file", nargs="?", metavar="FILE", help="The same as --data.")
+    add_flags(data, DataSettings)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        values = vars(build_parser().parse_args(arguments))
+        from afterword.runs.terminal import messages
+
+        with messages():
+            return values.pop("command")(**values) or 0
+    except (UsageError, RunError) as error:
+        from afterword.runs.terminal import say
+
+        say(f"Error: {error}", "red")
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

@@ -1,0 +1,13 @@
+"""The version of each thing that we store. Every older version must keep opening."""
+
+from afterword.errors import UsageError
+
+VERSIONS = {"run": 1, "checkpoint": 1}
+
+
+def check_version(kind: str, found: object, where: object) -> None:
+    if not isinstance(found, int) or not 1 <= found <= VERSIONS[kind]:
+        raise UsageError(
+            f"{where} has {kind} format {found}, and this release reads up to {VERSIONS[kind]}. "
+            "Upgrade afterword."
+        )

@@ -1,0 +1,142 @@
+"""The fast path: transformers' model code, with our attention, matrix products and head."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+
+from afterword.policy import products
+from afterword.policy.attention import IMPLEMENTATION, Layout, StreamLayout, sliding_windows
+from afterword.policy.cache import SamplingLayout
+from afterword.policy.head import Head, HeadShape
+from afterword.policy.paths import Prediction, Scores
+from afterword.policy.stream import Ids, Stream
+from afterword.trajectory import Trajectory
+
+
+class FastPath:
+    """The model is altered only inside `fixed_weights`; outside, it is as transformers made it."""
+
+    shares_prompts = True
+    head: Head  # inside `fixed_weights`
+
+    def __init__(self, model: Any, shape: HeadShape, vocabulary: int, dtype: torch.dtype) -> None:
+        self.model, self.shape, self.vocabulary, self.dtype = model, shape, vocabulary, dtype
+        self.windows = sliding_windows(model.config.get_text_config())
+        self.keeps_copies = True  # of the weights, in working form; not when they are sharded
+        self._captured: list[Tensor] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_output_embeddings().weight.device
+
+    @contextmanager
+    def fixed_weights(self, sampling: bool) -> Iterator[None]:
+        head_layer = self.model.get_output_embeddings()
+        with ExitStack() as stack:
+            stack.enter_context(attention_implementation(self.model, IMPLEMENTATION))
+            for module in self.model.modules():
+                stand_in: Callable[[Tensor], Tensor]
+                if module is head_layer:
+                    stand_in = self._capture
+                elif products.is_linear(module):
+                    stand_in = products.Linear(module, self.dtype, sampling, self.keeps_copies)
+                elif isinstance(module, NewGELUActivation):  # the same formula, in one pass
+                    stand_in = partial(F.gelu, approximate="tanh")
+                else:
+                    continue
+                stack.enter_context(replaced_forward(module, stand_in))
+            self.head = Head(head_layer, self.shape, self.vocabulary, self.dtype)
+            stack.callback(delattr, self, "head")
+            yield
+
+    def score(self, rows: Sequence[Trajectory], temperature: float, entropy: bool) -> Scores:
+        # The last token of a response predicts nothing that is trained.
+        stream = self.stream([(row.prompt_ids, row.response_ids[:-1]) for row in rows])
+        places = [
+            path[len(row.prompt_ids) - 1 + offset]
+            for row, path in zip(rows, stream.paths, strict=True)
+            for offset in row.action_offsets
+        ]
+        hidden = self.read(stream, StreamLayout(stream, self.device), places)
+        ids = self.tensor([token for row in rows for token in row.action_ids])
+        logprobs, entropies = self.head.score(hidden, ids[:, None], temperature, entropy)
+        return Scores(logprobs[:, 0], entropies, hidden)
+
+    def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> "_Decoder":
+        return _Decoder(self, prompts, counts, limit)
+
+    def stream(self, rows: Sequence[tuple[Ids, Ids]]) -> Stream:
+        # A GPU prefers fewer, larger attention calls to a smaller masked share of each.
+        return Stream(rows, block_tokens=128 if self.device.type == "cpu" else 1024)
+
+    def read(self, stream: Stream, layout: Layout, places: list[int]) -> Tensor:
+        """The head's input at some places of a stream."""
+        hidden = self.forward(self.tensor([stream.ids]), self.tensor([stream.positions]), layout)
+        return hidden[0].index_select(0, self.tensor(places))
+
+    def forward(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
+        """Run the whole model, so that whatever it does before its head is included."""
+        with torch.autocast(ids.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+            self.model(
+                input_ids=ids,
+                position_ids=positions,
+                use_cache=False,
+                afterword_layout=layout,
+                afterword_windows=self.windows,
+            )
+        return self._captured.pop()
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self.device)
+
+    def _capture(self, hidden: Tensor) -> Tensor:
+        self._captured.append(hidden)
+        return hidden.detach()[..., :1].clone()
+
+
+class _Decoder:
+    def __init__(
+        self, path: FastPath, prompts: Sequence[Ids], counts: Sequence[int], limit: int
+    ) -> None:
+        self.path = path
+        self.stream = path.stream([(prompt, ()) for prompt in prompts])
+        self.layout = SamplingLayout(self.stream, counts, limit, path.device)
+
+    def start(self) -> Prediction:
+        hidden = self.path.read(self.stream, self.layout, [path[-1] for path in self.stream.paths])
+        rows = self.layout.prompt_of_row
+        return Prediction(self.path.head.logits(hidden)[rows], hidden[rows])
+
+    def advance(self, survivors: Sequence[int], tokens: Sequence[int]) -> Prediction:
+        positions = self.layout.advance(survivors)
+        ids = self.path.tensor(tokens)
+        hidden = self.path.forward(ids[:, None], positions[:, None], self.layout)[:, 0]
+        return Prediction(self.path.head.logits(hidden), hidden)
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
+    earlier = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if earlier is not None:
+            vars(module)["forward"] = earlier
+
+
+@contextmanager
+def attention_implementation(model: Any, name: str) -> Iterator[None]:
+    config = model.config.get_text_config()
+    earlier, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = earlier

@@ -1,0 +1,148 @@
+"""The output head, applied in chunks, so that a batch's logits never exist all at once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from afterword.policy.products import packed, product
+
+CHUNK_LOGITS = 2**25  # per matrix product
+_KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
+_CPU_TILE_LOGITS = 2**20  # per softmax, so that its passes stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """What the model does after its last linear layer: cap * tanh(scale * raw / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+class Head:
+    """A model's head, for as long as its weights do not change.
+
+    Its logits are right up to a constant per position, which no softmax sees.
+    """
+
+    def __init__(
+        self, layer: nn.Linear, shape: HeadShape, vocabulary: int, dtype: torch.dtype
+    ) -> None:
+        self.layer, self.shape, self.vocabulary, self.dtype = layer, shape, vocabulary, dtype
+        self.precise = torch.promote_types(dtype, torch.float32)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[N, vocabulary], without gradient: for sampling, where N is the number of rows."""
+        return self.shaped(product(hidden.to(self.dtype), self._packed, self.bias), 1.0)
+
+    def score(
+        self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probs of [N, K] `ids`, and [N] entropies (zeros unless asked for), with gradient."""
+        keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
+        masters = self.layer.weight, self.layer.bias
+        return _Score.apply(hidden.to(self.dtype), *masters, self, ids, temperature, entropy, keep)
+
+    def shaped(self, raw: Tensor, temperature: float) -> Tensor:
+        logits, scale, cap = raw.to(self.precise), self.shape.scale, self.shape.cap
+        if cap is not None:
+            logits, scale = (logits * (scale / cap)).tanh_(), cap
+        return logits if scale == temperature else logits * (scale / temperature)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        return self._working_weight()
+
+    @cached_property
+    def bias(self) -> Tensor | None:
+        bias = self.layer.bias
+        return None if bias is None else bias.detach()[: self.vocabulary].to(self.dtype)
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        return packed(self._working_weight())
+
+    def _working_weight(self) -> Tensor:
+        weight = self.layer.weight.detach()[: self.vocabulary]
+        if weight.dtype == self.dtype or self.shape.cap is not None:
+            return weight.to(self.dtype)
+        # GPT-2's logits sit near -100, where bfloat16 moves in steps of 0.5. Centre them first.
+        centre = weight[:: max(1, len(weight) // 1024)].mean(0)
+        working = torch.empty_like(weight, dtype=self.dtype)
+        for rows in _tiles(weight):
+            working[rows] = weight[rows] - centre
+        return working
+
+
+class _Score(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        master_weight: Tensor,
+        master_bias: Tensor | None,
+        head: Head,
+        ids: Tensor,
+        temperature: float,
+        entropy: bool,
+        keep: int,
+    ) -> tuple[Tensor, Tensor]:
+        picked = hidden.new_empty(ids.shape, dtype=head.precise)
+        entropies = picked.new_zeros(len(ids))
+        ctx.kept = []
+        for chunk in _slices(len(ids), CHUNK_LOGITS // head.vocabulary):
+            raw = product(hidden[chunk], head.weight, head.bias)
+            for tile in _tiles(raw):
+                logprobs = head.shaped(raw[tile], temperature).log_softmax(-1)
+                picked[chunk][tile] = logprobs.gather(1, ids[chunk][tile])
+                if entropy:
+                    entropies[chunk][tile] = -(logprobs.exp() * logprobs).sum(-1)
+            if len(ctx.kept) < keep:
+                ctx.kept.append(raw)
+        ctx.save_for_backward(hidden, ids, entropies)
+        ctx.head, ctx.temperature, ctx.entropy = head, temperature, entropy
+        return picked, entropies
+
+    @staticmethod
+    def backward(ctx: Any, to_picked: Tensor, to_entropy: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, ids, entropies), head = ctx.saved_tensors, ctx.head
+        layer, vocabulary = head.layer, head.vocabulary
+        to_hidden = torch.empty_like(hidden)
+        to_weight = torch.zeros_like(layer.weight) if ctx.needs_input_grad[1] else None
+        to_bias = torch.zeros_like(layer.bias) if ctx.needs_input_grad[2] else None
+        for chunk in _slices(len(ids), CHUNK_LOGITS // vocabulary):
+            raw = ctx.kept.pop(0) if ctx.kept else product(hidden[chunk], head.weight, head.bias)
+            for tile in _tiles(raw):  # each tile of `raw` is overwritten by its gradient
+                logits = head.shaped(raw[tile], ctx.temperature)
+                upstream = to_picked[chunk][tile]
+                factor = -upstream.sum(1, keepdim=True)
+                if ctx.entropy:  # dH/dz = -p (log p + H)
+                    surprise = logits.log_softmax(-1).add_(entropies[chunk][tile, None])
+                    factor = factor - to_entropy[chunk][tile, None] * surprise
+                grad = logits.softmax(-1).mul_(factor).scatter_add_(1, ids[chunk][tile], upstream)
+                if head.shape.cap is not None:
+                    grad *= 1 - (logits * (ctx.temperature / head.shape.cap)).square()
+                if head.shape.scale != ctx.temperature:
+                    grad *= head.shape.scale / ctx.temperature
+                raw[tile] = grad
+            to_hidden[chunk] = product(raw, head.weight.t())
+            if to_weight is not None:
+                for words in _slices(vocabulary, 4096):
+                    to_weight[words] += raw[:, words].t() @ hidden[chunk]
+            if to_bias is not None:
+                to_bias[:vocabulary] += raw.sum(0)
+        return to_hidden, to_weight, to_bias, *[None] * 5
+
+
+def _slices(length: int, size: int) -> Iterator[slice]:
+    size = max(size, 1)
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def _tiles(matrix: Tensor) -> Iterator[slice]:
+    rows, width = matrix.shape
+    return _slices(rows, (_CPU_TILE_LOGITS if matrix.is_cpu else CHUNK_LOGITS) // width)

@@ -1,0 +1,101 @@
+"""From a name, a folder or a live model to a policy on the right device."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from afterword.errors import UsageError
+from afterword.policy.policy import Policy
+from afterword.pretrained import from_pretrained
+from afterword.settings.shared import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        found = torch.accelerator.current_accelerator(check_available=True)
+        name = found.type if found and found.type in ("cuda", "mps") else "cpu"
+    if not torch.get_device_module(name).is_available():
+        raise UsageError(f"device is {name!r}, but torch finds none here. Use 'auto' or 'cpu'.")
+    return torch.device(name)
+
+
+def choose_precision(name: str, device: torch.device) -> str:
+    """`auto` is bfloat16 only where the hardware has it; emulated, it is slower than float32."""
+    if name != "auto":
+        return name
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "fp32"
+
+
+def load_tokenizer(settings: ModelSettings) -> Any:
+    source = settings.tokenizer or settings.model
+    if isinstance(source, torch.nn.Module):
+        source = getattr(source, "name_or_path", "")
+        if not source:
+            raise UsageError("This model was not loaded by name, so pass tokenizer= with it.")
+    if not isinstance(source, str):
+        return source
+    return from_pretrained(transformers.AutoTokenizer, _model_folder(source))
+
+
+def load_policy(
+    settings: ModelSettings, tokenizer: Any, lora: dict[str, Any] | None = None
+) -> Policy:
+    """A live model is used in place: it is moved to the device and its weights become float32."""
+    model = _load_model(settings.model) if isinstance(settings.model, str) else settings.model
+    device = choose_device(settings.device)
+    # An update of lr x 1 vanishes in a bfloat16 weight, so the master weights are float32.
+    model = model.to(device, torch.float32)
+    config = getattr(model, "config", None)
+    if isinstance(config, transformers.PreTrainedConfig):
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            model.set_attn_implementation("eager")  # the default, sdpa, leaves the cap out
+    if lora:
+        model = _with_lora(model, lora)
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    return Policy(
+        model,
+        tokenizer,
+        dtype[choose_precision(settings.precision, device)],
+        fast=settings.fast_path,
+        max_batch_tokens=settings.max_batch_tokens,
+    )
+
+
+def _model_folder(name: str) -> str:
+    folder = Path(name).expanduser()
+    if (folder / "model").is_dir():
+        return str(folder / "model")
+    if (folder / "config.toml").exists() and not (folder / "config.json").exists():
+        raise UsageError(f"The run in {name} has no model yet. Finish it with train --resume.")
+    return str(folder) if folder.exists() else name
+
+
+def _load_model(name: str) -> Any:
+    name = _model_folder(name)
+    if (Path(name) / "adapter_config.json").exists():
+        import peft  # slow to import, and most runs do without
+
+        # Merged, the adapter is part of the starting point, and so of the KL's reference.
+        model = from_pretrained(peft.AutoPeftModelForCausalLM, name, dtype=torch.float32)
+        return model.merge_and_unload().requires_grad_(True)
+    return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
+
+
+def _with_lora(model: Any, options: dict[str, Any]) -> Any:
+    import peft
+
+    if isinstance(model, peft.PeftModel):
+        raise UsageError("The model already has an adapter, which will train. Leave lora_rank out.")
+    transposed = any(isinstance(m, transformers.Conv1D) for m in model.modules())
+    try:
+        config = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=transposed, **options)
+        return peft.get_peft_model(model, config)
+    except ValueError as error:
+        raise UsageError(f"lora_targets does not fit this model: {error}") from error

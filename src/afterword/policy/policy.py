@@ -1,0 +1,113 @@
+"""A causal language model that samples and scores, on whichever path suits it."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from afterword.errors import UsageError
+from afterword.policy.guard import choose_path
+from afterword.policy.paths import Path, Scores
+from afterword.policy.plain import PlainPath
+from afterword.policy.sampler import Request, Sampling, sample_wave, waves
+from afterword.policy.stream import micro_batches
+from afterword.policy.text import Codec
+from afterword.trajectory import Trajectory
+
+# A token in the sampling cache takes about this many times less memory than one in training.
+_CACHE_RATIO = 32
+
+
+class Policy(nn.Module):
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        dtype: torch.dtype = torch.float32,
+        *,
+        fast: bool = True,
+        max_batch_tokens: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model.eval()  # dropout would make the trainer differ from the sampler
+        self.codec = Codec(tokenizer, model)
+        self.version = 0
+        self.is_sharded = False
+        self.max_batch_tokens = max_batch_tokens
+        # peft puts its adapters inside the base model, so the wrapper has nothing to add.
+        network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.path: Path = (
+            choose_path(network, self.codec.vocabulary, dtype)
+            if fast
+            else PlainPath(network, self.codec.vocabulary, dtype, own_cache=False)
+        )
+        self._weights_are_fixed = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def width(self) -> int:
+        """Of the hidden states that reach the output head."""
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        if head is None:
+            raise UsageError("This method needs a model with get_output_embeddings().")
+        return head.weight.shape[1]
+
+    @contextmanager
+    def fixed_weights(self, sampling: bool = False) -> Iterator[None]:
+        """Promise not to change the weights, so that passes can share one working copy of them."""
+        if self._weights_are_fixed:
+            yield
+            return
+        self._weights_are_fixed = True
+        try:
+            with self.path.fixed_weights(sampling):
+                yield
+        finally:
+            self._weights_are_fixed = False
+
+    def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
+        """Score the actions of one micro-batch, at the temperature that they were sampled at."""
+        (temperature,) = {row.temperature for row in rows}
+        with self.fixed_weights():
+            return self.path.score(rows, temperature, entropy)
+
+    def micro_batches(self, rows: Sequence[Trajectory]) -> list[list[int]]:
+        # By default leave room beside a long prompt, or every pass would compute it again.
+        longest = max((len(row.prompt_ids) for row in rows), default=0)
+        tokens = self.max_batch_tokens or max(self._default_tokens, 2 * longest)
+        return micro_batches(rows, tokens, self.path.shares_prompts)
+
+    @torch.no_grad()
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+        batches = waves(
+            requests,
+            sampling.max_new_tokens,
+            max_rows=128 if self.device.type == "cpu" else 1024,
+            max_tokens=_CACHE_RATIO * (self.max_batch_tokens or self._default_tokens),
+            mix_prompts=self.path.shares_prompts,
+        )
+        with self.fixed_weights(sampling=True):
+            rows = [
+                row
+                for wave in batches
+                for row in sample_wave(self.path, self.codec, wave, sampling)
+            ]
+        for row in rows:
+            row.version = self.version
+            row.completion = self.codec.completion(row.prompt_ids, row.response_ids, sampling.stop)
+        return rows
+
+    def frozen_copy(self) -> "Policy":
+        """The policy as it is now. Weights that do not train, as under LoRA, are shared."""
+        shared = [self.codec, *(p for p in self.parameters() if not p.requires_grad)]
+        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
+
+    @property
+    def _default_tokens(self) -> int:
+        return 1024 if self.device.type == "cpu" else 8192

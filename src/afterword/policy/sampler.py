@@ -1,0 +1,125 @@
+"""Sampling: prompts in; ids, log-probs and endings out."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from afterword.errors import RunError
+from afterword.policy.draw import draw, truncated
+from afterword.policy.paths import Path
+from afterword.policy.stream import Ids
+from afterword.policy.text import Codec
+from afterword.trajectory import Finish, Trajectory
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt_ids: Ids
+    seed: tuple[int, ...]  # alone decides this sample's random numbers
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    stop: tuple[str, ...] = ()
+
+
+class Sampler(Protocol):
+    """All that collection needs, so an inference server could stand behind it."""
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+        """One trajectory per request, in order, with the sampler's log-probs and version."""
+
+
+@dataclass
+class _Row:
+    index: int
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    finish: Finish = "length"
+
+
+def waves(
+    requests: Sequence[Request], limit: int, max_rows: int, max_tokens: int, mix_prompts: bool
+) -> Iterator[list[Request]]:
+    """Split requests, in order, into the batches that are decoded together."""
+    wave: list[Request] = []
+    prompts = longest = 0
+    for request in requests:
+        is_new = not wave or request.prompt_ids != wave[-1].prompt_ids
+        prompts, longest = prompts + is_new, max(longest, len(request.prompt_ids))
+        cached = prompts * longest + (len(wave) + 1) * limit
+        if wave and (len(wave) == max_rows or cached > max_tokens or (is_new and not mix_prompts)):
+            yield wave
+            wave, prompts, longest = [], 1, len(request.prompt_ids)
+        wave.append(request)
+    if wave:
+        yield wave
+
+
+def sample_wave(
+    path: Path, codec: Codec, requests: Sequence[Request], sampling: Sampling
+) -> list[Trajectory]:
+    limit = sampling.max_new_tokens
+    groups = [(ids, len(list(same))) for ids, same in groupby(r.prompt_ids for r in requests)]
+    decoder = path.decoder([ids for ids, _ in groups], [count for _, count in groups], limit)
+    prediction = decoder.start()
+    uniforms = _uniforms(requests, limit, prediction.logits.device)
+    rows = live = [_Row(index) for index in range(len(requests))]
+    for position in range(limit):
+        logits = _adjusted(prediction.logits, sampling)
+        drawn = draw(logits, uniforms[[row.index for row in live], position])
+        for row, token, logprob, entropy in zip(live, *(x.tolist() for x in drawn), strict=True):
+            if not math.isfinite(logprob):
+                raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
+            row.ids.append(token)
+            row.logprobs.append(logprob)
+            row.entropies.append(entropy)
+            if codec.has_ended(row.ids, sampling.stop):
+                row.finish = "eos"
+        survivors = _survivors([row.finish == "length" for row in live])
+        live = [live[place] for place in survivors]
+        if not live or position == limit - 1:
+            break
+        prediction = decoder.advance(survivors, [row.ids[-1] for row in live])
+    return [
+        Trajectory(
+            prompt_ids=request.prompt_ids,
+            response_ids=tuple(row.ids),
+            finish=row.finish,
+            sampler_logprobs=tuple(row.logprobs),
+            sampler_entropies=tuple(row.entropies),
+            temperature=sampling.temperature,
+        )
+        for request, row in zip(requests, rows, strict=True)
+    ]
+
+
+def _adjusted(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    if sampling.temperature == 0:
+        return truncated(logits, 1, None)
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    return truncated(logits, sampling.top_k, sampling.top_p)
+
+
+def _uniforms(requests: Sequence[Request], limit: int, device: torch.device) -> torch.Tensor:
+    numbers = np.stack([1 - np.random.default_rng(r.seed).random((limit, 2)) for r in requests])
+    dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+    return torch.from_numpy(numbers).to(dtype).to(device)
+
+
+def _survivors(alive: list[bool]) -> list[int]:
+    """The live rows, ordered so that few move in the cache: the last ones fill the gaps."""
+    count = sum(alive)
+    spare = [place for place in range(count, len(alive)) if alive[place]]
+    return [place if alive[place] else spare.pop() for place in range(count)]

@@ -1,0 +1,64 @@
+"""The processes that share a run. One process is the same code, with nothing to exchange."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def shares(self, items: Sequence[T]) -> list[Sequence[T]]:
+        """Each process's part: neighbouring items, as evenly as they divide."""
+        edges = [-(-len(items) * rank // self.size) for rank in range(self.size + 1)]
+        return [items[start:end] for start, end in pairwise(edges)]
+
+    def gather(self, items: Sequence[T]) -> list[T]:
+        """Every process's items, in the order of their ranks."""
+        if self.size == 1:
+            return list(items)
+        parts: list[Any] = [None] * self.size
+        dist.all_gather_object(parts, list(items))
+        return [item for part in parts for item in part]
+
+    def any(self, flag: bool) -> bool:
+        return any(self.gather([flag]))
+
+    def sum(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor, in place, by its sum over the processes."""
+        if self.size > 1:
+            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+    def wait(self) -> None:
+        self.gather([])
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Processes]:
+    """Join the processes that torchrun started, if it did."""
+    is_ours = "WORLD_SIZE" in os.environ and not dist.is_initialized()
+    if is_ours:
+        if device.type == "cuda":
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    yield (
+        Processes(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Processes()
+    )
+    if is_ours:
+        dist.destroy_process_group()

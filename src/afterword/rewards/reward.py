@@ -1,0 +1,28 @@
+"""What a reward is given, and what it gives back."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Completion:
+    row: dict[str, Any]  # `prompt`, and the data's other columns
+    where: str  # the row, as an error message names it
+    text: str
+    answer: str  # the text without its thinking
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    completions: Sequence[Completion]
+    step: int = 0  # steps trained so far
+    steps: int = 0
+    logged: dict[str, list[Any]] = field(default_factory=dict)  # by the reward, per completion
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    score: Callable[[Batch], Any | Awaitable[Any]]  # one number, or None, per completion

@@ -1,0 +1,58 @@
+"""Sample groups of completions and score them. Each process does its share; all get the whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from afterword.data.table import Table
+from afterword.policy.sampler import Request, Sampler, Sampling
+from afterword.processes import Processes
+from afterword.rewards.reward import Batch, Completion
+from afterword.rewards.scorer import Scorer
+from afterword.rollouts.prompts import Prompt
+from afterword.rollouts.thinking import Thinking
+from afterword.stopwatch import Stopwatch
+from afterword.trajectory import Trajectory
+
+
+@dataclass
+class Collector:
+    table: Table
+    prompts: list[Prompt]
+    sampler: Sampler
+    sampling: Sampling
+    group_size: int
+    thinking: Thinking
+    scorer: Scorer | None
+    steps: int = 0  # of the whole run, for rewards that follow a schedule
+    processes: Processes = field(default_factory=Processes)
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    def collect(
+        self, prompts: Sequence[Prompt], seed: tuple[int, ...], first_group: int = 0
+    ) -> list[Trajectory]:
+        """A sample's random numbers depend on `seed` and on its index, and on nothing else."""
+        groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
+        slots = [(g, prompt, member) for g, prompt in groups for member in range(self.group_size)]
+        requests = [Request(p.ids, (*seed, g * self.group_size + m)) for g, p, m in slots]
+        with self.stopwatch("sample"):
+            rows = self.sampler.sample(requests, self.sampling)
+        for row, (group, prompt, _) in zip(rows, slots, strict=True):
+            row.group, row.row = group, prompt.index
+            row.prompt = self.table.rows[prompt.index]["prompt"]
+        if self.scorer and rows:
+            with self.stopwatch("reward"):
+                self._score(self.scorer, rows)
+        return self.processes.gather(rows)
+
+    def _score(self, scorer: Scorer, rows: list[Trajectory]) -> None:
+        # Where the template opened a thinking span, a format check needs to see its tag.
+        openings = {ids: self.thinking.opening(ids) for ids in {row.prompt_ids for row in rows}}
+        completions = []
+        for row in rows:
+            text = openings[row.prompt_ids] + row.completion
+            answer = self.thinking.answer(text, cut_off=row.finish == "length")
+            columns, where = self.table.rows[row.row], self.table.where(row.row)
+            completions.append(Completion(columns, where, text, answer, row.response_ids))
+        scores = scorer.score(Batch(completions, rows[0].version, self.steps))
+        for row, score in zip(rows, scores, strict=True):
+            row.reward, row.reward_parts, row.notes = score

@@ -1,0 +1,79 @@
+"""Prompts as ids. Every row is encoded, and checked for length, before anything is sampled."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+
+from afterword.data.table import Table
+from afterword.errors import UsageError
+from afterword.policy.stream import Ids
+from afterword.policy.text import Codec
+from afterword.settings.shared import SamplingSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    index: int  # in its table
+    ids: Ids
+
+
+def encode_prompts(table: Table, codec: Codec, settings: SamplingSettings) -> list[Prompt]:
+    has_chat = any(isinstance(row["prompt"], list) for row in table.rows)
+    if has_chat and not codec.tokenizer.chat_template:
+        raise UsageError(
+            "The prompts are chat messages, but the model has no chat template. "
+            "Use an instruction-tuned model, or plain prompts without --chat."
+        )
+    if settings.chat_template_kwargs and not has_chat:
+        raise UsageError("chat_template_kwargs would be ignored: it needs chat prompts or --chat.")
+    texts = [
+        _rendered(codec, row, settings, table.where(index)) for index, row in enumerate(table.rows)
+    ]
+    prompts = [Prompt(index, codec.opened(ids)) for index, ids in enumerate(codec.encode(texts))]
+    return _within_limit(prompts, table, codec, settings)
+
+
+def _rendered(codec: Codec, row: dict[str, Any], settings: SamplingSettings, where: str) -> str:
+    arguments = settings.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
+    try:
+        return codec.render(row["prompt"], arguments)
+    except (jinja2.TemplateError, ValueError, TypeError) as error:
+        raise UsageError(f"{where} does not fit the model's chat template: {error}") from None
+
+
+def _within_limit(
+    prompts: list[Prompt], table: Table, codec: Codec, settings: SamplingSettings
+) -> list[Prompt]:
+    room = (codec.context_length or 2**62) - settings.max_new_tokens
+    if room < 1:
+        raise UsageError(
+            f"max_new_tokens is {settings.max_new_tokens}, and the model's whole context is "
+            f"{codec.context_length} tokens. Lower max_new_tokens."
+        )
+    limit = min(room, settings.max_prompt_tokens or room)
+    long = [prompt for prompt in prompts if len(prompt.ids) > limit]
+    if not long:
+        return prompts
+    if settings.long_prompts == "cut":
+        log.warning("Cut %d of %d prompts to their last %d tokens.", len(long), len(prompts), limit)
+        return [Prompt(prompt.index, _cut(prompt.ids, limit, codec)) for prompt in prompts]
+    if settings.long_prompts == "drop" and len(long) < len(prompts):
+        log.warning("Dropped %d of %d prompts, as over %d tokens.", len(long), len(prompts), limit)
+        return [prompt for prompt in prompts if len(prompt.ids) <= limit]
+    cure = "Lower max_new_tokens" if limit == room else "Raise max_prompt_tokens"
+    raise UsageError(
+        f"{table.where(long[0].index)} has a prompt of {len(long[0].ids)} tokens, and the limit "
+        f"is {limit} ({len(long)} of {len(prompts)} rows are over it). {cure}, or give "
+        "--long-prompts drop or cut."
+    )
+
+
+def _cut(ids: Ids, limit: int, codec: Codec) -> Ids:
+    if len(ids) <= limit:
+        return ids
+    bos = ids[:1] if ids[0] == codec.tokenizer.bos_token_id and limit > 1 else ()
+    return bos + ids[len(bos) - limit :]

@@ -1,0 +1,76 @@
+"""A batch of trajectories as numbers, and as lines for people to read."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from statistics import fmean, pstdev
+from typing import Any
+
+from scipy.special import stdtrit
+
+from afterword.trajectory import Trajectory
+
+Metrics = dict[str, Any]
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def by_group(rows: Iterable[Trajectory]) -> list[list[Trajectory]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.group].append(row)
+    return list(groups.values())
+
+
+def is_tied(group: Sequence[Trajectory]) -> bool:
+    return len({row.reward for row in group} - {None}) < 2
+
+
+def summarise(rows: Sequence[Trajectory]) -> Metrics:
+    rewards = [row.reward for row in rows if row.reward is not None]
+    parts = sorted({name for row in rows for name in row.reward_parts})
+    return {
+        "reward/mean": mean(rewards),
+        "reward/std": pstdev(rewards) if rewards else None,
+        "reward/unscored": len(rows) - len(rewards),
+        **{f"rewards/{name}": mean(row.reward_parts.get(name) for row in rows) for name in parts},
+        "entropy": mean(entropy for row in rows for entropy in row.sampler_entropies),
+        "length/mean": mean(len(row.action_ids) for row in rows),
+        "length/truncated": mean(row.finish == "length" for row in rows),
+        "repetition": mean(_repetition(row.action_ids) for row in rows),
+        "tokens/sampled": sum(len(row.action_ids) for row in rows),
+    }
+
+
+def reward_interval(rows: Sequence[Trajectory]) -> list[float] | None:
+    """A 95% interval for the mean reward. Samples of one prompt count as one observation."""
+    scored = [row for row in rows if row.reward is not None]
+    groups = [[row.reward or 0.0 for row in group] for group in by_group(scored)]
+    if len(groups) < 2:
+        return None
+    centre = sum(map(sum, groups)) / len(scored)
+    squares = sum((sum(group) - centre * len(group)) ** 2 for group in groups)
+    error = math.sqrt(squares * len(groups) / (len(groups) - 1)) / len(scored)
+    margin = float(stdtrit(len(groups) - 1, 0.975)) * error
+    return [centre - margin, centre + margin]
+
+
+def sample_line(row: Trajectory) -> dict[str, Any]:
+    return {
+        "prompt": row.prompt,
+        "completion": row.completion,
+        "reward": row.reward,
+        "finish": row.finish,
+        "group": row.group,
+        "rewards": row.reward_parts,
+        **({"notes": row.notes} if row.notes else {}),
+    }
+
+
+def _repetition(ids: Sequence[int], size: int = 3) -> float:
+    """The share of a row's runs of three tokens that occurred earlier in it."""
+    runs = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0

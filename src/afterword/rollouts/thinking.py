@@ -1,0 +1,182 @@
+"""Thinking spans, found in the text of the ids that were sampled. Nothing is encoded again."""
+
+import math
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from afterword.errors import UsageError
+from afterword.settings.shared import THINK_TAGS
+
+Tags = Sequence[tuple[str, str]]
+Unclosed = Literal["auto", "inside", "outside"]
+
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how part of a character's bytes decodes
+_LONGEST_UNIT = 8  # tokens; bytes that have formed no whole character by then never will
+_ROLE_LABEL = r"^[ #]*(?i:system|user|human|assistant|ai|model)\s*:"
+
+
+class Span(NamedTuple):
+    """Offsets into a text: the body is [start, end), and with its tags [outer_start, outer_end)."""
+
+    outer_start: int
+    start: int
+    end: int
+    outer_end: int
+    closed: bool
+
+
+@dataclass(frozen=True)
+class Marks:
+    inside: list[bool]  # per token
+    spans: int
+    left_open: int
+
+
+class Thinking:
+    def __init__(self, tokenizer: Any, tags: Tags = THINK_TAGS, unclosed: str = "auto") -> None:
+        if unclosed not in ("auto", "inside", "outside"):
+            raise UsageError(f"unclosed must be 'auto', 'inside' or 'outside'; found {unclosed!r}.")
+        if not tags or any(isinstance(p, str) or len(p) != 2 or not all(p) for p in tags):
+            raise UsageError(f"tags must be a list of (open, close) pairs; found {tags!r}.")
+        self.tokenizer, self.closers, self.unclosed = tokenizer, dict(tags), unclosed
+        self._opener = re.compile(_any_of(self.closers))
+        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        markers = {token.content for token in added if token.special}
+        markers -= {tag for pair in tags for tag in pair}
+        self._turn = re.compile("|".join(filter(None, [_any_of(markers), _ROLE_LABEL])), re.M)
+        self._piece = cache(self._decode_one)
+
+    def opening(self, prompt_ids: Sequence[int]) -> str:
+        """The prompt from its open tag on, if its final turn leaves a span open; else ""."""
+        turn = self._turn.split(self._decode(prompt_ids))[-1]
+        last = [span for span in self.spans(turn) if not span.closed]
+        if not last:
+            return ""
+        for tag in self._opener.finditer(turn, last[0].outer_start):
+            # Within a line, and followed by a space or punctuation, the tag is only mentioned.
+            line = turn[: tag.start()].rpartition("\n")[2]
+            if not (line.strip() and re.match(r"[ \t]+\S|[.,;:)'\"`]", turn[tag.end() :])):
+                return turn[tag.start() :]
+        return ""
+
+    def spans(self, text: str) -> Iterator[Span]:
+        position = 0
+        while tag := self._opener.search(text, position):
+            closer = self.closers[tag.group()]
+            end = text.find(closer, tag.end())
+            if end < 0:
+                yield Span(tag.start(), tag.end(), len(text), len(text), closed=False)
+                return
+            position = end + len(closer)
+            yield Span(tag.start(), tag.end(), end, position, closed=True)
+
+    def answer(self, text: str, cut_off: bool) -> str:
+        """The text without its spans and their tags."""
+        kept, position = [], 0
+        for span in self.spans(text):
+            if self._counts(span, cut_off):
+                kept.append(text[position : span.outer_start])
+                position = span.outer_end
+        return ("".join(kept) + text[position:]).strip() if kept else text
+
+    def marks(self, opening: str, ids: Sequence[int], cut_off: bool) -> Marks:
+        """A token is inside if its text overlaps a span's body."""
+        text, starts, ends = self._layout(opening, ids)
+        inside, spans = [False] * len(ids), list(self.spans(text))
+        for span in spans:
+            if span.start < span.end and self._counts(span, cut_off):
+                for token in range(bisect_right(ends, span.start), bisect_left(starts, span.end)):
+                    inside[token] = True
+        return Marks(inside, len(spans), sum(not span.closed for span in spans))
+
+    def _counts(self, span: Span, cut_off: bool) -> bool:
+        # Otherwise a model could free its answer too, by ending without the closing tag.
+        return span.closed or self.unclosed == "inside" or (self.unclosed == "auto" and cut_off)
+
+    def _layout(self, text: str, ids: Sequence[int]) -> tuple[str, list[int], list[int]]:
+        """`text` and then the tokens' text, with the characters at which each starts and ends."""
+        parts, offset, starts, ends = [text], len(text), [], []
+        for prefixes in self._units(ids):
+            whole, complete = prefixes[-1], 0
+            for prefix in prefixes:
+                starts.append(offset + complete)
+                complete = min(len(prefix.rstrip(_PARTIAL)), len(whole))
+                ends.append(offset + min(complete + prefix.endswith(_PARTIAL), len(whole)))
+            parts.append(whole)
+            offset += len(whole)
+        return "".join(parts), starts, ends
+
+    def _units(self, ids: Sequence[int]) -> Iterator[list[str]]:
+        """Runs of tokens that together make whole characters; the text after each of their tokens."""
+        prefixes: list[str] = []
+        for index, token in enumerate(ids):
+            piece = self._piece(token)
+            if prefixes and (_PARTIAL not in piece or len(prefixes) == _LONGEST_UNIT):
+                yield prefixes
+                prefixes = []
+            prefixes.append(
+                self._decode(ids[index - len(prefixes) : index + 1]) if prefixes else piece
+            )
+            if not prefixes[-1].endswith(_PARTIAL):
+                yield prefixes
+                prefixes = []
+        if prefixes:
+            yield prefixes
+
+    def _decode_one(self, token: int) -> str:
+        text = self._decode([token])
+        name = self.tokenizer.convert_ids_to_tokens(token) or ""
+        # SentencePiece drops the first token's leading space, so look at it in second place.
+        return self._decode([token, token])[len(text) :] if name.startswith("▁") else text
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode(
+            list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+
+
+def thinking_weights(
+    completion_ids: Tensor,
+    completion_mask: Tensor,
+    tokenizer: Any,
+    inner_weight: float,
+    *,
+    prompt_ids: Sequence[Sequence[int]] | None = None,
+    tags: Tags = THINK_TAGS,
+    unclosed: Unclosed = "auto",
+) -> Tensor:
+    """Float32 [B, T]: `inner_weight` for tokens inside thinking spans; 1 elsewhere and in padding.
+
+    A span that is never closed runs to the end if the row was cut off, and marks nothing if the
+    row ends with the tokenizer's EOS; `unclosed` forces one rule. With `prompt_ids`, a span that
+    the prompt's final turn opens goes on into the completion.
+    """
+    if not 0 <= inner_weight < math.inf:
+        raise UsageError(f"inner_weight must be finite and not negative; found {inner_weight}.")
+    if completion_ids.ndim != 2 or completion_mask.shape != completion_ids.shape:
+        raise UsageError(
+            "completion_ids and completion_mask must both be [B, T]; found "
+            f"{list(completion_ids.shape)} and {list(completion_mask.shape)}."
+        )
+    if prompt_ids is not None and len(prompt_ids) != len(completion_ids):
+        raise UsageError(f"prompt_ids has {len(prompt_ids)} rows; expected {len(completion_ids)}.")
+    weights = torch.ones(completion_ids.shape, dtype=torch.float32)
+    if inner_weight != 1:
+        thinking = Thinking(tokenizer, tags, unclosed)
+        for row, mask in enumerate(completion_mask.bool().cpu()):
+            ids = completion_ids[row].cpu()[mask].tolist()
+            opening = "" if prompt_ids is None else thinking.opening(prompt_ids[row])
+            marks = thinking.marks(opening, ids, cut_off=ids[-1:] != [tokenizer.eos_token_id])
+            weights[row, mask.nonzero()[:, 0][marks.inside]] = inner_weight
+    return weights.to(completion_ids.device)
+
+
+def _any_of(texts: Any) -> str:
+    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))

@@ -1,0 +1,58 @@
+"""A run's progress on the terminal: a bar, or in a log file a line now and then."""
+
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from afterword.runs.callback import Callback, Run
+from afterword.runs.terminal import console, one_line, progress_bar, say
+from afterword.trajectory import Trajectory
+
+
+class Display(Callback):
+    def __init__(self) -> None:
+        self.bar = progress_bar()
+
+    def on_start(self, run: Run) -> None:
+        self.steps, self.first, self.began = run.settings["steps"], run.step, time.monotonic()
+        self.task = self.bar.add_task("training", total=self.steps, completed=run.step, status="")
+        self.bar.start()
+
+    def on_batch(self, run: Run, trajectories: Sequence[Trajectory]) -> None:
+        if run.step % max(10, self.steps // 10) == 1 and trajectories[0].completion:
+            row = trajectories[0]
+            prompt = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1]["content"])
+            shown = f"{one_line(prompt, 80)} ▸ {one_line(row.completion, 200)}"
+            say(f"  sample, reward {_number(row.reward)}: {shown}", "dim")
+
+    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+        names = {"reward/mean": "reward", "kl": "KL", "entropy": "entropy"}
+        if metrics.get("reward/mean") is None:
+            names = {"loss": "loss"}
+        shown = [
+            f"{label} {_number(metrics[key])}"
+            for key, label in names.items()
+            if metrics.get(key) is not None
+        ]
+        status = "  ".join(shown)
+        self.bar.update(self.task, completed=run.step, status=status)
+        if not console.is_terminal and run.step % max(1, self.steps // 25) == 0:
+            pace = (time.monotonic() - self.began) / (run.step - self.first)
+            left = timedelta(seconds=round(pace * (self.steps - run.step)))
+            say(f"step {run.step}/{self.steps}  {status}  {left} left")
+
+    def on_evaluation(self, run: Run, metrics: dict[str, Any]) -> None:
+        name = "reward/mean" if "reward/mean" in metrics else "loss"
+        line = f"Held-out {name.partition('/')[0]} at step {run.step}: {_number(metrics[name])}"
+        if interval := metrics.get("reward/interval"):
+            line += f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})"
+        say(line, "bold")
+
+    def on_end(self, run: Run) -> None:
+        if console.is_terminal:
+            self.bar.stop()
+
+
+def _number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"

@@ -1,0 +1,51 @@
+"""The trained model, in the form that plain transformers loads."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from afterword.runs import atomic
+
+
+def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -> Any:
+    """Write `model/`, and `adapter/` after LoRA. Returns the model, merged unless asked not to."""
+    merged = model
+    if hasattr(model, "merge_and_unload"):
+        model.save_pretrained(atomic.partial(folder / "adapter"))
+        atomic.publish(folder / "adapter")
+        merged = _merged(copy.deepcopy(model) if keep_adapter else model)
+    target = atomic.partial(folder / "model")
+    tokenizer.save_pretrained(target)
+    if hasattr(merged, "save_pretrained"):
+        _make_savable(merged)
+        merged.save_pretrained(target)
+    else:
+        safetensors.torch.save_model(merged, str(target / "model.safetensors"))
+    atomic.publish(folder / "model")
+    return model if keep_adapter else merged
+
+
+def _merged(model: Any) -> Any:
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if hasattr(embeddings, "base_layer") or hasattr(head, "base_layer"):
+        # Merged into tied weights, an adapter on one of the two would change both.
+        layer = getattr(head, "base_layer", head)
+        layer.weight = nn.Parameter(layer.weight.detach().clone())
+    model = model.merge_and_unload().requires_grad_(True)
+    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
+        model.config.tie_word_embeddings = False
+    return model
+
+
+def _make_savable(model: Any) -> None:
+    """transformers loads generation configs that it refuses to save; don't lose a model to that."""
+    config = getattr(model, "generation_config", None)
+    try:
+        if config is not None:
+            config.validate(strict=True)
+    except ValueError:
+        tokens = ("bos_token_id", "eos_token_id")
+        model.generation_config = type(config)(**{name: getattr(config, name) for name in tokens})

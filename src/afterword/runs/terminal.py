@@ -1,0 +1,66 @@
+"""Standard error, for people. Text from users and models is shown, never interpreted."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Control characters spelled out, so that they cannot move the cursor or retitle a window."""
+    return _CONTROLS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def one_line(text: str, limit: int) -> str:
+    text = printable(text).replace("\n", "\\n")
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def say(text: str, style: str = "") -> None:
+    console.print(Text(printable(text), style=style), soft_wrap=True)
+
+
+def progress_bar() -> progress.Progress:
+    return progress.Progress(
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(bar_width=20),
+        progress.MofNCompleteColumn(),
+        progress.TextColumn("{task.fields[status]}", markup=False),
+        progress.TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+        redirect_stdout=False,
+        refresh_per_second=2,
+        speed_estimate_period=3600,
+    )
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"Warning: {record.getMessage()}", "yellow")
+        else:
+            say(record.getMessage())
+
+
+@contextmanager
+def messages(level: int = logging.INFO) -> Iterator[None]:
+    """Show the package's log on the terminal."""
+    logger = logging.getLogger("afterword")
+    earlier = logger.level, logger.handlers
+    logger.setLevel(level)
+    logger.handlers = [h for h in logger.handlers if not isinstance(h, _Handler)] + [_Handler()]
+    try:
+        yield
+    finally:
+        logger.setLevel(earlier[0])
+        logger.handlers = earlier[1]

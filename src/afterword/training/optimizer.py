@@ -1,0 +1,111 @@
+"""AdamW, with its schedule, its clipping and its guard against non-finite gradients."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from afterword.errors import RunError, UsageError
+from afterword.processes import Processes
+from afterword.settings.train import TrainSettings
+
+_MOST_FAILURES = 3
+
+
+class Optimizer:
+    def __init__(
+        self,
+        modules: dict[str, tuple[nn.Module, float]],
+        settings: TrainSettings,
+        processes: Processes,
+    ) -> None:
+        """`modules` gives each part that trains a name and a learning rate."""
+        self.settings, self.processes = settings, processes
+        self.parameters: dict[str, nn.Parameter] = {}
+        groups = []
+        for prefix, (module, lr) in modules.items():
+            named = {n: p for n, p in module.named_parameters(prefix) if p.requires_grad}
+            self.parameters |= named
+            for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0)):
+                if members := [p for p in named.values() if (p.ndim > 1) == is_matrix]:
+                    groups.append({"params": members, "peak_lr": lr, "weight_decay": decay})
+        if not groups:
+            raise UsageError("None of the model's parameters requires a gradient.")
+        self.adam = torch.optim.AdamW(groups, fused=True)
+        self.adam.zero_grad()
+        self.failures = 0  # non-finite gradients in a row
+
+    def lr_factor(self, step: int) -> float:
+        warmup, steps = self.settings.warmup_steps, self.settings.steps
+        if step <= warmup:
+            return step / warmup
+        done = (step - 1 - warmup) / (steps - warmup)
+        factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return factors[self.settings.lr_schedule]
+
+    def complete_gradient(self) -> None:
+        """Add up the processes' gradients. A pass that was skipped counts as zero, as it would be."""
+        for parameter in self.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+        self.processes.sum([grad for grad in self._gradients() if not _is_sharded(grad)])
+
+    def step(self, step: int) -> float:
+        """Returns the gradient's norm before clipping."""
+        norm = self._norm()
+        if math.isfinite(norm):
+            self.failures = 0
+            if 0 < self.settings.max_grad_norm < norm:
+                scale = self.settings.max_grad_norm / norm
+                torch._foreach_mul_([_local(grad) for grad in self._gradients()], scale)
+            for group in self.adam.param_groups:
+                group["lr"] = group["peak_lr"] * self.lr_factor(step)
+            self.adam.step()
+        else:
+            self._count_failure(step)
+        self.adam.zero_grad()
+        return norm
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights that train and Adam's state, to be saved, or filled in place."""
+        tensors: dict[str, Tensor] = {}
+        for name, parameter in self.parameters.items():
+            state = self.adam.state[parameter]
+            if not state:
+                state["step"] = torch.zeros((), device=parameter.device)
+                state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(parameter) for _ in "mv")
+            tensors[name] = parameter.detach()
+            tensors |= {f"adam.{key}.{name}": value for key, value in state.items()}
+        return tensors
+
+    def _gradients(self) -> list[Tensor]:
+        return [p.grad for p in self.parameters.values() if p.grad is not None]
+
+    def _norm(self) -> float:
+        whole = [_squares(grad) for grad in self._gradients() if not _is_sharded(grad)]
+        shards = [_squares(_local(grad)) for grad in self._gradients() if _is_sharded(grad)]
+        if shards:
+            self.processes.sum(shards := [torch.stack(shards).sum()])
+        return math.sqrt(torch.stack(whole + shards).sum())
+
+    def _count_failure(self, step: int) -> None:
+        self.failures += 1
+        if self.failures >= _MOST_FAILURES:
+            raise RunError(
+                f"The gradient was not finite in {self.failures} updates in a row, up to step "
+                f"{step}; none of them reached the weights. Look for a huge reward or a fault in "
+                "your own loss, or try a lower lr or --precision fp32."
+            )
+
+
+def _squares(tensor: Tensor) -> Tensor:
+    # By rows first: on a CPU, one float32 sum over millions of squares loses its small terms.
+    return torch.linalg.vector_norm(tensor, dim=-1).square().sum()
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return getattr(tensor, "to_local", lambda: tensor)()

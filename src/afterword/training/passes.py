@@ -1,0 +1,73 @@
+"""A batch's forward passes, cut to fit memory and shared among the processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from afterword.policy.paths import Scores
+from afterword.policy.policy import Policy
+from afterword.processes import Processes
+from afterword.trajectory import Trajectory, action_mask, padded
+
+
+class Passes:
+    """Every process holds the whole batch, and [B, T] tensors for all of it.
+
+    So statistics and denominators are global without any exchange; only the passes are divided.
+    """
+
+    def __init__(self, rows: list[Trajectory], policy: Policy, processes: Processes) -> None:
+        self.rows, self.policy, self.processes = rows, policy, processes
+        self.mask = action_mask(rows).to(policy.device)
+        self.dtype = next(policy.parameters()).dtype
+
+    def zeros(self) -> Tensor:
+        return torch.zeros_like(self.mask, dtype=self.dtype)
+
+    def table(self, values: Callable[[Trajectory], Sequence[float]]) -> Tensor:
+        """[B, T], from one number per action."""
+        flat = [value for row in self.rows for value in values(row)]
+        return padded(torch.tensor(flat, dtype=self.dtype, device=self.mask.device), self.mask)
+
+    def losses(
+        self,
+        indices: Sequence[int],
+        loss: Callable[[list[int], Scores], Tensor],
+        entropy: bool = False,
+    ) -> Iterator[Tensor]:
+        """The loss of each of this process's micro-batches."""
+        for part in self._parts(indices):
+            scores = self.policy([self.rows[i] for i in part or [0]], entropy)
+            yield loss(part, scores) if part else scores.logprobs.sum() * 0
+
+    @torch.no_grad()
+    def measure(
+        self,
+        policy: Policy,
+        indices: Sequence[int],
+        *readings: Callable[[Scores], Tensor],
+    ) -> list[Tensor]:
+        """[B, T] log-probs, then a table for each reading. Rows outside `indices` are 0."""
+        readings = (lambda scores: scores.logprobs, *readings)
+        tables = [self.zeros() for _ in readings]
+        with policy.fixed_weights():
+            for part in self._parts(indices):
+                scores = policy([self.rows[i] for i in part or [0]])
+                for table, read in zip(tables, readings, strict=True) if part else ():
+                    table[part] = padded(read(scores), self.mask[part]).to(table.dtype)
+        self.processes.sum(tables)
+        return tables
+
+    def _parts(self, indices: Sequence[int]) -> list[list[int]]:
+        plans = [
+            [
+                [share[i] for i in part]
+                for part in self.policy.micro_batches([self.rows[i] for i in share])
+            ]
+            for share in self.processes.shares(indices)
+        ]
+        own = plans[self.processes.rank]
+        # Sharded weights are gathered by all processes together, so all make as many passes.
+        idle = max(map(len, plans)) - len(own) if self.policy.is_sharded else 0
+        return own + [[]] * idle

@@ -1,0 +1,265 @@
+"""The policy-gradient learner: a batch of scored trajectories in, each update's losses out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from afterword import objectives as ops
+from afterword import seeds
+from afterword.errors import UsageError
+from afterword.objectives import Objective
+from afterword.policy.paths import Scores
+from afterword.policy.policy import Policy
+from afterword.rollouts.summary import Metrics, mean
+from afterword.rollouts.thinking import Thinking
+from afterword.settings.train import PolicyGradientSettings
+from afterword.training.anchor import Anchor, masked_mean
+from afterword.training.credit import own_advantages, token_advantages
+from afterword.training.critic import Critic
+from afterword.training.method import Context, Learner, Update
+from afterword.training.passes import Passes
+from afterword.trajectory import Trajectory, padded
+from afterword.user_code import Signature, describe, name_of
+
+LOSS_ARGUMENTS = [
+    "logprobs",
+    "old_logprobs",
+    "advantages",
+    "response_mask",
+    "ref_logprobs",
+    "rollout_logprobs",
+    "kl_weights",
+]
+_MEASURED = "loss mismatch/max mismatch/mean clip/fraction clip/low clip/high kl kl/sequence"
+
+
+class PolicyGradient(Learner):
+    def __init__(
+        self,
+        policy: Policy,
+        objective: Objective,
+        settings: PolicyGradientSettings,
+        thinking: Thinking,
+        context: Context,
+        own_loss: Callable[..., Tensor] | None = None,
+        own_advantages: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self.policy, self.objective, self.settings = policy, objective, settings
+        self.thinking, self.processes = thinking, context.processes
+        self.own_loss, self.own_advantages = own_loss, own_advantages
+        wants_reference = own_loss is not None and "ref_logprobs" in Signature(own_loss).required
+        if objective.kl_coef or wants_reference:
+            self.reference = policy.frozen_copy()
+        self.critic = None
+        if objective.advantage == "gae":
+            self.heads = self.critic = Critic(policy.width).to(policy.device)
+            self.head_lr = 3e-4 if settings.value_lr is None else settings.value_lr
+
+    def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
+        metrics |= dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
+        rows = [row for row in rows if row.reward is not None]
+        plan = list(self._minibatches(rows, step))
+        if not plan:
+            return
+        batch = _Batch(self, Passes(rows, self.policy, self.processes), plan)
+        for indices in plan:
+            yield batch.update(indices)
+        metrics |= batch.metrics()
+        if self.settings.kl_target:
+            metrics["kl/coef"] = coef = self.objective.kl_coef
+            coef = ops.adapted_kl_coef(coef, metrics["kl/sequence"], self.settings.kl_target)
+            self.objective = replace(self.objective, kl_coef=coef)
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coef": self.objective.kl_coef}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.objective = replace(self.objective, kl_coef=state["kl_coef"])
+
+    def _minibatches(self, rows: list[Trajectory], step: int) -> Iterator[list[int]]:
+        """Groups are shuffled but stay together, so that their prompt is computed once."""
+        settings = self.settings
+        kept = [
+            i for i, row in enumerate(rows) if row.finish == "eos" or not settings.mask_truncated
+        ]
+        generator = np.random.default_rng((settings.seed, seeds.MINIBATCHES, step))
+        for _ in range(settings.update_epochs if kept else 0):
+            places = generator.permutation(max(row.group for row in rows) + 1)
+            order = sorted(kept, key=lambda index: places[rows[index].group])
+            for part in np.array_split(order, min(settings.minibatches, len(order))):
+                yield sorted(part.tolist())
+
+
+class _Batch:
+    """One batch's [B, T] tables, from before its first update until after its last."""
+
+    def __init__(self, learner: PolicyGradient, passes: Passes, plan: list[list[int]]) -> None:
+        self.learner, self.passes, self.mask = learner, passes, passes.mask
+        self.objective = objective = learner.objective
+        self.anchor = learner.reference and Anchor(
+            learner.reference, passes, learner.thinking, learner.settings.think_kl_weight
+        )
+        self.sampler_logprobs = passes.table(lambda row: row.sampler_logprobs)
+        self.history: list[Metrics] = []
+
+        everything = range(len(passes.rows))
+        self.kl_is_reward = bool(objective.kl_coef) and objective.kl_placement == "reward"
+        self.old_logprobs, self.values, self.known = passes.zeros(), None, set[int]()
+        if learner.critic or self.kl_is_reward or learner.own_loss:
+            critics = [learner.critic] if learner.critic else []
+            self.old_logprobs, *values = passes.measure(learner.policy, everything, *critics)
+            self.values, self.known = values[0] if values else None, set(everything)
+        self.advantages, self.returns = self._advantages()
+
+        # With no other term in the loss, a row of zero advantage has a gradient of zero.
+        kl_is_loss = objective.kl_coef and not self.kl_is_reward
+        all_matter = kl_is_loss or objective.entropy_coef or learner.critic or learner.own_loss
+        self.matters = [bool(all_matter or any_) for any_ in self.advantages.any(1).tolist()]
+        # The first update finds its own old log-probs; the other rows' must be taken before it.
+        later = {i for part in plan[1:] for i in part if self.matters[i]} - {*plan[0]} - self.known
+        if later:
+            self.old_logprobs += passes.measure(learner.policy, sorted(later))[0]
+            self.known |= later
+
+    def update(self, indices: list[int]) -> Update:
+        passes, objective = self.passes, self.objective
+        # Skipped rows still count in the denominator.
+        self.weights = passes.zeros()
+        self.weights[indices] = ops.token_weights(
+            self.mask[indices],
+            objective.aggregation,
+            norm_len=objective.norm_len,
+            dtype=passes.dtype,
+        )
+        trained = [index for index in indices if self.matters[index]]
+        self.logprobs, self.totals = passes.zeros(), passes.zeros().new_zeros(2)
+        own = self._own_loss(indices) if self.learner.own_loss else None
+        yield from passes.losses(trained, partial(self._loss, own), bool(objective.entropy_coef))
+        passes.processes.sum([self.logprobs, self.totals])
+        unknown = [index for index in trained if index not in self.known]
+        self.old_logprobs[unknown] = self.logprobs[unknown]
+        self.known.update(unknown)
+        loss, value_loss = self.totals.tolist()
+        self.history.append(
+            {"loss": loss + (own[0] if own else 0), "tokens/trained": int(self.mask[trained].sum())}
+            | ({"value/loss": value_loss} if self.learner.critic else {})
+            | self._clipping(indices, trained)
+        )
+
+    def metrics(self) -> Metrics:
+        metrics = {name: mean(update[name] for update in self.history) for name in self.history[0]}
+        metrics["tokens/trained"] = sum(update["tokens/trained"] for update in self.history)
+        if known := sorted(self.known):
+            gaps = (self.old_logprobs - self.sampler_logprobs)[known][self.mask[known]].abs()
+            metrics |= {"mismatch/max": float(gaps.max()), "mismatch/mean": float(gaps.mean())}
+        if self.anchor:
+            metrics |= self.anchor.metrics(self.old_logprobs, known)
+        if self.values is not None and self.returns is not None:
+            explained = ops.explained_variance(self.values, self.returns, self.mask)
+            metrics["value/explained_variance"] = explained
+        return metrics
+
+    def _advantages(self) -> tuple[Tensor, Tensor | None]:
+        """In float64 on the host: they are few numbers, and rewards may differ in a far digit."""
+        objective, rows, mask = self.objective, self.passes.rows, self.mask.cpu()
+        rewards = torch.tensor([row.reward for row in rows], dtype=torch.float64)
+        groups = torch.tensor([row.group for row in rows])
+        penalties = self.passes.zeros()
+        if self.anchor and self.kl_is_reward:
+            penalties = ops.kl_in_reward(
+                penalties,
+                self.old_logprobs,
+                self.anchor.logprobs,
+                self.mask,
+                objective.kl_estimator,
+                objective.kl_coef,
+                weights=self.anchor.weights,
+            )
+        penalties = penalties.cpu().double()
+        if function := self.learner.own_advantages:
+            advantages = own_advantages(function, rewards + penalties.sum(1), groups, mask)
+            return advantages.to(self.old_logprobs), None
+        values = None if self.values is None else self.values.cpu().double()
+        advantages, returns = token_advantages(objective, rewards, groups, mask, penalties, values)
+        like = self.old_logprobs
+        return advantages.to(like), None if returns is None else returns.to(like)
+
+    def _inputs(self, part: list[int], logprobs: Tensor) -> dict[str, Any]:
+        is_known = part[0] in self.known  # true of all of an update's rows, or of none
+        return {
+            "logprobs": logprobs,
+            "old_logprobs": self.old_logprobs[part] if is_known else logprobs.detach(),
+            "advantages": self.advantages[part],
+            "response_mask": self.mask[part],
+            "ref_logprobs": self.anchor.logprobs[part] if self.anchor else None,
+            "rollout_logprobs": self.sampler_logprobs[part],
+            "kl_weights": self.anchor.weights[part] if self.anchor else None,
+        }
+
+    def _loss(self, own: tuple[float, Tensor] | None, part: list[int], scores: Scores) -> Tensor:
+        objective, mask, weights = self.objective, self.mask[part], self.weights[part]
+        logprobs = padded(scores.logprobs, mask)
+        self.logprobs[part] = logprobs.detach()
+        terms = -objective.entropy_coef * padded(scores.entropies, mask)
+        if own is None:
+            terms = terms + ops.token_losses(objective, **self._inputs(part, logprobs), check=False)
+        if self.learner.critic and self.values is not None and self.returns is not None:
+            values = padded(self.learner.critic(scores), mask)
+            errors = ops.value_loss(
+                values,
+                self.values[part],
+                self.returns[part],
+                mask,
+                clip=objective.value_clip,
+                check=False,
+            )
+            self.totals[1] += (errors.detach() * weights).sum()
+            terms = terms + objective.value_coef * errors
+        loss = (terms * weights).sum()
+        self.totals[0] += loss.detach()
+        return loss if own is None else loss + (logprobs * own[1][part]).sum()
+
+    def _own_loss(self, indices: list[int]) -> tuple[float, Tensor]:
+        """The user's loss on the whole minibatch, and its gradient on each log-prob.
+
+        Micro-batches then only carry that gradient back, so any way of averaging stays exact.
+        """
+        function = self.learner.own_loss
+        assert function is not None
+        current = self.old_logprobs
+        if self.history:
+            (current,) = self.passes.measure(self.learner.policy, indices)
+        logprobs = current[indices].requires_grad_()
+        slopes = self.passes.zeros()
+        try:
+            loss = function(**Signature(function).select(self._inputs(indices, logprobs)))
+            (slopes[indices],) = torch.autograd.grad(loss, logprobs)
+        except Exception as error:
+            raise UsageError(
+                f"The loss {name_of(function)} failed: {describe(error)}. It must return a scalar "
+                "that depends on logprobs."
+            ) from error
+        return loss.item(), torch.where(self.mask, slopes, 0.0)
+
+    def _clipping(self, indices: list[int], trained: list[int]) -> Metrics:
+        """The share of the update's tokens whose ratio the clip acted on."""
+        objective, choices = self.objective, self.objective.choices()
+        if self.learner.own_loss or "clip_low" not in choices:
+            return {}
+        mask = torch.zeros_like(self.mask)
+        mask[indices] = self.mask[indices]
+        ratio = torch.ones_like(self.logprobs)
+        if trained:
+            tables = (table[trained] for table in (self.logprobs, self.old_logprobs, mask))
+            ratio[trained] = ops.probability_ratio(*tables, objective.ratio, check=False)  # type: ignore[call-arg,arg-type]
+        low = ratio < 1 - (objective.clip_low or torch.inf)
+        high = ratio > 1 + (objective.clip_high or torch.inf)
+        if objective.surrogate == "clipped":
+            low, high = low & (self.advantages < 0), high & (self.advantages > 0)
+        shares = {"clip/low": low, "clip/high": high, "clip/fraction": low | high}
+        return {name: masked_mean(flags.float(), mask) for name, flags in shares.items()}

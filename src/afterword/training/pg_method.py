@@ -1,0 +1,88 @@
+"""The policy-gradient family: from settings to an objective, a source and a learner."""
+
+from collections.abc import Callable
+from typing import Any
+
+from afterword.errors import UsageError
+from afterword.objectives import Objective
+from afterword.objectives.presets import preset
+from afterword.settings.train import ObjectiveSettings, PolicyGradientSettings
+from afterword.training.anchor import check_thinking_has_kl
+from afterword.training.credit import ADVANTAGE_ARGUMENTS
+from afterword.training.method import Context, Method
+from afterword.training.online import OnlineSource
+from afterword.training.pg_learner import LOSS_ARGUMENTS, PolicyGradient
+from afterword.user_code import Signature, load_function, name_of
+
+_REPLACED_BY = {
+    "loss": (
+        "ratio surrogate clip_low clip_high dual_clip importance_cap importance_level kl_estimator"
+    ),
+    "advantage_function": "advantage normalize_advantages gamma lam value_coef value_clip",
+}
+
+
+def build(settings: PolicyGradientSettings, context: Context) -> Method:
+    objective, resolved = _objective(settings)
+    _check(settings, objective)
+    own_loss = _own(settings.loss, "loss", LOSS_ARGUMENTS)
+    own_advantages = _own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
+    source = OnlineSource(settings, context, settings.resample_tied)
+    learner = PolicyGradient(
+        source.policy, objective, settings, source.thinking, context, own_loss, own_advantages
+    )
+    if learner.head_lr is not None:
+        resolved["value_lr"] = learner.head_lr
+    evaluate = source.evaluate if source.held_out else None
+    return Method(source.policy, source, learner, evaluate, resolved)
+
+
+def _objective(settings: PolicyGradientSettings) -> tuple[Objective, dict[str, Any]]:
+    """The preset with the user's changes, and those of its choices that are in effect."""
+    given = {name: getattr(settings, name) for name in [*ObjectiveSettings.model_fields, "kl_coef"]}
+    changes = {name: None if x == "none" else x for name, x in given.items() if x is not None}
+    replaced = {
+        name: function
+        for function, names in _REPLACED_BY.items()
+        if getattr(settings, function) is not None
+        for name in names.split()
+    }
+    for name in changes.keys() & replaced.keys():
+        raise UsageError(f"{name} would be ignored: your own {replaced[name]} takes its place.")
+    if settings.advantage_function is not None:
+        changes["advantage"] = "group"  # any that needs no critic
+    objective = preset(settings.algorithm).objective.override(**changes)
+    if objective.aggregation == "fixed_length" and objective.norm_len is None:
+        objective = objective.override(norm_len=settings.max_new_tokens)
+    choices = objective.choices().items()
+    return objective, {k: "none" if x is None else x for k, x in choices if k not in replaced}
+
+
+def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
+    check_thinking_has_kl(settings, objective.kl_coef)
+    if settings.kl_target and not objective.kl_coef:
+        raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")
+    if settings.value_lr is not None and objective.advantage != "gae":
+        raise UsageError("value_lr would be ignored: it needs advantage 'gae'.")
+    compares = (
+        objective.advantage not in ("gae", "reinforce_pp") and not settings.advantage_function
+    )
+    if settings.group_size == 1 and (compares or settings.resample_tied):
+        raise UsageError(
+            "group_size 1 leaves a completion nothing to be compared with. Raise group_size, or "
+            "use an algorithm that needs no group, such as ppo or reinforce_pp."
+        )
+    if settings.minibatches > (rows := settings.prompts_per_step * settings.group_size):
+        raise UsageError(f"minibatches cannot be more than a step's {rows} completions.")
+
+
+def _own(source: Any, role: str, offered: list[str]) -> Callable[..., Any] | None:
+    if source is None:
+        return None
+    function = load_function(source, role)
+    if missing := Signature(function).missing(offered):
+        raise UsageError(
+            f"The {role} {name_of(function)} needs the argument {missing[0]!r}. "
+            f"It can take: {', '.join(offered)}."
+        )
+    return function

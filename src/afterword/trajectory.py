@@ -1,0 +1,60 @@
+"""The token-level record that every method learns from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+Finish = Literal["eos", "length"]
+
+
+@dataclass(kw_only=True)
+class Trajectory:
+    """One context and what the policy did in it. Ids are kept as sampled, never encoded again."""
+
+    prompt_ids: tuple[int, ...]
+    response_ids: tuple[int, ...]
+    is_action: tuple[bool, ...] = ()  # per response token; empty means all of them
+    finish: Finish = "eos"  # a stop string counts as "eos"
+
+    # What the sampler reported: one number per action, at its temperature.
+    sampler_logprobs: tuple[float, ...] = ()
+    sampler_entropies: tuple[float, ...] = ()
+    temperature: float = 1.0
+    version: int = 0  # steps that the sampling weights had been trained for
+
+    reward: float | None = None  # None: nothing could score it, so it is left out of the update
+    reward_parts: dict[str, float | None] = field(default_factory=dict)
+    group: int = 0  # trajectories that share a baseline
+
+    # For rewards and people; training reads the ids.
+    row: int = 0  # its index in the data
+    prompt: Any = ""  # text, or chat messages
+    completion: str = ""
+    notes: dict[str, Any] = field(default_factory=dict)  # logged by rewards
+
+    @property
+    def action_ids(self) -> tuple[int, ...]:
+        if not self.is_action:
+            return self.response_ids
+        return tuple(compress(self.response_ids, self.is_action))
+
+    @property
+    def action_offsets(self) -> Sequence[int]:
+        """Where the actions are in the response."""
+        offsets = range(len(self.response_ids))
+        return list(compress(offsets, self.is_action)) if self.is_action else offsets
+
+
+def action_mask(trajectories: Sequence[Trajectory]) -> Tensor:
+    """[B, T]: each row's actions, side by side, then padding."""
+    lengths = torch.tensor([len(trajectory.action_ids) for trajectory in trajectories])
+    return torch.arange(int(lengths.max())) < lengths[:, None]
+
+
+def padded(flat: Tensor, mask: Tensor) -> Tensor:
+    """Lay one value per action, row after row, out as [B, T], with 0 in the padding."""
+    return flat.new_zeros(mask.shape).masked_scatter(mask.to(flat.device), flat)

@@ -1,0 +1,95 @@
+"""Finding a user's function by name, and describing what it raised."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from afterword.errors import UsageError, suggestion
+
+
+def load_function(source: Any, role: str) -> Callable[..., Any]:
+    """`source` is FILE.py:NAME, MODULE:NAME, or the function itself."""
+    if callable(source):
+        return source
+    where, _, name = str(source).rpartition(":")
+    if not where or not name:
+        raise UsageError(f"The {role} {source!r} must be FILE.py:NAME or MODULE:NAME.")
+    if where.endswith(".py") and not Path(where).expanduser().is_file():
+        raise UsageError(f"The {role} file {where} does not exist.")
+    try:
+        module = _load_file(where) if where.endswith(".py") else _load_module(where)
+    except Exception as error:
+        raise UsageError(f"Cannot import {where} for the {role}: {describe(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise UsageError(f"{where} has no function {name!r}. {suggestion(name, known)}")
+    return function
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)  # a functools.partial
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def describe(error: BaseException) -> str:
+    """The error and the last line of the user's own that it passed, in place of a traceback."""
+    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+class Signature:
+    """Which keywords a function takes, so that it is passed only those."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self.names = [p.name for p in named]
+        self.required = [p.name for p in named if p.default is p.empty]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def select(self, offered: dict[str, Any]) -> dict[str, Any]:
+        """Names match whatever their case, as columns do."""
+        spelling = {name.lower(): name for name in self.names if name not in offered}
+        renamed = {spelling.get(key.lower(), key): value for key, value in offered.items()}
+        return {key: value for key, value in renamed.items() if self.takes_any or key in self.names}
+
+    def missing(self, offered: list[str]) -> list[str]:
+        known = {name.lower() for name in offered}
+        return [name for name in self.required if name.lower() not in known]
+
+
+def _load_file(file: str) -> ModuleType:
+    path = Path(file).expanduser().resolve()
+    # Two rewards from one file share its module, and so whatever it loads.
+    name = "afterword_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        _search(path.parent)  # so that it can import its neighbours, as a script can
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _load_module(name: str) -> ModuleType:
+    _search(Path.cwd())
+    return importlib.import_module(name)
+
+
+def _search(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
