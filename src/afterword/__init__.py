@@ -5,6 +5,7 @@ The public interface is the names below, and the packages `objectives`, `diagnos
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from afterword.errors import RunError, UsageError
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
     from afterword.runs.callback import Callback, Run
     from afterword.training.train import train
     from afterword.trajectory import Trajectory
+
+# Huge pages spare a CPU step most of its page faults. torch reads this at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __version__ = "0.1.0"
 __all__ = [

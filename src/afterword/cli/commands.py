@@ -51,6 +51,23 @@ def data(file: str | None, **settings: Any) -> None:
         _print(row)
 
 
+def algorithms(name: str | None) -> None:
+    """List the algorithms, or describe one."""
+    from afterword.cli.algorithms import describe, overview
+
+    print(overview() if name is None else describe(name))
+
+
+def check(function: str, algorithm: str | None) -> int:
+    """Say which algorithm's loss a function equals, or how it differs."""
+    from afterword.conformance import identify
+    from afterword.user_code import load_function
+
+    verdict = identify(load_function(function, "loss"), algorithm)
+    print(verdict)
+    return int(algorithm is not None and not verdict.equals)
+
+
 def _print(values: dict[str, Any]) -> None:
     from afterword.runs.folder import json_line
 

@@ -47,6 +47,15 @@ def build_parser() -> Parser:
     data = add("data", commands.data, "FILE [settings]")
     data.add_argument("file", nargs="?", metavar="FILE", help="The same as --data.")
     add_flags(data, DataSettings)
+
+    algorithms = add("algorithms", commands.algorithms, "[NAME]")
+    algorithms.add_argument("name", nargs="?", metavar="NAME")
+
+    check = add("check", commands.check, "FILE.py:FUNCTION [--algorithm NAME]")
+    check.add_argument("function", metavar="FILE.py:FUNCTION")
+    check.add_argument(
+        "--algorithm", metavar="NAME", help="Compare with this one; exit with 1 if they differ."
+    )
     return parser
 
 

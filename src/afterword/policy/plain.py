@@ -85,7 +85,8 @@ class _Decoder:
         ids = self.ids[:, -1:] if self.cache else self.ids
         output, hidden = self.path.forward(ids, use_cache=self.path.own_cache, **self.cache)
         if self.path.own_cache:
-            self.cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+            name = next(name for name in _CACHE_NAMES if name in output)
+            self.cache = {name: output[name]}
         logits = self.path.restricted(output.logits[self.live, -1])
         return Prediction(logits, None if hidden is None else hidden[self.live, -1])
 

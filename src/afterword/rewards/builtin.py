@@ -12,6 +12,9 @@ from afterword.rewards.functions import ground_truth
 from afterword.rewards.reward import Batch, Reward
 
 _MARKED_NUMBER = re.compile(r"####\s*\$?(-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+)?)")
+_POWER_OF_TEN = re.compile(r"\s*(\\times|\\cdot)\s*10\^\{?-?\d+\}?\s*$")
+_OPERATION = re.compile(r"[\d)}]\s*([-+*^\u00d7\u00f7]|\\times|\\cdot|\\div)\s*[-\d({]")
+_DIVISION = re.compile(r"\d\s*/\s*\d|\\d?frac")
 
 
 def answer_reward(name: str, table: Table, answer_column: int | str | None) -> Reward:
@@ -65,4 +68,14 @@ def math_score(completion: str, answer: str) -> float | None:
     if "\\boxed" not in completion and (marked := _MARKED_NUMBER.findall(completion)):
         completion = marked[-1]  # whatever the model rambles on about afterwards
     found = math_verify.parse(completion, parsing_timeout=seconds)
+    if found and _is_unworked(str(found[-1]), expected[0]):
+        return 0.0
     return float(math_verify.verify(expected, found, timeout_seconds=seconds))
+
+
+def _is_unworked(text: str, expected: Any) -> bool:
+    """ "80 + 66" equals 146, but a model that is paid for it learns only to repeat the question."""
+    if not getattr(expected, "is_Number", False):
+        return False
+    text = _POWER_OF_TEN.sub("", text.rpartition("=")[2])
+    return bool(_OPERATION.search(text) or (expected.is_Integer and _DIVISION.search(text)))

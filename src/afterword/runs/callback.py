@@ -41,7 +41,9 @@ class Callback:
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         """The step is done and logged."""
 
-    def on_evaluation(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_evaluation(
+        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+    ) -> None:
         """Held-out data has been scored."""
 
     def on_end(self, run: Run) -> None:

@@ -42,7 +42,9 @@ class Display(Callback):
             left = timedelta(seconds=round(pace * (self.steps - run.step)))
             say(f"step {run.step}/{self.steps}  {status}  {left} left")
 
-    def on_evaluation(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_evaluation(
+        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+    ) -> None:
         name = "reward/mean" if "reward/mean" in metrics else "loss"
         line = f"Held-out {name.partition('/')[0]} at step {run.step}: {_number(metrics[name])}"
         if interval := metrics.get("reward/interval"):

@@ -1,9 +1,10 @@
 """Metrics sent to experiment trackers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from afterword.runs.callback import Callback, Run
+from afterword.trajectory import Trajectory
 
 
 def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
@@ -21,7 +22,9 @@ class TensorBoard(Callback):
         for name, value in _numbers(metrics).items():
             self.writer.add_scalar(name, value, run.step)
 
-    def on_evaluation(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_evaluation(
+        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+    ) -> None:
         if run.step == 0:  # later ones are part of their step's metrics
             self.on_step(run, {f"eval/{name}": x for name, x in _numbers(metrics).items()})
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword import choices
+from afterword.errors import UsageError
 from afterword.settings.base import OneOrMore, Settings, Source, needs
 from afterword.settings.shared import DataSettings, ModelSettings, RewardSettings, SamplingSettings
 
@@ -164,4 +165,10 @@ METHODS: tuple[type[TrainSettings], ...] = (PolicyGradientSettings,)
 
 
 def train_settings(values: Mapping[str, Any]) -> TrainSettings:
+    for name in ("top_p", "top_k"):
+        if values.get(name) is not None:
+            raise UsageError(
+                f"{name} is for eval and generate only: training must sample from the "
+                "distribution that it takes the gradient of. Lower temperature instead."
+            )
     return PolicyGradientSettings.parse(values)

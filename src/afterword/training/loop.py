@@ -117,7 +117,7 @@ class Loop:
         self.run.evaluations.append(line)
         self.folder.append("evals", [line])
         self.folder.append("eval_samples", ({"step": self.run.step} | sample_line(r) for r in rows))
-        self._notify("on_evaluation", line)
+        self._notify("on_evaluation", line, rows)
         seconds = self.context.stopwatch.read()["time/eval"]
         return {f"eval/{name}": value for name, value in metrics.items()} | {"time/eval": seconds}
 

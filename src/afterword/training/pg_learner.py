@@ -11,6 +11,7 @@ from torch import Tensor
 
 from afterword import objectives as ops
 from afterword import seeds
+from afterword.diagnostics import clipping
 from afterword.errors import UsageError
 from afterword.objectives import Objective
 from afterword.policy.paths import Scores
@@ -18,7 +19,7 @@ from afterword.policy.policy import Policy
 from afterword.rollouts.summary import Metrics, mean
 from afterword.rollouts.thinking import Thinking
 from afterword.settings.train import PolicyGradientSettings
-from afterword.training.anchor import Anchor, masked_mean
+from afterword.training.anchor import Anchor
 from afterword.training.credit import own_advantages, token_advantages
 from afterword.training.critic import Critic
 from afterword.training.method import Context, Learner, Update
@@ -248,18 +249,17 @@ class _Batch:
 
     def _clipping(self, indices: list[int], trained: list[int]) -> Metrics:
         """The share of the update's tokens whose ratio the clip acted on."""
-        objective, choices = self.objective, self.objective.choices()
-        if self.learner.own_loss or "clip_low" not in choices:
+        objective, mask = self.objective, self.mask[indices]
+        if self.learner.own_loss or "clip_low" in objective.unused():
             return {}
-        mask = torch.zeros_like(self.mask)
-        mask[indices] = self.mask[indices]
-        ratio = torch.ones_like(self.logprobs)
-        if trained:
-            tables = (table[trained] for table in (self.logprobs, self.old_logprobs, mask))
-            ratio[trained] = ops.probability_ratio(*tables, objective.ratio, check=False)  # type: ignore[call-arg,arg-type]
-        low = ratio < 1 - (objective.clip_low or torch.inf)
-        high = ratio > 1 + (objective.clip_high or torch.inf)
-        if objective.surrogate == "clipped":
-            low, high = low & (self.advantages < 0), high & (self.advantages > 0)
-        shares = {"clip/low": low, "clip/high": high, "clip/fraction": low | high}
-        return {name: masked_mean(flags.float(), mask) for name, flags in shares.items()}
+        logprobs = self.old_logprobs.clone()  # a skipped row is not clipped
+        logprobs[trained] = self.logprobs[trained]
+        ratio = ops.probability_ratio(
+            logprobs[indices], self.old_logprobs[indices], mask, objective.ratio, check=False
+        )
+        bounds = objective.clip_low, objective.clip_high
+        shares = clipping(ratio.nan_to_num(1), self.advantages[indices], mask, *bounds)
+        low, high = shares.low_negative, shares.high_positive
+        if objective.surrogate == "cispo":  # clips its weight whatever the advantage's sign
+            low, high = low + shares.low_positive, high + shares.high_negative
+        return {"clip/low": low, "clip/high": high, "clip/fraction": low + high}

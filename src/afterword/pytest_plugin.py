@@ -1,0 +1,13 @@
+"""pytest fixtures, available wherever afterword is installed."""
+
+from collections.abc import Callable
+
+import pytest
+
+
+@pytest.fixture
+def assert_conforms() -> Callable[..., None]:
+    """`afterword.conformance.assert_conforms`, imported only by the tests that ask for it."""
+    from afterword.conformance import assert_conforms
+
+    return assert_conforms

@@ -1,0 +1,45 @@
+import itertools
+import json
+
+import hypothesis
+import pytest
+import torch
+
+import tiny
+from afterword.cli.main import main
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=25, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+torch.set_num_threads(1)  # tiny models gain nothing from more
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    tiny.model(tie_word_embeddings=True).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def train(tmp_path):
+    """`tiny.train`, each time into a new folder."""
+    numbers = itertools.count()
+    return lambda **settings: tiny.train(tmp_path / f"run-{next(numbers)}", **settings)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Run the command in a folder that holds prompts.jsonl; returns status, stdout, stderr."""
+    monkeypatch.chdir(tmp_path)
+    rows = [json.dumps({"prompt": prompt, "answer": "1"}) for prompt in tiny.PROMPTS]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(rows))
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

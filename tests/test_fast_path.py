@@ -1,0 +1,236 @@
+"""The fast path against the plain one, in values and gradients."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from afterword.policy import head
+from afterword.policy.fast import FastPath
+from afterword.policy.policy import Policy
+from afterword.policy.sampler import Request, Sampling
+from afterword.policy.stream import Stream, micro_batches
+from afterword.trajectory import Trajectory
+
+FAST = {
+    "llama": {"tie_word_embeddings": True},
+    "qwen3": {},
+    "gpt2": {},
+    "gemma2": {
+        "sliding_window": 5,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 3.0,
+        "query_pre_attn_scalar": 2,
+        "attn_implementation": "eager",
+    },
+    "mistral": {"sliding_window": 6},
+    "cohere": {"logit_scale": 0.3},
+    "granite": {"logits_scaling": 4.0},
+    "phi": {},
+    "gptj": {"rotary_dim": 4},
+}
+SLOW = {
+    "bloom": {},
+    "mamba": {"state_size": 4},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 5},
+}
+
+
+def policies(kind, lora=False, dtype=torch.float32):
+    pair = []
+    for fast in (True, False):
+        model = tiny.model(kind, **(FAST | SLOW)[kind])
+        if lora:
+            config = peft.LoraConfig(
+                r=4,
+                target_modules="all-linear",
+                init_lora_weights=False,
+                fan_in_fan_out=kind == "gpt2",
+            )
+            model = peft.get_peft_model(model, config)
+        pair.append(Policy(model, tiny.tokenizer(), dtype if fast else torch.float32, fast=fast))
+    return pair
+
+
+def scored(policy, rows):
+    policy.zero_grad()
+    scores = policy(rows, entropy=True)
+    weights = torch.randn(2, len(scores.logprobs), generator=torch.Generator().manual_seed(1))
+    (scores.logprobs @ weights[0] + scores.entropies @ weights[1]).backward()
+    return scores, {n: p.grad for n, p in policy.named_parameters() if p.requires_grad}
+
+
+def assert_same(fast, plain, rows):
+    (ours, our_grads), (theirs, their_grads) = scored(fast, rows), scored(plain, rows)
+    torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.entropies, theirs.entropies, atol=1e-4, rtol=0)
+    whole = torch.cat([grad.flatten() for grad in their_grads.values()]).norm()
+    for name, grad in their_grads.items():
+        # A key's bias has a gradient of zero, but for rounding.
+        assert (our_grads[name] - grad).norm() <= 1e-4 * max(grad.norm(), 1e-3 * whole), name
+
+
+def assert_sampler_matches(policy, plain):
+    requests = [Request(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
+    rows = policy.sample(requests, Sampling(20, temperature=0.8))
+    expected = plain(rows, entropy=True)
+    reported = [x for row in rows for x in row.sampler_logprobs]
+    entropies = [x for row in rows for x in row.sampler_entropies]
+    torch.testing.assert_close(torch.tensor(reported), expected.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor(entropies), expected.entropies, atol=1e-4, rtol=0)
+    return rows
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("kind", FAST)
+def test_fast_path_equals_plain_path(kind, lora):
+    fast, plain = policies(kind, lora)
+    assert isinstance(fast.path, FastPath)
+    assert_same(fast, plain, tiny.ragged_rows())
+    assert_sampler_matches(fast, plain)
+
+
+def test_rows_leave_the_sampler_at_different_times():
+    rows = assert_sampler_matches(*policies("llama"))
+    assert len({len(row.response_ids) for row in rows}) > 2
+
+
+@pytest.mark.parametrize("kind", SLOW)
+def test_other_models_are_right_on_a_slower_path_and_say_so(kind, caplog):
+    policy, plain = policies(kind)
+    assert policy.path.own_cache
+    assert caplog.text.count("takes a slower path") == 1
+    assert_sampler_matches(policy, plain)
+    together = policy(tiny.ragged_rows()).logprobs
+    alone = torch.cat([plain([row]).logprobs for row in tiny.ragged_rows()])
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
+
+
+def test_a_window_that_the_model_ignores_is_not_applied():
+    policy, plain = (
+        Policy(tiny.model(sliding_window=40), tiny.tokenizer(), fast=fast) for fast in (True, False)
+    )
+    assert_same(policy, plain, tiny.ragged_rows())
+
+
+def test_an_odd_head_falls_back(caplog):
+    model = tiny.model()
+    model.register_forward_hook(
+        lambda _, __, output: setattr(output, "logits", output.logits.sin())
+    )
+    assert not isinstance(Policy(model, tiny.tokenizer()).path, FastPath)
+    assert "changes its logits" in caplog.text
+
+
+def test_any_module_with_logits_trains(train):
+    class Bigram(torch.nn.Embedding):
+        def forward(self, input_ids, use_cache):
+            return SimpleNamespace(logits=super().forward(input_ids))
+
+    run = train(model=Bigram(tiny.VOCABULARY, tiny.VOCABULARY))
+    assert run.metrics["mismatch/max"] < 1e-5 and run.metrics["grad_norm"] > 0
+
+
+ids = st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=1, max_size=12).map(tuple)
+
+
+@pytest.fixture(scope="module")
+def gemmas():
+    return policies("gemma2")
+
+
+@given(
+    prefix=ids,
+    groups=st.lists(st.tuples(ids, st.lists(ids, min_size=1, max_size=3)), min_size=1, max_size=3),
+)
+def test_any_ragged_batch(gemmas, prefix, groups):
+    rows = [
+        Trajectory(prompt_ids=prefix + prompt[1:], response_ids=response)
+        for prompt, responses in groups
+        for response in responses
+    ]
+    assert_same(*gemmas, rows)
+
+
+def test_head_chunks_and_tiles_change_nothing(monkeypatch):
+    monkeypatch.setattr(head, "CHUNK_LOGITS", 17 * tiny.VOCABULARY)
+    monkeypatch.setattr(head, "_CPU_TILE_LOGITS", 5 * tiny.VOCABULARY)
+    assert_same(*policies("phi"), tiny.ragged_rows())
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_bfloat16_is_close_and_its_gradient_is_float32(kind):
+    fast, plain = policies(kind, dtype=torch.bfloat16)
+    ours, theirs = (scored(policy, tiny.ragged_rows())[0] for policy in (fast, plain))
+    assert 0 < (ours.logprobs - theirs.logprobs).abs().mean() < 0.05
+    assert tiny.flat_gradient(fast).dtype == torch.float32
+    assert tiny.relative_gap(tiny.flat_gradient(fast), tiny.flat_gradient(plain)) < 0.1
+
+
+def test_the_model_is_left_as_it_was():
+    fast, plain = policies("gpt2")
+    fast(tiny.ragged_rows())
+    tokens = torch.tensor([[8, 9, 10]])
+    assert torch.equal(fast.model(tokens).logits, plain.model(tokens).logits)
+
+
+def test_shared_text_is_in_the_stream_once():
+    rows = tiny.ragged_rows()
+    stream = Stream([(row.prompt_ids, row.response_ids) for row in rows])
+    assert len(stream.ids) == 9 + 3 + 11 + 1 + sum(len(row.response_ids) for row in rows)
+
+
+@given(limit=st.integers(1, 200))
+def test_micro_batches_keep_every_row_and_their_limit(limit):
+    rows = tiny.ragged_rows()
+    parts = micro_batches(rows, limit, shared=True)
+    assert [index for part in parts for index in part] == list(range(len(rows)))
+    for part in parts:
+        stream = Stream([(rows[i].prompt_ids, rows[i].response_ids[:-1]) for i in part])
+        assert len(stream.ids) <= limit or len(part) == 1
+
+
+def test_a_row_does_not_depend_on_a_longer_batch_mate():
+    """GPT-2 has learned positions, so it shows any shift."""
+    short = Trajectory(prompt_ids=(8, 9), response_ids=(10, 11))
+    long = Trajectory(prompt_ids=tuple(range(7, 27)), response_ids=(12,))
+    for policy in policies("gpt2"):
+        alone, beside = policy([short]).logprobs, policy([long, short]).logprobs[1:]
+        torch.testing.assert_close(alone, beside, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_temperature_and_soft_cap_are_in_the_log_prob(fast):
+    def logprob(model, token, temperature):
+        policy = Policy(model, tiny.tokenizer(), fast=fast)
+        assert isinstance(policy.path, FastPath) == fast
+        row = Trajectory(prompt_ids=(0,), response_ids=(token,), temperature=temperature)
+        return policy([row]).logprobs.item()
+
+    assert logprob(tiny.fixed_logits_model([2.0, 0.0]), 0, 0.5) == pytest.approx(-0.01815, abs=1e-5)
+    capped = tiny.fixed_logits_model([100.0, 0.0], "gemma2", final_logit_softcapping=30.0)
+    assert logprob(capped, 1, 1.0) == pytest.approx(-29.92, abs=0.005)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+def test_memory_follows_the_chunk_and_not_the_batch():
+    """8 x 1024 tokens of a 150,000-token vocabulary would be 4.9 GB of logits."""
+    script = """
+import resource, torch
+from afterword.policy.head import Head, HeadShape
+layer, hidden = torch.nn.Linear(16, 150_000), torch.randn(8 * 1024, 16, requires_grad=True)
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+before = peak()
+head = Head(layer, HeadShape(), 150_000, torch.float32)
+head.score(hidden, torch.zeros(len(hidden), 1).long(), 1.0, False)[0].sum().backward()
+print(peak() - before)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert float(result.stdout) < 0.8
