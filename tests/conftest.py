@@ -3,9 +3,9 @@ import json
 
 import hypothesis
 import pytest
+import tiny
 import torch
 
-import tiny
 from afterword.cli.main import main
 
 hypothesis.settings.register_profile(

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 import tiny
+
 from afterword.demos import reviews
 
 SHORT = ["--max-new-tokens", 6]

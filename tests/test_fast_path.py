@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import peft
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import tiny
 from afterword.policy import head
 from afterword.policy.fast import FastPath
 from afterword.policy.policy import Policy

@@ -5,10 +5,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tiny
 import torch
 import transformers
 
-import tiny
 from afterword import UsageError
 from afterword.data.table import Table
 from afterword.policy.text import Codec

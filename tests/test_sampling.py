@@ -1,12 +1,12 @@
 """The sampler's distribution, its endings and its random streams."""
 
 import pytest
+import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import afterword
-import tiny
 from afterword.conformance import assert_mean_close
 from afterword.policy.draw import draw, truncated
 from afterword.policy.policy import Policy

@@ -7,14 +7,14 @@ import sys
 import datasets
 import peft
 import pytest
+import tiny
 import torch
 import transformers
 
 import afterword
-import tiny
 from afterword.policy.policy import Policy
 from afterword.processes import Processes
-from afterword.settings.train import train_settings
+from afterword.settings.methods import train_settings
 from afterword.training.optimizer import Optimizer
 
 TOKENS = torch.tensor([[8, 9, 10, 11]])

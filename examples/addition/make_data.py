@@ -12,5 +12,6 @@ generator = random.Random(0)
 pairs = [generator.sample([a, b], 2) for a in range(10, 100) for b in range(2, a)]
 generator.shuffle(pairs)
 for name, part in (("test", pairs[:200]), ("train", pairs[200:])):
-    lines = [json.dumps({"prompt": f"What is {a} + {b}?", "answer": a + b}) for a, b in part]
+    question = "Calculate {} + {}. Give only the result.".format
+    lines = [json.dumps({"prompt": question(a, b), "answer": a + b}) for a, b in part]
     (folder / f"{name}.jsonl").write_text("\n".join(lines) + "\n", encoding="utf-8")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from afterword.objectives import loss_function
     from afterword.rollouts.thinking import thinking_weights
     from afterword.runs.callback import Callback, Run
+    from afterword.samples import make_experience
     from afterword.training.train import train
     from afterword.trajectory import Trajectory
 
@@ -31,6 +32,7 @@ __all__ = [
     "evaluate",
     "generate",
     "loss_function",
+    "make_experience",
     "thinking_weights",
     "train",
 ]
@@ -45,6 +47,7 @@ _HOMES = {
     "loss_function": "objectives",
     "thinking_weights": "rollouts.thinking",
     "train": "training.train",
+    "make_experience": "samples",
 }
 
 

@@ -9,3 +9,16 @@ Level = Literal["token", "sequence"]
 KLEstimator = Literal["k1", "k2", "k3", "abs", "reverse"]
 KLPlacement = Literal["loss", "reward"]
 Aggregation = Literal["token_mean", "row_mean", "row_sum", "fixed_length"]
+
+PRESET_NAMES = (
+    "dapo",
+    "grpo",
+    "grpo_tis",
+    "dr_grpo",
+    "gspo",
+    "gspo_token",
+    "cispo",
+    "rloo",
+    "reinforce_pp",
+    "ppo",
+)

@@ -1,12 +1,18 @@
 """`evaluate` and `generate`: using a model without training it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from afterword.data.prompts import with_prompts
 from afterword.data.table import Table, read_table
 from afterword.errors import UsageError
 from afterword.policy.loading import choose_device, load_policy, load_tokenizer
+from afterword.policy.q_heads import FILE_NAME, QHeads
 from afterword.policy.sampler import Sampling
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rollouts.collector import Collector
@@ -14,16 +20,24 @@ from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.thinking import Thinking
 from afterword.runs.terminal import progress_bar
-from afterword.settings.shared import THINK_TAGS, EvalSettings, GenerateSettings
+from afterword.settings.shared import THINK_TAGS, DecodingSettings, EvalSettings, GenerateSettings
 from afterword.trajectory import Trajectory
 
 
 def evaluate(**settings: Any) -> dict[str, Any]:
     """Score `model` on `data` with `reward`. Returns `reward/mean`, its 95% interval, and more."""
     given = EvalSettings.parse(settings)
+    _check_one_guidance(given)
+    (result,) = stream_evaluations(given)
+    return result
+
+
+def stream_evaluations(given: EvalSettings) -> Iterator[dict[str, Any]]:
     table = with_prompts(read_table(given.data, given.header), given)
     scorer = Rewards(given, choose_device(given.device)).scorer(table)
-    return evaluation_metrics(list(_sample(given, table, scorer)))
+    for guidance, collector in _collectors(given, table, scorer):
+        label = {} if guidance is None else {"guidance": guidance}
+        yield label | evaluation_metrics(list(_sample(collector, given.seed)))
 
 
 def generate(**settings: Any) -> list[dict[str, Any]]:
@@ -38,22 +52,54 @@ def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
     if given.prompt and isinstance(given.prompt[0], dict):  # one conversation
         source = [given.prompt]
     table = with_prompts(read_table(source, given.header), given)
-    for row in _sample(given, table, None):
-        yield {"prompt": row.prompt, "completion": row.completion, "finish": row.finish}
+    _check_one_guidance(given)
+    for _, collector in _collectors(given, table, None):
+        for row in _sample(collector, given.seed):
+            yield {"prompt": row.prompt, "completion": row.completion, "finish": row.finish}
 
 
-def _sample(
+def _check_one_guidance(given: DecodingSettings) -> None:
+    if len(given.guidance or []) > 1:
+        raise UsageError("Give one guidance here; only the command `afterword eval` takes several.")
+
+
+def _collectors(
     given: EvalSettings | GenerateSettings, table: Table, scorer: Scorer | None
-) -> Iterator[Trajectory]:
+) -> Iterator[tuple[float | None, Collector]]:
+    """One for each guidance, or just one for a model without Q heads."""
+    heads_file = Path(str(given.model)).expanduser() / FILE_NAME
+    has_heads = isinstance(given.model, str) and heads_file.exists()
+    if given.guidance is not None and not has_heads:
+        raise UsageError("guidance would be ignored: it needs an ILQL run's folder as the model.")
     policy = load_policy(given, load_tokenizer(given))
     prompts = encode_prompts(table, policy.codec, given)
-    sampling = Sampling(
-        given.max_new_tokens, given.temperature, given.top_k, given.top_p, tuple(given.stop)
-    )
     thinking = Thinking(policy.codec.tokenizer, getattr(given, "think_tags", THINK_TAGS))
+    forbidden: dict[int, list[int]] = {}
+    for previous, following in given.forbidden_pairs:
+        if not 0 <= following < policy.codec.vocabulary:
+            raise UsageError(f"forbidden_pairs has the id {following}, which is not a token.")
+        forbidden.setdefault(previous, []).append(following)
+    limits = given.max_new_tokens, given.temperature, given.top_k, given.top_p, tuple(given.stop)
+    sampling = Sampling(*limits, forbidden=forbidden)
     collector = Collector(table, prompts, policy, sampling, given.samples, thinking, scorer)
+    if not has_heads:
+        yield None, collector
+        return
+    heads = QHeads.load(heads_file, policy.device)
+    for guidance in given.guidance or [1.0]:
+        guide = partial(_guide, heads, guidance) if guidance else None
+        guided = replace(sampling, guide=guide, top_k=given.top_k or 20)
+        yield guidance, replace(collector, sampling=guided)
+
+
+def _guide(heads: QHeads, guidance: float, hidden: Tensor) -> Tensor:
+    return guidance * heads.advantages(hidden)
+
+
+def _sample(collector: Collector, seed: int) -> Iterator[Trajectory]:
     with progress_bar() as bar:
-        task = bar.add_task("sampling", total=len(prompts) * given.samples, status="")
-        for rows in sample_all(collector, given.seed):
+        total = len(collector.prompts) * collector.group_size
+        task = bar.add_task("sampling", total=total, status="")
+        for rows in sample_all(collector, seed):
             bar.advance(task, len(rows))
             yield from rows

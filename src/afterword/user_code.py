@@ -61,7 +61,10 @@ class Signature:
         """Names match whatever their case, as columns do."""
         spelling = {name.lower(): name for name in self.names if name not in offered}
         renamed = {spelling.get(key.lower(), key): value for key, value in offered.items()}
-        return {key: value for key, value in renamed.items() if self.takes_any or key in self.names}
+        return {key: value for key, value in renamed.items() if self.takes(key)}
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any or name in self.names
 
     def missing(self, offered: list[str]) -> list[str]:
         known = {name.lower() for name in offered}

@@ -1,12 +1,10 @@
 """What each command does. Its docstring is its line in `--help`."""
 
-import logging
 from typing import Any
 
 import afterword
-from afterword.settings.shared import DataSettings, EvalSettings, GenerateSettings
-
-log = logging.getLogger(__name__)
+from afterword.settings.offline import ScoredDataSettings
+from afterword.settings.shared import EvalSettings, GenerateSettings
 
 
 def demo(name: str, out: str | None, seed: int) -> None:
@@ -23,8 +21,11 @@ def train(**settings: Any) -> None:
 
 def evaluate(**settings: Any) -> None:
     """Score a model; print one JSON object."""
-    EvalSettings.parse(settings)  # before torch loads
-    _print(afterword.evaluate(**settings))
+    parsed = EvalSettings.parse(settings)
+    from afterword.inference import stream_evaluations
+
+    for line in stream_evaluations(parsed):
+        _print(line)
 
 
 def generate(**settings: Any) -> None:
@@ -38,16 +39,9 @@ def generate(**settings: Any) -> None:
 
 def data(file: str | None, **settings: Any) -> None:
     """Print a file's rows as training will read them."""
-    from afterword.data.prompts import with_prompts
-    from afterword.data.table import read_table
+    from afterword.data.preview import preview
 
-    parsed = DataSettings.parse({"data": file} | settings)
-    table = read_table(parsed.data, parsed.header)
-    if parsed.prompt_column is None and not parsed.chat and not table.find("prompt"):
-        log.warning("%s has no column 'prompt'; training will need --prompt-column.", table.name)
-    else:
-        table = with_prompts(table, parsed)
-    for row in table.rows:
+    for row in preview(ScoredDataSettings.parse({"data": file} | settings)):
         _print(row)
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from afterword.errors import UsageError, suggestion
-from afterword.settings.base import Settings
+from afterword.settings.base import OTHER_NAMES, Settings
 
 _FIRST = ["Model", "Data", "Prompts", "Reward", "Run", "Online training", "Sampling"]
 
@@ -21,8 +21,10 @@ class Parser(argparse.ArgumentParser):
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         parsed, rest = super().parse_known_args(*arguments, **options)
         if rest and rest[0].startswith("-"):
-            flag = rest[0].partition("=")[0]
-            self.error(f"unknown flag {flag}. {suggestion(flag, self._option_string_actions)}")
+            given = rest[0].partition("=")[0]
+            name = given.lstrip("-").replace("-", "_")
+            hint = suggestion(flag(OTHER_NAMES.get(name, name)), self._option_string_actions)
+            self.error(f"unknown flag {given}. {hint}")
         return parsed, rest
 
     def error(self, message: str) -> NoReturn:

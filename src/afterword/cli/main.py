@@ -10,8 +10,9 @@ from afterword import __version__
 from afterword.cli import commands
 from afterword.cli.flags import Parser, add_flags
 from afterword.errors import RunError, UsageError
-from afterword.settings.shared import DataSettings, EvalSettings, GenerateSettings
-from afterword.settings.train import METHODS
+from afterword.settings.methods import METHODS
+from afterword.settings.offline import ScoredDataSettings
+from afterword.settings.shared import EvalSettings, GenerateSettings
 
 
 def build_parser() -> Parser:
@@ -32,13 +33,13 @@ def build_parser() -> Parser:
         return command
 
     demo = add("demo", commands.demo, "[NAME] [--out DIR]")
-    demo.add_argument("name", nargs="?", default="reviews", choices=["reviews"])
+    demo.add_argument("name", nargs="?", default="reviews", choices=["reviews", "offline"])
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")
 
     train = add("train", commands.train, "--model M --data F --reward R --out DIR [settings]")
     train.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")
-    add_flags(train, *METHODS)
+    add_flags(train, *METHODS.values())
 
     add_flags(add("eval", commands.evaluate, "--model M --data F --reward R"), EvalSettings)
     generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
@@ -46,7 +47,7 @@ def build_parser() -> Parser:
 
     data = add("data", commands.data, "FILE [settings]")
     data.add_argument("file", nargs="?", metavar="FILE", help="The same as --data.")
-    add_flags(data, DataSettings)
+    add_flags(data, ScoredDataSettings)
 
     algorithms = add("algorithms", commands.algorithms, "[NAME]")
     algorithms.add_argument("name", nargs="?", metavar="NAME")

@@ -21,7 +21,7 @@ def with_prompts(table: Table, settings: DataSettings) -> Table:
 
 
 def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[dict[str, Any]]:
-    value = _unpacked(value)
+    value = unpacked(value)
     if value is None or (isinstance(value, str | list) and not value):
         raise UsageError(f"{where} is empty. Fill it in, or remove the row.")
     if isinstance(value, str) and not settings.chat:
@@ -62,7 +62,7 @@ def checked_text(text: str, where: str) -> str:
     return text
 
 
-def _unpacked(value: Any) -> Any:
+def unpacked(value: Any) -> Any:
     """A CSV cell holds chat messages as JSON; read as plain text they would train silently wrong."""
     if hasattr(value, "tolist"):  # pandas holds lists as arrays
         return value.tolist()

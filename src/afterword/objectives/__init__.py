@@ -16,6 +16,7 @@ from afterword.objectives.advantages import (
     whiten,
 )
 from afterword.objectives.aggregation import aggregate, naive_microbatch_weights, token_weights
+from afterword.objectives.ilql import ILQLTerms, ilql_terms, standardised_returns
 from afterword.objectives.kl import adapted_kl_coef, kl_estimate, kl_in_reward
 from afterword.objectives.loss import loss_function, token_losses
 from afterword.objectives.objective import Objective
@@ -32,6 +33,7 @@ from afterword.objectives.value import explained_variance, value_loss
 
 __all__ = [
     "PRESETS",
+    "ILQLTerms",
     "Objective",
     "Preset",
     "adapted_kl_coef",
@@ -42,6 +44,7 @@ __all__ = [
     "explained_variance",
     "gae",
     "group_advantages",
+    "ilql_terms",
     "importance_weights",
     "kl_estimate",
     "kl_in_reward",
@@ -54,6 +57,7 @@ __all__ = [
     "reinforce_surrogate",
     "reward_to_go",
     "rloo_advantages",
+    "standardised_returns",
     "terminal_rewards",
     "token_losses",
     "token_weights",

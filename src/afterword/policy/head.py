@@ -104,13 +104,18 @@ class _Score(torch.autograd.Function):
             if len(ctx.kept) < keep:
                 ctx.kept.append(raw)
         ctx.save_for_backward(hidden, ids, entropies)
+        ctx.set_materialize_grads(False)  # an entropy that is only logged costs nothing there
         ctx.head, ctx.temperature, ctx.entropy = head, temperature, entropy
         return picked, entropies
 
     @staticmethod
-    def backward(ctx: Any, to_picked: Tensor, to_entropy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, to_picked: Tensor | None, to_entropy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         (hidden, ids, entropies), head = ctx.saved_tensors, ctx.head
         layer, vocabulary = head.layer, head.vocabulary
+        if to_picked is None:
+            to_picked = entropies.new_zeros(ids.shape)
         to_hidden = torch.empty_like(hidden)
         to_weight = torch.zeros_like(layer.weight) if ctx.needs_input_grad[1] else None
         to_bias = torch.zeros_like(layer.bias) if ctx.needs_input_grad[2] else None
@@ -120,7 +125,7 @@ class _Score(torch.autograd.Function):
                 logits = head.shaped(raw[tile], ctx.temperature)
                 upstream = to_picked[chunk][tile]
                 factor = -upstream.sum(1, keepdim=True)
-                if ctx.entropy:  # dH/dz = -p (log p + H)
+                if ctx.entropy and to_entropy is not None:  # dH/dz = -p (log p + H)
                     surprise = logits.log_softmax(-1).add_(entropies[chunk][tile, None])
                     factor = factor - to_entropy[chunk][tile, None] * surprise
                 grad = logits.softmax(-1).mul_(factor).scatter_add_(1, ids[chunk][tile], upstream)

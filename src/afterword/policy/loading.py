@@ -52,10 +52,9 @@ def load_policy(
     device = choose_device(settings.device)
     # An update of lr x 1 vanishes in a bfloat16 weight, so the master weights are float32.
     model = model.to(device, torch.float32)
-    config = getattr(model, "config", None)
-    if isinstance(config, transformers.PreTrainedConfig):
-        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-            model.set_attn_implementation("eager")  # the default, sdpa, leaves the cap out
+    is_standard = isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
+    if is_standard and getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # the default, sdpa, leaves the cap out
     if lora:
         model = _with_lora(model, lora)
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -34,6 +34,7 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model.eval()  # dropout would make the trainer differ from the sampler
         self.codec = Codec(tokenizer, model)
+        self.dtype = dtype  # of matrix products
         self.version = 0
         self.is_sharded = False
         self.max_batch_tokens = max_batch_tokens

@@ -1,17 +1,18 @@
 """Sampling: prompts in; ids, log-probs and endings out."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from afterword.errors import RunError
 from afterword.policy.draw import draw, truncated
-from afterword.policy.paths import Path
+from afterword.policy.paths import Path, Prediction
 from afterword.policy.stream import Ids
 from afterword.policy.text import Codec
 from afterword.trajectory import Finish, Trajectory
@@ -30,6 +31,8 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     stop: tuple[str, ...] = ()
+    guide: Callable[[Tensor], Tensor] | None = None  # from hidden states, a shift of the logits
+    forbidden: Mapping[int, list[int]] = field(default_factory=dict)  # by the previous token
 
 
 class Sampler(Protocol):
@@ -76,7 +79,8 @@ def sample_wave(
     uniforms = _uniforms(requests, limit, prediction.logits.device)
     rows = live = [_Row(index) for index in range(len(requests))]
     for position in range(limit):
-        logits = _adjusted(prediction.logits, sampling)
+        previous = [(row.ids or requests[row.index].prompt_ids)[-1] for row in live]
+        logits = _adjusted(prediction, previous, sampling)
         drawn = draw(logits, uniforms[[row.index for row in live], position])
         for row, token, logprob, entropy in zip(live, *(x.tolist() for x in drawn), strict=True):
             if not math.isfinite(logprob):
@@ -104,7 +108,13 @@ def sample_wave(
     ]
 
 
-def _adjusted(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -> Tensor:
+    logits = prediction.logits
+    for row, token in enumerate(previous):
+        if token in sampling.forbidden:
+            logits[row, sampling.forbidden[token]] = -torch.inf
+    if sampling.guide is not None and prediction.hidden is not None:
+        logits = logits + sampling.guide(prediction.hidden)
     if sampling.temperature == 0:
         return truncated(logits, 1, None)
     if sampling.temperature != 1:

@@ -1,5 +1,6 @@
 """Between text and ids. A prompt is encoded once; a completion is only ever decoded."""
 
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -52,6 +53,13 @@ class Codec:
         if bos is None and not ids:
             return (self.tokenizer.eos_token_id,)
         return (bos, *ids) if not ids or (self._adds_bos and ids[0] != bos) else ids
+
+    def always_open_with_bos(self) -> None:
+        """Text that was trained behind a BOS needs one later too, so the saved tokenizer adds it."""
+        if not self._adds_bos:
+            self.tokenizer = copy.deepcopy(self.tokenizer)
+            self.tokenizer.bos_token = self.tokenizer.bos_token or self.tokenizer.eos_token
+            self.tokenizer.add_bos_token = self._adds_bos = True
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(

@@ -28,7 +28,7 @@ class Display(Callback):
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         names = {"reward/mean": "reward", "kl": "KL", "entropy": "entropy"}
-        if metrics.get("reward/mean") is None:
+        if metrics["tokens/sampled"] is None:
             names = {"loss": "loss"}
         shown = [
             f"{label} {_number(metrics[key])}"

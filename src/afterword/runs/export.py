@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import transformers
 from torch import nn
 
 from afterword.runs import atomic
@@ -12,6 +13,7 @@ from afterword.runs import atomic
 
 def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -> Any:
     """Write `model/`, and `adapter/` after LoRA. Returns the model, merged unless asked not to."""
+    transformers.logging.disable_progress_bar()
     merged = model
     if hasattr(model, "merge_and_unload"):
         model.save_pretrained(atomic.partial(folder / "adapter"))

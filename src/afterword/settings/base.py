@@ -9,6 +9,24 @@ from pydantic import BeforeValidator
 
 from afterword.errors import UsageError, suggestion
 
+# What TRL and trlX call our settings. Spelling alone would suggest the wrong one.
+OTHER_NAMES = {
+    "batch_size": "prompts_per_step",
+    "beta": "kl_coef",
+    "epsilon": "clip_low",
+    "epsilon_high": "clip_high",
+    "learning_rate": "lr",
+    "loss_type": "algorithm",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_generations": "group_size",
+    "num_iterations": "update_epochs",
+    "output_dir": "out",
+    "reward_funcs": "reward",
+    "save_steps": "checkpoint_every",
+    "train_dataset": "data",
+}
+
 
 def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, list | tuple) else [value]
@@ -37,7 +55,8 @@ class Settings(pydantic.BaseModel):
         """None means "not given"."""
         for name in values:
             if name not in cls.model_fields:
-                raise UsageError(f"Unknown setting {name!r}. {suggestion(name, cls.model_fields)}")
+                hint = suggestion(OTHER_NAMES.get(name, name), cls.model_fields)
+                raise UsageError(f"Unknown setting {name!r}. {hint}")
         given = {name: value for name, value in values.items() if value is not None}
         try:
             settings = cls(**given)

@@ -58,15 +58,20 @@ class DataSettings(Settings):
     """A system message for chat prompts that have none."""
 
 
-class SamplingSettings(Settings):
+class TemplateSettings(Settings):
+    """Data"""
+
+    chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = {}
+    """Arguments for the chat template, as JSON: {"enable_thinking": false}."""
+
+
+class SamplingSettings(TemplateSettings):
     """Sampling"""
 
     max_new_tokens: PositiveInt = 256
     """The most tokens in a completion."""
     stop: Annotated[list[NonEmpty], OneOrMore] = []
     """Text that ends a completion, and is kept as its end."""
-    chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = {}
-    """Arguments for the chat template, as JSON: {"enable_thinking": false}."""
     max_prompt_tokens: PositiveInt | None = None
     """The most tokens in a prompt. By default, what the model's context leaves."""
     long_prompts: Literal["refuse", "drop", "cut"] = "refuse"
@@ -106,6 +111,11 @@ class DecodingSettings(Settings):
     """Sample from this many likeliest tokens."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability."""
+    guidance: Annotated[list[float], OneOrMore] | None = None
+    """For an ILQL run: the weight of the advantage, by default 1, with top_k 20. 0 is the cloned
+    policy. `eval` takes several, and prints a line for each."""
+    forbidden_pairs: list[tuple[int, int]] | Json[list[tuple[int, int]]] = []
+    """Pairs of token ids, [[previous, next], ...], that are never sampled."""
 
 
 class EvalSettings(DecodingSettings, RewardSettings, SamplingSettings, DataSettings, ModelSettings):

@@ -1,12 +1,10 @@
 """The settings of a training run. Each method has a class, made of the sections that it uses."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword import choices
-from afterword.errors import UsageError
 from afterword.settings.base import OneOrMore, Settings, Source, needs
 from afterword.settings.shared import DataSettings, ModelSettings, RewardSettings, SamplingSettings
 
@@ -76,7 +74,7 @@ class OnlineSettings(RewardSettings, SamplingSettings, TrainSettings):
     """Online training"""
 
     prompts_per_step: PositiveInt = 8
-    """Prompts in a batch, over all processes."""
+    """Prompts in a batch, over all processes. Offline it counts samples, by default 32."""
     group_size: PositiveInt = 8
     """Completions for each prompt."""
     temperature: float = Field(1.0, ge=0.01)
@@ -107,7 +105,7 @@ class ObjectiveSettings(Settings):
     normalize_advantages: bool | None = None
     """Divide by the group's std (advantage `group`), or whiten over tokens (the others)."""
     gamma: float | None = None
-    """GAE's discount."""
+    """The discount per token, in GAE and ILQL."""
     lam: float | None = None
     """GAE's lambda."""
     ratio: choices.Ratio | None = None
@@ -154,21 +152,8 @@ class PolicyGradientSettings(ObjectiveSettings, OnlineSettings):
     kl_target: PositiveFloat | None = None
     """Adapt kl_coef so that the KL per completion approaches this."""
     value_lr: NonNegativeFloat | None = None
-    """The learning rate of the critic's head. By default 3e-4."""
+    """The learning rate of value heads, in PPO and ILQL. By default 3e-4."""
     loss: Source = None
     """Your own policy loss, as FILE.py:FUNCTION."""
     advantage_function: Source = None
     """Your own advantages, as FILE.py:FUNCTION."""
-
-
-METHODS: tuple[type[TrainSettings], ...] = (PolicyGradientSettings,)
-
-
-def train_settings(values: Mapping[str, Any]) -> TrainSettings:
-    for name in ("top_p", "top_k"):
-        if values.get(name) is not None:
-            raise UsageError(
-                f"{name} is for eval and generate only: training must sample from the "
-                "distribution that it takes the gradient of. Lower temperature instead."
-            )
-    return PolicyGradientSettings.parse(values)

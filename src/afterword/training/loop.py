@@ -25,6 +25,9 @@ from afterword.training.optimizer import Optimizer
 log = logging.getLogger(__name__)
 
 
+_ALWAYS_LOGGED = ("reward/mean", "entropy", "tokens/sampled", "mismatch/max")
+
+
 @dataclass
 class Loop:
     settings: TrainSettings
@@ -46,9 +49,8 @@ class Loop:
             self._step(run.step + 1)
             run.stopping = self.context.processes.any(run.stopping)
             is_last = run.stopping or run.step == settings.steps
-            if every := settings.checkpoint_every:
-                if is_last or run.step % every == 0:
-                    self.save()
+            if settings.checkpoint_every and (is_last or run.step % settings.checkpoint_every == 0):
+                self.save()
             if interrupts.agreed(self.context.processes) and not is_last:
                 self.save()
                 interrupts.leave(run.step)
@@ -89,7 +91,7 @@ class Loop:
             raise
 
     def _learn(self, batch: Batch, step: int) -> Metrics:
-        metrics = {"step": step, **batch.metrics}
+        metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
         norms = []
         for update in self.method.learner.updates(batch.rows, step, metrics):
             with self.method.policy.fixed_weights():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -58,6 +59,9 @@ class Learner(Stateful):
     def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
         """The weights change between one update and the next. Adds to `metrics` by the end."""
         raise NotImplementedError
+
+    def export(self, folder: Path) -> None:
+        """Write what `eval` and `generate` need besides the model."""
 
 
 @dataclass

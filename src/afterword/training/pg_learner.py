@@ -35,6 +35,7 @@ LOSS_ARGUMENTS = [
     "ref_logprobs",
     "rollout_logprobs",
     "kl_weights",
+    "kl_coef",
 ]
 _MEASURED = "loss mismatch/max mismatch/mean clip/fraction clip/low clip/high kl kl/sequence"
 
@@ -238,7 +239,9 @@ class _Batch:
         logprobs = current[indices].requires_grad_()
         slopes = self.passes.zeros()
         try:
-            loss = function(**Signature(function).select(self._inputs(indices, logprobs)))
+            kl_coef = 0.0 if self.kl_is_reward else self.objective.kl_coef
+            offered = self._inputs(indices, logprobs) | {"kl_coef": kl_coef}
+            loss = function(**Signature(function).select(offered))
             (slopes[indices],) = torch.autograd.grad(loss, logprobs)
         except Exception as error:
             raise UsageError(

@@ -26,6 +26,12 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     objective, resolved = _objective(settings)
     _check(settings, objective)
     own_loss = _own(settings.loss, "loss", LOSS_ARGUMENTS)
+    in_loss = objective.kl_coef and objective.kl_placement == "loss"
+    if own_loss and in_loss and not Signature(own_loss).takes("kl_coef"):
+        raise UsageError(
+            "kl_coef would be ignored: your own loss does not take it. Let it take kl_coef and "
+            "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
+        )
     own_advantages = _own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
     source = OnlineSource(settings, context, settings.resample_tied)
     learner = PolicyGradient(

@@ -7,8 +7,23 @@ from afterword.errors import UsageError
 
 # None of these changes what is learned. Data is compared by its rows, not by its name.
 _MAY_CHANGE = frozenset(
-    """out resume steps data eval_data eval_every checkpoint_every keep_checkpoints trackers quiet
-    device max_batch_tokens fast_path shard reward_timeout""".split()
+    [
+        "out",
+        "resume",
+        "steps",
+        "data",
+        "eval_data",
+        "eval_every",
+        "checkpoint_every",
+        "keep_checkpoints",
+        "trackers",
+        "quiet",
+        "device",
+        "max_batch_tokens",
+        "fast_path",
+        "shard",
+        "reward_timeout",
+    ]
 )
 
 

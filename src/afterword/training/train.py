@@ -20,9 +20,12 @@ from afterword.runs.export import export_model
 from afterword.runs.folder import RunFolder
 from afterword.runs.terminal import messages
 from afterword.runs.trackers import TRACKERS
+from afterword.samples import as_rows
 from afterword.settings.config_file import read_config, refuse_placeholders, storable
-from afterword.settings.train import PolicyGradientSettings, TrainSettings, train_settings
-from afterword.training import pg_method, resuming
+from afterword.settings.methods import train_settings
+from afterword.settings.offline import ILQLSettings, SupervisedSettings
+from afterword.settings.train import PolicyGradientSettings, TrainSettings
+from afterword.training import offline_learners, pg_method, resuming
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop, seed_globals
 from afterword.training.method import Context, Method
@@ -30,26 +33,36 @@ from afterword.training.optimizer import Optimizer
 
 log = logging.getLogger(__name__)
 
-_BUILDERS: dict[type, Any] = {PolicyGradientSettings: pg_method.build}
+_BUILDERS: dict[type, Any] = {
+    PolicyGradientSettings: pg_method.build,
+    ILQLSettings: offline_learners.build_ilql,
+    SupervisedSettings: offline_learners.build_supervised,
+}
 
 
 def train(
     *,
     config: str | os.PathLike[str] | None = None,
     callbacks: Sequence[Callback] = (),
+    samples: Sequence[Any] | None = None,
+    rewards: Sequence[float] | None = None,
     **settings: Any,
 ) -> Run:
     """Train `model` on `data` from `reward`, and leave the run in the folder `out`.
 
     Settings are the command's flags, with underscores; they win over those in the TOML file
     `config`. `model`, `tokenizer`, `data` and `reward` may be names or live objects. A live model
-    is trained in place.
+    is trained in place. For offline training, `samples` and `rewards` can stand for `data`.
     """
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"callbacks must be afterword.Callback objects; found {callback!r}.")
     given = read_config(os.fspath(config)) if config else {}
     given |= {name: value for name, value in settings.items() if value is not None}
+    if samples is not None or rewards is not None:
+        if samples is None or settings.get("data") is not None:
+            raise UsageError("Give data, or samples with rewards. A reward function is `reward`.")
+        given = {"algorithm": "ilql"} | given | {"data": as_rows(samples, rewards)}
     parsed, stored = _settings(given)
     device = choose_device(parsed.device)
     _fill_in(parsed, device)
@@ -157,6 +170,7 @@ def _begin(loop: Loop, stored: dict[str, Any] | None, given: dict[str, Any]) -> 
 def _finish(loop: Loop) -> None:
     run = loop.run
     if loop.context.processes.is_first:
+        loop.method.learner.export(run.folder)
         # An adapter that the user brought stays theirs; one that we added is merged.
         run.model = export_model(run.model, run.tokenizer, run.folder, not loop.settings.lora_rank)
     loop.context.processes.wait()

@@ -1,0 +1,34 @@
+"""A file's rows as training will read them."""
+
+import logging
+from typing import Any
+
+from afterword.data.prompts import with_prompts
+from afterword.data.scored import Sample, is_scored, scored_samples
+from afterword.data.table import read_table
+from afterword.settings.offline import ScoredDataSettings
+
+log = logging.getLogger(__name__)
+
+
+def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
+    table = read_table(settings.data, settings.header)
+    if is_scored(table, settings):
+        return [_shown(sample) for sample in scored_samples(table, settings, needs_reward=False)]
+    if settings.prompt_column is not None or settings.chat or table.find("prompt"):
+        return with_prompts(table, settings).rows
+    log.warning("Training will need --prompt-column or --text-column for %s.", table.name)
+    return table.rows
+
+
+def _shown(sample: Sample) -> dict[str, Any]:
+    match sample.content:
+        case [str(prompt), str(completion)]:
+            content: dict[str, Any] = {"prompt": prompt, "completion": completion}
+        case [dict(), *_]:
+            content = {"messages": sample.content}
+        case [int(), *_]:
+            content = {"input_ids": sample.content}
+        case _:
+            content = {"text": sample.content}
+    return content if sample.reward is None else content | {"reward": sample.reward}

@@ -1,0 +1,94 @@
+"""ILQL's heads on the model's last hidden state: V, the Q heads and their lagging targets."""
+
+import copy
+from pathlib import Path
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from afterword.errors import UsageError
+from afterword.formats import VERSIONS, check_version
+from afterword.policy.head import Head, HeadShape
+
+FILE_NAME = "q_heads.safetensors"
+
+
+class _Network(nn.Module):
+    def __init__(self, width: int, inner: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(width, inner), nn.Linear(inner, outputs)
+
+    def features(self, hidden: Tensor) -> Tensor:
+        return self.first(hidden.to(self.first.weight.dtype)).relu()
+
+    def at(self, features: Tensor, ids: Tensor) -> Tensor:
+        """One output for each position, without the product over the whole vocabulary."""
+        rows, biases = F.embedding(ids, self.last.weight), self.last.bias.index_select(0, ids)
+        return (features * rows).sum(-1) + biases
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return self.last(self.features(hidden))
+
+
+class QHeads(nn.Module):
+    def __init__(self, width: int, inner: int, vocabulary: int, count: int) -> None:
+        super().__init__()
+        self.sizes = {"width": width, "inner": inner, "vocabulary": vocabulary, "count": count}
+        self.value = _Network(width, inner, 1)
+        self.online = nn.ModuleList(_Network(width, inner, vocabulary) for _ in range(count))
+        self.targets = copy.deepcopy(self.online).requires_grad_(False)
+
+    def taken(
+        self, hidden: Tensor, ids: Tensor, as_logits: torch.dtype | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """[heads, N] Q of the actions `ids`; given a dtype to multiply in, their log-softmax too."""
+        q, logprobs = [], []
+        for network in self._networks(self.online):
+            features = network.features(hidden)
+            q.append(network.at(features, ids))
+            if as_logits is not None:
+                head = Head(network.last, HeadShape(), self.sizes["vocabulary"], as_logits)
+                logprobs.append(head.score(features, ids[:, None], 1.0, entropy=False)[0][:, 0])
+        return torch.stack(q), torch.stack(logprobs) if logprobs else None
+
+    @torch.no_grad()
+    def target_taken(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        networks = self._networks(self.targets)
+        return torch.stack([network.at(network.features(hidden), ids) for network in networks])
+
+    def advantages(self, hidden: Tensor) -> Tensor:
+        """[N, vocabulary], by the target heads: what guides decoding."""
+        return torch.stack([target(hidden) for target in self.targets]).amin(0) - self.value(hidden)
+
+    @torch.no_grad()
+    def move_targets(self, alpha: float) -> None:
+        """`alpha` is the online heads' share."""
+        for target, online in zip(self.targets.parameters(), self.online.parameters(), strict=True):
+            target.lerp_(online, alpha)
+
+    def save(self, path: Path) -> None:
+        metadata = {"format_version": VERSIONS["q_heads"], **self.sizes}
+        safetensors.torch.save_file(
+            self.state_dict(), path, {k: str(x) for k, x in metadata.items()}
+        )
+
+    @classmethod
+    def load(cls, path: Path, device: torch.device) -> "QHeads":
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                sizes = {name: int(value) for name, value in file.metadata().items()}
+        except safetensors.SafetensorError as error:
+            raise UsageError(
+                f"{path} is damaged ({error}). Write it anew: train --resume."
+            ) from None
+        check_version("q_heads", sizes.pop("format_version"), path)
+        with torch.device("meta"):
+            heads = cls(**sizes)
+        heads.load_state_dict(safetensors.torch.load_file(path), assign=True)
+        return heads.to(device)
+
+    @staticmethod
+    def _networks(modules: nn.ModuleList) -> list[_Network]:
+        return [module for module in modules if isinstance(module, _Network)]
