@@ -55,8 +55,13 @@ def test_spans(tokenizer, pieces, expected):
 
 
 def test_a_token_that_holds_tag_and_body_is_inside(tokenizer):
-    assert [len(encode(tokenizer, piece)) for piece in (">(", ".</", "></")] == [1, 1, 1]
-    assert inside(tokenizer, encode(tokenizer, "<think", ">(", "a", ".</", "think>")) == ">(a.</"
+    vocabulary = tokenizer.get_vocab()
+    first = min(token for token in vocabulary if token[0] == ">" and len(token) == 2)
+    last = min(token for token in vocabulary if token.endswith("</") and len(token) > 2)
+    body = [vocabulary[token] for token in (first, "a", last)]
+    ids = [*encode(tokenizer, "<think"), *body, *encode(tokenizer, "think>")]
+    assert inside(tokenizer, ids) == tokenizer.decode(body)
+    assert len(encode(tokenizer, "></")) == 1
     assert inside(tokenizer, encode(tokenizer, "<think", "></", "think>")) == ""
 
 

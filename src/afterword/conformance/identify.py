@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from afterword.choices import PRESET_NAMES
 from afterword.conformance.batches import UserLoss, is_close, ragged_batches, result_of
 from afterword.conformance.probes import candidates
 from afterword.objectives import PRESETS, Objective
@@ -31,7 +32,7 @@ def identify(function: Callable[..., Tensor], algorithm: str | None = None) -> V
 
     `function` takes, by keyword, any of the arguments of `loss_function`'s result.
     """
-    names = list(PRESETS) if algorithm is None else [algorithm]
+    names = PRESET_NAMES if algorithm is None else [algorithm]
     return _Comparison(function).verdict({name: preset(name).objective for name in names})
 
 
@@ -89,16 +90,23 @@ class _Comparison:
         )
 
     def _nearest(self, presets: dict[str, Objective]) -> Verdict:
+        """A loss can be one choice away from several presets; only its author knows which was meant."""
         exact = [fit for fit in self.fits if self._agrees(fit, _VALUE)]
-        options = [(k, _differences(f, x)) for f in exact or self.fits for k, x in presets.items()]
-        key, differences = min(options, key=lambda option: _distance(option[1]))
-        lines = [
-            f"  {c}: {yours}, where {key} has {its}" for c, (yours, its) in differences.items()
-        ]
+        options = {
+            key: min((_differences(fit, objective) for fit in exact or self.fits), key=_distance)
+            for key, objective in presets.items()
+        }
+        least = min(map(_distance, options.values()))
+        nearest = [key for key, differences in options.items() if _distance(differences) == least]
+        lines = []
+        for key in nearest:
+            if options[key]:
+                lines.append(f"{'and' if lines else self.loss.name + ' differs'} from {key} in:")
+            lines += [f"  {c}: {x}, where {key} has {its}" for c, (x, its) in options[key].items()]
         if not exact:
-            lines.append("  its value, though not its gradient, is off by another term")
-        heading = f"{self.loss.name} differs from {key}{', the nearest,' * (len(presets) > 1)} in:"
-        return Verdict("\n".join([heading, *lines]), (), key, differences)
+            gradient = "that gradient" if lines else f"the gradient of {nearest[0]}"
+            lines.append(f"{self.loss.name} has {gradient}, but another value.")
+        return Verdict("\n".join(lines), (), nearest[0], options[nearest[0]])
 
     def _agrees(self, objective: Objective, part: int) -> bool:
         loss = scalar_loss(objective)
@@ -121,6 +129,6 @@ def _differences(yours: Objective, presets: Objective) -> dict[str, tuple[Any, A
     return {key: (x, theirs[key]) for key, x in mine.items() if key in theirs and theirs[key] != x}
 
 
-def _distance(differences: Iterable[str]) -> float:
-    """A bound's value is a smaller matter than a choice of kind."""
-    return sum(0.6 if name.startswith("clip_") else 1 for name in differences)
+def _distance(differences: Iterable[str]) -> int:
+    """The two clip bounds are one choice."""
+    return len({"clip" if name.startswith("clip_") else name for name in differences})

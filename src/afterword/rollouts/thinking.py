@@ -19,7 +19,7 @@ Unclosed = Literal["auto", "inside", "outside"]
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how part of a character's bytes decodes
 _LONGEST_UNIT = 8  # tokens; bytes that have formed no whole character by then never will
-_ROLE_LABEL = r"^[ #]*(?i:system|user|human|assistant|ai|model)\s*:"
+_ROLE_LABEL = r"<\|\w+\|>|^[ #]*(?i:system|user|human|assistant|ai|model)\s*:"
 
 
 class Span(NamedTuple):

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+CPU_WHEELS := https://download.pytorch.org/whl/cpu
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(BIN)/afterword demo
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# On Linux, PyPI's torch brings gigabytes of CUDA. With no GPU, ask for the CPU build by name:
+# first where pip already looks, then at PyTorch's own index.
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install -q $(TORCH); \
+	else \
+		$(BIN)/pip install -q $(TORCH)+cpu 2>/dev/null || \
+		$(BIN)/pip install -q $(TORCH)+cpu --index-url $(CPU_WHEELS); \
+	fi
+	touch $@
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.torch
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml $(VENV)/.torch
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
