@@ -19,7 +19,7 @@ REVIEWS = {name: value for name, value in SETTINGS.items() if name != "kl_coef"}
 def train(**settings):
     """A run that leaves nothing behind."""
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {"quiet": True, "trackers": "none", "checkpoint_every": 0}
+        quiet = {"quiet": True, "report": False, "trackers": "none", "checkpoint_every": 0}
         return afterword.train(out=folder, **settings | quiet)
 
 

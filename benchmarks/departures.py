@@ -22,7 +22,12 @@ from afterword import objectives
 
 
 def definitions(wheel, files, names):
-    scope = {"torch": torch, "nn": torch.nn, "defaultdict": collections.defaultdict, "AlgoConfig": int}
+    scope = {
+        "torch": torch,
+        "nn": torch.nn,
+        "defaultdict": collections.defaultdict,
+        "AlgoConfig": int,
+    }
     with zipfile.ZipFile(wheel) as archive:
         for path in archive.namelist():
             for node in ast.parse(archive.read(path)).body if path.endswith(files) else []:
@@ -36,14 +41,24 @@ def definitions(wheel, files, names):
 def trl_loss(logprobs, old, advantages, ref=None, **settings):
     config = trl.GRPOConfig(use_cpu=True, bf16=False, **settings)
     trainer = MagicMock(
-        args=config, beta=config.beta, loss_type=config.loss_type, epsilon_low=config.epsilon,
-        epsilon_high=config.epsilon_high or config.epsilon, importance_sampling_level="token",
-        top_entropy_quantile=1.0, use_vllm=False, off_policy_mask_threshold=None, aux_loss_enabled=False,
-        _entropy_bonus_enabled=False, current_gradient_accumulation_steps=config.steps_per_generation,
+        args=config,
+        beta=config.beta,
+        loss_type=config.loss_type,
+        epsilon_low=config.epsilon,
+        epsilon_high=config.epsilon_high or config.epsilon,
+        importance_sampling_level="token",
+        top_entropy_quantile=1.0,
+        use_vllm=False,
+        off_policy_mask_threshold=None,
+        aux_loss_enabled=False,
+        _entropy_bonus_enabled=False,
+        current_gradient_accumulation_steps=config.steps_per_generation,
         accelerator=MagicMock(num_processes=1, gather=lambda x: x, reduce=lambda x, reduction: x),
     )
     trainer._get_per_token_logps_and_entropies.return_value = logprobs, torch.zeros_like(old), None
-    inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], MASK.long())
+    inputs = dict.fromkeys(
+        ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], MASK.long()
+    )
     inputs |= {"advantages": advantages, "old_per_token_logps": old, "ref_per_token_logps": ref}
     return trl.GRPOTrainer._compute_loss(trainer, None, inputs | {"num_items_in_batch": MASK.sum()})
 
@@ -65,10 +80,21 @@ def main(wheels):
     verl = definitions(
         next(wheels.glob("verl-*")),
         ("ppo/core_algos.py", "verl/utils/torch_functional.py"),
-        "agg_loss compute_policy_loss_vanilla kl_penalty_forward compute_grpo_outcome_advantage masked_sum masked_mean".split(),
+        [
+            "agg_loss",
+            "compute_policy_loss_vanilla",
+            "kl_penalty_forward",
+            "compute_grpo_outcome_advantage",
+            "masked_sum",
+            "masked_mean",
+        ],
     )
-    openrlhf = definitions(next(wheels.glob("openrlhf-*")), ("models/utils.py",), ["compute_approx_kl"])
-    actor = MagicMock(clip_ratio_low=0.2, clip_ratio_high=0.2, global_batch_info={}, get=lambda _, x: x)
+    openrlhf = definitions(
+        next(wheels.glob("openrlhf-*")), ("models/utils.py",), ["compute_approx_kl"]
+    )
+    actor = MagicMock(
+        clip_ratio_low=0.2, clip_ratio_high=0.2, global_batch_info={}, get=lambda _, x: x
+    )
     close = torch.tensor([[0.0], [1e-4]])
     rows = {
         "TRL grpo, KL gradient at reference - policy = 1": (
@@ -84,7 +110,9 @@ def main(wheels):
             slope(lambda x: paper("dapo", x, 1), 1.25),
         ),
         "verl PPO, gradient at ratio 4, advantage -1": (
-            slope(lambda x: verl.compute_policy_loss_vanilla(OLD, x, -ONE, MASK, config=actor)[0], 4.0),
+            slope(
+                lambda x: verl.compute_policy_loss_vanilla(OLD, x, -ONE, MASK, config=actor)[0], 4.0
+            ),
             slope(lambda x: paper("ppo", x, -1), 4.0),
         ),
         "verl Dr. GRPO, one token's weight at width 1, limit 8": (

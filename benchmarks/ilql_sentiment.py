@@ -52,7 +52,10 @@ def main():
         sampling |= {"samples": 4, "max_new_tokens": 24}
         scored = afterword.evaluate(**sampling, reward=REVIEWS["reward"])
         lines = afterword.generate(**sampling)
-        result = {name: scored[name] for name in ("guidance", "reward/mean", "reward/interval", "length/mean")}
+        result = {
+            name: scored[name]
+            for name in ("guidance", "reward/mean", "reward/interval", "length/mean")
+        }
         result |= {"perplexity": perplexity(judge, lines), "minutes": minutes, "seed": given.seed}
         record("ilql_sentiment", result)
 

@@ -36,7 +36,10 @@ if __name__ == "__main__":
     for count in (100_000, 1_000_000):
         with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
             for index in range(count):
-                row = {"text": f"{random.choice(openings)} number {index}.", "reward": random.random()}
+                row = {
+                    "text": f"{random.choice(openings)} number {index}.",
+                    "reward": random.random(),
+                }
                 print(json.dumps(row), file=file)
             file.flush()
             output = subprocess.check_output([sys.executable, __file__, file.name])

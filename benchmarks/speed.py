@@ -41,7 +41,9 @@ def time_afterword(folder, name, precision, steps):
         callbacks=[Collect()],
     )
     names = {"step_seconds": "time/step", "sample_seconds": "time/sample", "gap": "mismatch/mean"}
-    result = {key: statistics.median(line[name] for line in lines[1:]) for key, name in names.items()}
+    result = {
+        key: statistics.median(line[name] for line in lines[1:]) for key, name in names.items()
+    }
     return result | {"peak_rss_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
 
 
@@ -66,7 +68,10 @@ def main():
         ours = last_line(__file__, given.folder, "--alone", "--workloads", name, *shared)
         theirs = last_line(given.folder / "peer_trl.py", name, *shared)
         result = {"workload": name, "precision": given.precision, "afterword": ours, "trl": theirs}
-        print(json.dumps(result | {"speed_up": theirs["step_seconds"] / ours["step_seconds"]}), flush=True)
+        print(
+            json.dumps(result | {"speed_up": theirs["step_seconds"] / ours["step_seconds"]}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -42,8 +42,16 @@ def warm_start(folder):
             thought, answer = " ".join(words[:4]), " ".join(words[4:8])
             samples.append((line["prompt"], f"<think> {thought}</think> {answer}"))
     afterword.train(
-        algorithm="sft", model=REVIEWS["model"], samples=samples, out=folder, steps=40,
-        prompts_per_step=12, lr=2e-4, lr_schedule="linear", checkpoint_every=0, quiet=True,
+        algorithm="sft",
+        model=REVIEWS["model"],
+        samples=samples,
+        out=folder,
+        steps=40,
+        prompts_per_step=12,
+        lr=2e-4,
+        lr_schedule="linear",
+        checkpoint_every=0,
+        quiet=True,
     )
 
 
@@ -57,15 +65,23 @@ def main():
             for weight in (1, 0):
                 series = Series()
                 settings = {
-                    "model": start, "steps": 20, "prompts_per_step": 2, "max_new_tokens": 24, "lr": 4e-5,
-                    "kl_coef": 0.5, "think_kl_weight": weight, "eval_samples": 2,
+                    "model": start,
+                    "steps": 20,
+                    "prompts_per_step": 2,
+                    "max_new_tokens": 24,
+                    "lr": 4e-5,
+                    "kl_coef": 0.5,
+                    "think_kl_weight": weight,
+                    "eval_samples": 2,
                     "reward": [REVIEWS["reward"], "regex:^<think>.+</think>.+"],
                 }
                 run = train(**REVIEWS | settings, seed=seed, callbacks=[series])
                 names = ["think/kl_inside", "think/kl_outside", "think/tokens", "think/unclosed"]
                 result = {name: fmean(m[name] for m in series.metrics[-5:]) for name in names}
                 result["held-out reward"] = [e["reward/mean"] for e in run.evaluations]
-                result["share of step"] = sum(series.seconds) / sum(m["time/step"] for m in series.metrics)
+                result["share of step"] = sum(series.seconds) / sum(
+                    m["time/step"] for m in series.metrics
+                )
                 record("thinking", {"weight": weight, "seed": seed, **result})
 
 

@@ -229,7 +229,7 @@ layer, hidden = torch.nn.Linear(16, 150_000), torch.randn(8 * 1024, 16, requires
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 before = peak()
 head = Head(layer, HeadShape(), 150_000, torch.float32)
-head.score(hidden, torch.zeros(len(hidden), 1).long(), 1.0, False)[0].sum().backward()
+head.score(hidden, torch.zeros(len(hidden)).long(), 1.0, False)[0].sum().backward()
 print(peak() - before)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)

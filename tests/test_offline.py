@@ -30,6 +30,7 @@ def train(tmp_path):
             "precision": "fp32",
             "device": "cpu",
             "quiet": True,
+            "report": False,
             "trackers": "none",
             "checkpoint_every": 0,
         }

@@ -176,8 +176,3 @@ def test_the_weight_scales_the_kl_term_and_nothing_else(train, algorithm):
     weighted = gradient(kl_coef=2, think_kl_weight=0.25)
     assert tiny.relative_gap(weighted, gradient(kl_coef=0.5)) < 1e-4
     assert tiny.relative_gap(weighted, gradient(kl_coef=2)) > 0.01
-
-
-def test_a_weight_with_no_span_is_warned_of(train, capsys):
-    train(kl_coef=0.1, think_kl_weight=0, think_tags=["<x>", "</x>"], steps=4)
-    assert capsys.readouterr().err.count("no thinking span") == 1

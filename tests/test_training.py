@@ -92,14 +92,6 @@ def test_the_sampler_has_the_updated_weights(train, lora_rank):
     assert metrics["kl"] > 0.05 and metrics["mismatch/max"] < 1e-4
 
 
-def test_a_stale_sampler_raises_an_alarm(train, monkeypatch, capsys):
-    stale = Policy(tiny.model(), tiny.tokenizer())
-    sample = Policy.sample
-    monkeypatch.setattr(Policy, "sample", lambda _, *arguments: sample(stale, *arguments))
-    train(lr=0.05, steps=6)
-    assert capsys.readouterr().err.count("sampler's and the trainer's") == 1
-
-
 def test_lora_shares_its_frozen_weights_with_the_reference():
     policy = Policy(peft.get_peft_model(tiny.model(), peft.LoraConfig()), tiny.tokenizer())
     for ours, its in zip(policy.parameters(), policy.frozen_copy().parameters(), strict=True):

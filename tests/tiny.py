@@ -142,6 +142,7 @@ def train(out, **settings):
         "trackers": "none",
         "checkpoint_every": 0,
         "quiet": True,
+        "report": False,
     }
     if not isinstance(settings.get("model"), str | Path):
         defaults |= {"tokenizer": tokenizer(), "model": None if "model" in settings else model()}

@@ -1,7 +1,7 @@
 """Reinforcement learning for language models.
 
-The public interface is the names below, and the packages `objectives`, `diagnostics` and
-`conformance`. Every other module is internal.
+The public interface is the names below, and the modules `objectives`, `diagnostics`,
+`conformance` and `klpo`. Every other module is internal.
 """
 
 import importlib
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from afterword.rollouts.thinking import thinking_weights
     from afterword.runs.callback import Callback, Run
     from afterword.samples import make_experience
+    from afterword.training.collect import collect
     from afterword.training.train import train
     from afterword.trajectory import Trajectory
 
@@ -29,6 +30,7 @@ __all__ = [
     "RunError",
     "Trajectory",
     "UsageError",
+    "collect",
     "evaluate",
     "generate",
     "loss_function",
@@ -47,11 +49,14 @@ _HOMES = {
     "loss_function": "objectives",
     "thinking_weights": "rollouts.thinking",
     "train": "training.train",
+    "collect": "training.collect",
     "make_experience": "samples",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("conformance", "diagnostics", "klpo", "objectives"):
+        return importlib.import_module(f"afterword.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'afterword' has no attribute {name!r}")
     return getattr(importlib.import_module(f"afterword.{_HOMES[name]}"), name)

@@ -22,3 +22,8 @@ PRESET_NAMES = (
     "reinforce_pp",
     "ppo",
 )
+
+Route = Literal["token", "sequence"]
+Correction = Literal["full", "moment", "stratified_safe", "mc", "topk", "binary"]
+Baseline = Literal["none", "running", "leave_one_out"]
+RecordKind = Literal["moment", "sparse", "hidden", "dense"]

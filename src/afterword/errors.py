@@ -1,7 +1,8 @@
 """The errors whose message is written for the user."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(ValueError):
@@ -19,3 +20,24 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     return f"Choose from: {', '.join(known)}."
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        text = str(error).lower()
+        if isinstance(error, UsageError | RunError):
+            raise
+        if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+            raise RunError(
+                "Out of memory. Lower max_batch_tokens, which does not change the result, and "
+                "continue with --resume; or start again with --lora-rank."
+            ) from error
+        if any(cause in text for cause in ("no space left", "quota exceeded", "file too large")):
+            raise RunError(
+                "The disk is full. The last checkpoint is whole: free some space, then continue "
+                "with --resume."
+            ) from error
+        raise

@@ -19,8 +19,8 @@ from afterword.rollouts.collector import Collector
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.thinking import Thinking
-from afterword.runs.terminal import progress_bar
 from afterword.settings.shared import THINK_TAGS, DecodingSettings, EvalSettings, GenerateSettings
+from afterword.terminal import progress_bar
 from afterword.trajectory import Trajectory
 
 

@@ -11,6 +11,17 @@ from torch import Tensor
 Finish = Literal["eos", "length"]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SamplerRecord:
+    """What is kept of the sampler's whole distribution: tensors with one entry per action."""
+
+    kind: str  # "moment", "sparse", "hidden" or "dense"
+    tensors: dict[str, Tensor]
+    vocabulary: int
+    head: str = ""  # the fingerprint of the output head, for "moment" and "hidden"
+    correction: str = ""  # that the ids were drawn for, for "sparse"
+
+
 @dataclass(kw_only=True)
 class Trajectory:
     """One context and what the policy did in it. Ids are kept as sampled, never encoded again."""
@@ -25,6 +36,7 @@ class Trajectory:
     sampler_entropies: tuple[float, ...] = ()
     temperature: float = 1.0
     version: int = 0  # steps that the sampling weights had been trained for
+    record: SamplerRecord | None = None  # for KLPO
 
     reward: float | None = None  # None: nothing could score it, so it is left out of the update
     reward_parts: dict[str, float | None] = field(default_factory=dict)
@@ -35,6 +47,10 @@ class Trajectory:
     prompt: Any = ""  # text, or chat messages
     completion: str = ""
     notes: dict[str, Any] = field(default_factory=dict)  # logged by rewards
+
+    # Of a stored rollout.
+    name: str = ""
+    digest: str = ""
 
     @property
     def action_ids(self) -> tuple[int, ...]:
@@ -58,3 +74,8 @@ def action_mask(trajectories: Sequence[Trajectory]) -> Tensor:
 def padded(flat: Tensor, mask: Tensor) -> Tensor:
     """Lay one value per action, row after row, out as [B, T], with 0 in the padding."""
     return flat.new_zeros(mask.shape).masked_scatter(mask.to(flat.device), flat)
+
+
+def precise(numbers: Tensor, device: torch.device) -> Tensor:
+    """Float64 numbers on a device; MPS has only float32."""
+    return (numbers.float() if device.type == "mps" else numbers).to(device)

@@ -7,6 +7,7 @@ from afterword.objectives.presets import PRESETS, preset
 from afterword.settings.methods import METHODS
 
 _OTHERS = {
+    "klpo": "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored",
     "ilql": "Implicit Language Q-Learning, from scored text (arXiv 2206.11871)",
     "sft": "Supervised training on written samples, or on the best of them",
 }

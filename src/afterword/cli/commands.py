@@ -1,8 +1,12 @@
 """What each command does. Its docstring is its line in `--help`."""
 
+import logging
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import afterword
+from afterword.errors import UsageError
 from afterword.settings.offline import ScoredDataSettings
 from afterword.settings.shared import EvalSettings, GenerateSettings
 
@@ -37,12 +41,48 @@ def generate(**settings: Any) -> None:
         _print(line)
 
 
+def collect(**settings: Any) -> None:
+    """Store scored rollouts, for `train --rollouts`."""
+    afterword.collect(**settings)
+
+
+def verify(store: str) -> None:
+    """Verify every rollout of a store; print its summary as JSON."""
+    from afterword.replay.store import Store
+
+    _print(Store(store).summary())
+
+
 def data(file: str | None, **settings: Any) -> None:
     """Print a file's rows as training will read them."""
     from afterword.data.preview import preview
 
     for row in preview(ScoredDataSettings.parse({"data": file} | settings)):
         _print(row)
+
+
+def doctor(runs: list[str], json: bool, report: str | None) -> None:
+    """Say whether a run is learning and what is wrong; write its report."""
+    from afterword.doctor.findings import findings
+    from afterword.doctor.history import read_history
+    from afterword.doctor.learning import verdict
+    from afterword.doctor.report import write_report
+
+    histories = [read_history(run) for run in runs]
+    for run, history in zip(runs, histories, strict=True):
+        (learning, message), found = verdict(history), findings(history)
+        if json:
+            _print({"learning": learning, "verdict": message, "findings": list(map(asdict, found))})
+            continue
+        print(f"{run}: {message}")
+        for finding in found:
+            print(f"- {finding.kind}, since step {finding.step}: {finding.message}")
+    default = histories[0].folder / "report.html" if len(runs) == 1 else "comparison.html"
+    try:
+        write_report(histories, path := Path(report or default))
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Give --report FILE.") from None
+    logging.getLogger(__name__).info("The report is %s.", path)
 
 
 def algorithms(name: str | None) -> None:
@@ -63,6 +103,6 @@ def check(function: str, algorithm: str | None) -> int:
 
 
 def _print(values: dict[str, Any]) -> None:
-    from afterword.runs.folder import json_line
+    from afterword.run_folder import json_line
 
     print(json_line(values))

@@ -10,6 +10,7 @@ from afterword import __version__
 from afterword.cli import commands
 from afterword.cli.flags import Parser, add_flags
 from afterword.errors import RunError, UsageError
+from afterword.settings.klpo import CollectSettings
 from afterword.settings.methods import METHODS
 from afterword.settings.offline import ScoredDataSettings
 from afterword.settings.shared import EvalSettings, GenerateSettings
@@ -45,9 +46,20 @@ def build_parser() -> Parser:
     generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
     add_flags(generate, GenerateSettings)
 
+    collect = add("collect", commands.collect, "--model M --data F --reward R --out STORE")
+    add_flags(collect, CollectSettings)
+    add("verify", commands.verify, "STORE").add_argument("store", metavar="STORE")
+
     data = add("data", commands.data, "FILE [settings]")
     data.add_argument("file", nargs="?", metavar="FILE", help="The same as --data.")
     add_flags(data, ScoredDataSettings)
+
+    doctor = add("doctor", commands.doctor, "DIR [DIR ...] [--json]")
+    doctor.add_argument("runs", nargs="+", metavar="DIR", help="A run's folder, ours or TRL's.")
+    doctor.add_argument("--json", action="store_true", help="Print one JSON object for each run.")
+    doctor.add_argument(
+        "--report", metavar="FILE", help="By default DIR/report.html, or comparison.html."
+    )
 
     algorithms = add("algorithms", commands.algorithms, "[NAME]")
     algorithms.add_argument("name", nargs="?", metavar="NAME")
@@ -63,12 +75,12 @@ def build_parser() -> Parser:
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         values = vars(build_parser().parse_args(arguments))
-        from afterword.runs.terminal import messages
+        from afterword.terminal import messages
 
         with messages():
             return values.pop("command")(**values) or 0
     except (UsageError, RunError) as error:
-        from afterword.runs.terminal import say
+        from afterword.terminal import say
 
         say(f"Error: {error}", "red")
         return 2 if isinstance(error, UsageError) else 1

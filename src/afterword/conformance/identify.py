@@ -9,7 +9,7 @@ from torch import Tensor
 from afterword.choices import PRESET_NAMES
 from afterword.conformance.batches import UserLoss, is_close, ragged_batches, result_of
 from afterword.conformance.probes import candidates
-from afterword.objectives import PRESETS, Objective
+from afterword.objectives import Objective
 from afterword.objectives.loss import OUTSIDE_THE_LOSS, scalar_loss
 from afterword.objectives.presets import preset
 
@@ -98,7 +98,7 @@ class _Comparison:
         }
         least = min(map(_distance, options.values()))
         nearest = [key for key, differences in options.items() if _distance(differences) == least]
-        lines = []
+        lines: list[str] = []
         for key in nearest:
             if options[key]:
                 lines.append(f"{'and' if lines else self.loss.name + ' differs'} from {key} in:")

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 import afterword
-from afterword.runs.folder import RunFolder
-from afterword.runs.terminal import one_line
+from afterword.run_folder import RunFolder
+from afterword.terminal import one_line
 
 SETTINGS: dict[str, Any] = {
     "model": "distilbert/distilgpt2",

@@ -14,7 +14,7 @@ from afterword.policy import products
 from afterword.policy.attention import IMPLEMENTATION, Layout, StreamLayout, sliding_windows
 from afterword.policy.cache import SamplingLayout
 from afterword.policy.head import Head, HeadShape
-from afterword.policy.paths import Prediction, Scores
+from afterword.policy.paths import Outputs, Prediction, Scores
 from afterword.policy.stream import Ids, Stream
 from afterword.trajectory import Trajectory
 
@@ -28,7 +28,7 @@ class FastPath:
     def __init__(self, model: Any, shape: HeadShape, vocabulary: int, dtype: torch.dtype) -> None:
         self.model, self.shape, self.vocabulary, self.dtype = model, shape, vocabulary, dtype
         self.windows = sliding_windows(model.config.get_text_config())
-        self.keeps_copies = True  # of the weights, in working form; not when they are sharded
+
         self._captured: list[Tensor] = []
 
     @property
@@ -36,7 +36,7 @@ class FastPath:
         return self.model.get_output_embeddings().weight.device
 
     @contextmanager
-    def fixed_weights(self, sampling: bool) -> Iterator[None]:
+    def fixed_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
         head_layer = self.model.get_output_embeddings()
         with ExitStack() as stack:
             stack.enter_context(attention_implementation(self.model, IMPLEMENTATION))
@@ -45,7 +45,7 @@ class FastPath:
                 if module is head_layer:
                     stand_in = self._capture
                 elif products.is_linear(module):
-                    stand_in = products.Linear(module, self.dtype, sampling, self.keeps_copies)
+                    stand_in = products.Linear(module, self.dtype, sampling, keep)
                 elif isinstance(module, NewGELUActivation):  # the same formula, in one pass
                     stand_in = partial(F.gelu, approximate="tanh")
                 else:
@@ -55,7 +55,7 @@ class FastPath:
             stack.callback(delattr, self, "head")
             yield
 
-    def score(self, rows: Sequence[Trajectory], temperature: float, entropy: bool) -> Scores:
+    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
         # The last token of a response predicts nothing that is trained.
         stream = self.stream([(row.prompt_ids, row.response_ids[:-1]) for row in rows])
         places = [
@@ -64,9 +64,12 @@ class FastPath:
             for offset in row.action_offsets
         ]
         hidden = self.read(stream, StreamLayout(stream, self.device), places)
-        ids = self.tensor([token for row in rows for token in row.action_ids])
-        logprobs, entropies = self.head.score(hidden, ids[:, None], temperature, entropy)
-        return Scores(logprobs[:, 0], entropies, hidden)
+        head = self.head
+
+        def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
+            return Scores(*head.score(hidden, ids, temperature, entropy), hidden)
+
+        return Outputs(hidden, lambda span: head.trainable_logits(hidden[span]), score)
 
     def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> "_Decoder":
         return _Decoder(self, prompts, counts, limit)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from afterword.policy.attention import NoFastPath
 from afterword.policy.fast import FastPath, replaced_forward
 from afterword.policy.head import HeadShape
-from afterword.policy.paths import Path
+from afterword.policy.paths import Path, score_actions
 from afterword.policy.plain import PlainPath
 from afterword.trajectory import Trajectory
 
@@ -65,9 +65,9 @@ def _probe_rows(vocabulary: int) -> list[Trajectory]:
 
 def _compare(path: Path, oracle: PlainPath, rows: list[Trajectory]) -> None:
     """Score the rows and decode them, token by token; both must match the oracle."""
-    expected = oracle.score(rows, 1.0, entropy=False).logprobs.view(len(rows), -1)
+    expected = score_actions(oracle, rows).logprobs.view(len(rows), -1)
     with path.fixed_weights(sampling=False):
-        scored = path.score(rows, 1.0, entropy=False).logprobs.view(len(rows), -1)
+        scored = score_actions(path, rows).logprobs.view(len(rows), -1)
         prompts = [row.prompt_ids for row in rows[::2]]
         decoder = path.decoder(prompts, [2] * len(prompts), limit=3)
         logits, decoded = decoder.start().logits, []

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword.policy.products import packed, product
+from afterword.policy.products import LinearProduct, packed, product
 
 CHUNK_LOGITS = 2**25  # per matrix product
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
@@ -42,10 +42,26 @@ class Head:
     def score(
         self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        """Log-probs of [N, K] `ids`, and [N] entropies (zeros unless asked for), with gradient."""
+        """[N] log-probs of `ids`, and entropies (zeros unless asked for), with gradient."""
         keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
         masters = self.layer.weight, self.layer.bias
-        return _Score.apply(hidden.to(self.dtype), *masters, self, ids, temperature, entropy, keep)
+        options = self, ids[:, None], temperature, entropy, keep
+        picked, entropies = _Score.apply(hidden.to(self.dtype), *masters, *options)
+        return picked[:, 0], entropies
+
+    def trainable_logits(self, hidden: Tensor) -> Tensor:
+        """With gradient, for a loss that needs more than `score`. The caller bounds N."""
+        weight: Tensor = self.layer.weight
+        bias: Tensor | None = self.layer.bias
+        if len(weight) > self.vocabulary:
+            weight, bias = (
+                weight[: self.vocabulary],
+                None if bias is None else bias[: self.vocabulary],
+            )
+        raw = LinearProduct.apply(
+            hidden.to(self.dtype), weight, bias, self.weight, self.bias, False
+        )
+        return self.shaped(raw, 1.0)
 
     def shaped(self, raw: Tensor, temperature: float) -> Tensor:
         logits, scale, cap = raw.to(self.precise), self.shape.scale, self.shape.cap
@@ -124,7 +140,7 @@ class _Score(torch.autograd.Function):
             for tile in _tiles(raw):  # each tile of `raw` is overwritten by its gradient
                 logits = head.shaped(raw[tile], ctx.temperature)
                 upstream = to_picked[chunk][tile]
-                factor = -upstream.sum(1, keepdim=True)
+                factor = -upstream
                 if ctx.entropy and to_entropy is not None:  # dH/dz = -p (log p + H)
                     surprise = logits.log_softmax(-1).add_(entropies[chunk][tile, None])
                     factor = factor - to_entropy[chunk][tile, None] * surprise

@@ -10,7 +10,7 @@ import transformers
 from afterword.errors import UsageError
 from afterword.policy.policy import Policy
 from afterword.pretrained import from_pretrained
-from afterword.settings.shared import ModelSettings
+from afterword.settings.shared import ModelSettings, Precision
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def choose_precision(name: str, device: torch.device) -> str:
+def choose_precision(name: Precision, device: torch.device) -> Precision:
     """`auto` is bfloat16 only where the hardware has it; emulated, it is slower than float32."""
     if name != "auto":
         return name

@@ -1,9 +1,10 @@
 """What the fast path and the plain path both offer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from afterword.policy.stream import Ids
@@ -16,6 +17,14 @@ class Scores(NamedTuple):
     logprobs: Tensor  # [N]
     entropies: Tensor  # [N]; zeros unless asked for
     hidden: Tensor | None  # [N, width]: the head's input, where the model has a head to watch
+
+
+class Outputs(NamedTuple):
+    """The model's output at each action, with the head still to be applied."""
+
+    hidden: Tensor | None
+    logits: Callable[[slice], Tensor]  # of some of the actions, with gradient
+    score: Callable[[Tensor, float, bool], Scores]  # from ids, temperature and "with entropy"
 
 
 class Prediction(NamedTuple):
@@ -35,10 +44,23 @@ class Decoder(Protocol):
 class Path(Protocol):
     shares_prompts: bool
 
-    def fixed_weights(self, sampling: bool) -> AbstractContextManager[None]:
-        """A stretch in which the weights do not change. The two methods below need one."""
+    @property
+    def device(self) -> torch.device: ...
 
-    def score(self, rows: Sequence[Trajectory], temperature: float, entropy: bool) -> Scores: ...
+    def fixed_weights(self, sampling: bool, keep: bool = True) -> AbstractContextManager[None]:
+        """A stretch in which the weights do not change. The two methods below need one.
+
+        `keep` allows working copies of the weights to be kept through it.
+        """
+
+    def outputs(self, rows: Sequence[Trajectory]) -> Outputs: ...
 
     def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> Decoder:
         """`counts[i]` rows for each prompt, of at most `limit` new tokens."""
+
+
+def score_actions(path: Path, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
+    """At the temperature that the rows were sampled at."""
+    (temperature,) = {row.temperature for row in rows}
+    ids = torch.tensor([token for row in rows for token in row.action_ids], device=path.device)
+    return path.outputs(rows).score(ids, temperature, entropy)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from afterword.policy.paths import Prediction, Scores
+from afterword.policy.paths import Outputs, Prediction, Scores
 from afterword.policy.stream import Ids
 from afterword.trajectory import Trajectory
 
@@ -30,10 +30,10 @@ class PlainPath:
         return next(self.model.parameters()).device
 
     @contextmanager
-    def fixed_weights(self, sampling: bool) -> Iterator[None]:
+    def fixed_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
         yield
 
-    def score(self, rows: Sequence[Trajectory], temperature: float, entropy: bool) -> Scores:
+    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
         # A causal model cannot see padding on the right, so it needs no mask.
         sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
         output, hidden = self.forward(pad_sequence(sequences, batch_first=True), use_cache=False)
@@ -41,13 +41,18 @@ class PlainPath:
             [index for index, row in enumerate(rows) for _ in row.action_offsets],
             [len(row.prompt_ids) - 1 + offset for row in rows for offset in row.action_offsets],
         )
-        logprobs = (self.restricted(output.logits[places]) / temperature).log_softmax(-1)
-        ids = torch.tensor([token for row in rows for token in row.action_ids], device=self.device)
-        picked = logprobs.gather(1, ids[:, None])[:, 0]
-        entropies = torch.zeros_like(picked)
-        if entropy:
-            entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
-        return Scores(picked, entropies, None if hidden is None else hidden[places])
+        logits = self.restricted(output.logits[places])
+        hidden = None if hidden is None else hidden[places]
+
+        def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
+            logprobs = (logits / temperature).log_softmax(-1)
+            picked = logprobs.gather(1, ids[:, None])[:, 0]
+            entropies = torch.zeros_like(picked)
+            if entropy:
+                entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+            return Scores(picked, entropies, hidden)
+
+        return Outputs(hidden, lambda span: logits[span], score)
 
     def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> "_Decoder":
         (prompt,), (count,) = prompts, counts

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,11 +10,12 @@ from torch import nn
 
 from afterword.errors import UsageError
 from afterword.policy.guard import choose_path
-from afterword.policy.paths import Path, Scores
+from afterword.policy.paths import Outputs, Path, Scores, score_actions
 from afterword.policy.plain import PlainPath
 from afterword.policy.sampler import Request, Sampling, sample_wave, waves
 from afterword.policy.stream import micro_batches
 from afterword.policy.text import Codec
+from afterword.processes import Processes
 from afterword.trajectory import Trajectory
 
 # A token in the sampling cache takes about this many times less memory than one in training.
@@ -36,10 +37,9 @@ class Policy(nn.Module):
         self.codec = Codec(tokenizer, model)
         self.dtype = dtype  # of matrix products
         self.version = 0
-        self.is_sharded = False
+        self.shards: Any = None
         self.max_batch_tokens = max_batch_tokens
-        # peft puts its adapters inside the base model, so the wrapper has nothing to add.
-        network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        network = _network(model)
         self.path: Path = (
             choose_path(network, self.codec.vocabulary, dtype)
             if fast
@@ -62,21 +62,28 @@ class Policy(nn.Module):
     @contextmanager
     def fixed_weights(self, sampling: bool = False) -> Iterator[None]:
         """Promise not to change the weights, so that passes can share one working copy of them."""
-        if self._weights_are_fixed:
+        with ExitStack() as stack:
+            if not self._weights_are_fixed:
+                self._weights_are_fixed = True
+                stack.callback(setattr, self, "_weights_are_fixed", False)
+                # A working copy of sharded weights would be whole on every device.
+                keep = stack.enter_context(self.shards.whole(sampling)) if self.shards else True
+                stack.enter_context(self.path.fixed_weights(sampling, keep))
             yield
-            return
-        self._weights_are_fixed = True
-        try:
-            with self.path.fixed_weights(sampling):
-                yield
-        finally:
-            self._weights_are_fixed = False
 
     def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
-        """Score the actions of one micro-batch, at the temperature that they were sampled at."""
-        (temperature,) = {row.temperature for row in rows}
+        """Score the actions of one micro-batch."""
         with self.fixed_weights():
-            return self.path.score(rows, temperature, entropy)
+            return score_actions(self.path, rows, entropy)
+
+    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
+        with self.fixed_weights():
+            return self.path.outputs(rows)
+
+    def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
+        from afterword.policy.sharding import Shards  # slow to import
+
+        self.shards = Shards(self.model, _network(self.model), device, processes, gather)
 
     def micro_batches(self, rows: Sequence[Trajectory]) -> list[list[int]]:
         # By default leave room beside a long prompt, or every pass would compute it again.
@@ -112,3 +119,8 @@ class Policy(nn.Module):
     @property
     def _default_tokens(self) -> int:
         return 1024 if self.device.type == "cpu" else 8192
+
+
+def _network(model: Any) -> Any:
+    """peft puts its adapters inside the base model, so its wrapper has nothing to add."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model

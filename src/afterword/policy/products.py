@@ -48,7 +48,7 @@ class Linear:
         inputs = inputs.to(self.dtype)
         if not torch.is_grad_enabled():
             return product(inputs, weight, bias)
-        return _Linear.apply(
+        return LinearProduct.apply(
             inputs, self.layer.weight, self.layer.bias, weight, bias, self.transposed
         )
 
@@ -63,7 +63,7 @@ class Linear:
         return self._working or (weight, bias)
 
 
-class _Linear(torch.autograd.Function):
+class LinearProduct(torch.autograd.Function):
     """Computes with the working copy, and sends the gradient to the master weights."""
 
     @staticmethod

@@ -50,7 +50,7 @@ class QHeads(nn.Module):
             q.append(network.at(features, ids))
             if as_logits is not None:
                 head = Head(network.last, HeadShape(), self.sizes["vocabulary"], as_logits)
-                logprobs.append(head.score(features, ids[:, None], 1.0, entropy=False)[0][:, 0])
+                logprobs.append(head.score(features, ids, 1.0, entropy=False)[0])
         return torch.stack(q), torch.stack(logprobs) if logprobs else None
 
     @torch.no_grad()

@@ -15,7 +15,8 @@ from afterword.policy.draw import draw, truncated
 from afterword.policy.paths import Path, Prediction
 from afterword.policy.stream import Ids
 from afterword.policy.text import Codec
-from afterword.trajectory import Finish, Trajectory
+from afterword.replay.recording import Recorder
+from afterword.trajectory import Finish, Trajectory, precise
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     guide: Callable[[Tensor], Tensor] | None = None  # from hidden states, a shift of the logits
     forbidden: Mapping[int, list[int]] = field(default_factory=dict)  # by the previous token
+    recorder: Recorder | None = None
 
 
 class Sampler(Protocol):
@@ -48,6 +50,7 @@ class _Row:
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
+    records: list[dict[str, Tensor]] = field(default_factory=list)
     finish: Finish = "length"
 
 
@@ -76,12 +79,20 @@ def sample_wave(
     groups = [(ids, len(list(same))) for ids, same in groupby(r.prompt_ids for r in requests)]
     decoder = path.decoder([ids for ids, _ in groups], [count for _, count in groups], limit)
     prediction = decoder.start()
-    uniforms = _uniforms(requests, limit, prediction.logits.device)
+    recorder = sampling.recorder
+    uniforms = _uniforms(
+        requests, limit, recorder.draws if recorder else 0, prediction.logits.device
+    )
     rows = live = [_Row(index) for index in range(len(requests))]
     for position in range(limit):
         previous = [(row.ids or requests[row.index].prompt_ids)[-1] for row in live]
         logits = _adjusted(prediction, previous, sampling)
-        drawn = draw(logits, uniforms[[row.index for row in live], position])
+        numbers = uniforms[[row.index for row in live], position]
+        drawn = draw(logits, numbers[:, :2])
+        if recorder:
+            tensors = recorder.at_token(logits, prediction.hidden, numbers[:, 2:])
+            for place, row in enumerate(live):
+                row.records.append({name: tensor[place] for name, tensor in tensors.items()})
         for row, token, logprob, entropy in zip(live, *(x.tolist() for x in drawn), strict=True):
             if not math.isfinite(logprob):
                 raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
@@ -103,6 +114,7 @@ def sample_wave(
             sampler_logprobs=tuple(row.logprobs),
             sampler_entropies=tuple(row.entropies),
             temperature=sampling.temperature,
+            record=recorder.record(row.records, codec.vocabulary) if recorder else None,
         )
         for request, row in zip(requests, rows, strict=True)
     ]
@@ -122,10 +134,13 @@ def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -
     return truncated(logits, sampling.top_k, sampling.top_p)
 
 
-def _uniforms(requests: Sequence[Request], limit: int, device: torch.device) -> torch.Tensor:
-    numbers = np.stack([1 - np.random.default_rng(r.seed).random((limit, 2)) for r in requests])
-    dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
-    return torch.from_numpy(numbers).to(dtype).to(device)
+def _uniforms(requests: Sequence[Request], limit: int, extra: int, device: torch.device) -> Tensor:
+    """Two numbers for each token, and then a recorder's, which leave the samples as they were."""
+    streams = [np.random.default_rng(request.seed) for request in requests]
+    numbers = np.stack(
+        [np.hstack([s.random((limit, 2)), s.random((limit, extra))]) for s in streams]
+    )
+    return precise(torch.from_numpy(1 - numbers), device)
 
 
 def _survivors(alive: list[bool]) -> list[int]:

@@ -1,6 +1,8 @@
 """Between text and ids. A prompt is encoded once; a completion is only ever decoded."""
 
 import copy
+import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -27,6 +29,12 @@ class Codec:
         self.context_length: int | None = getattr(
             _text_config(model), "max_position_embeddings", None
         )
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for stored ids to mean the same."""
+        tokens = json.dumps(sorted(self.tokenizer.get_vocab().items()))
+        digest = hashlib.sha256(tokens.encode()).hexdigest()[:16]
+        return {"vocabulary": self.vocabulary, "tokenizer": digest}
 
     def render(self, prompt: Text, template_arguments: Mapping[str, Any]) -> str:
         if isinstance(prompt, str):
@@ -90,5 +98,5 @@ class Codec:
 
 
 def _text_config(model: Any) -> Any:
-    config = getattr(model, "config", None)
+    config: Any = getattr(model, "config", None)
     return config.get_text_config() if hasattr(config, "get_text_config") else config

@@ -78,7 +78,12 @@ def _as_reply(completion: Completion, text: str) -> str | list[dict[str, str]]:
 
 def _verl_arguments(completion: Completion) -> dict[str, Any]:
     row = completion.row
-    values = [row.get("data_source"), completion.text, ground_truth(row), row.get("extra_info")]
+    values: list[Any] = [
+        row.get("data_source"),
+        completion.text,
+        ground_truth(row),
+        row.get("extra_info"),
+    ]
     return dict(zip(_VERL, values, strict=True)) | {"extra_info": dict(values[-1] or {})}
 
 

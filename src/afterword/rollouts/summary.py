@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
 from scipy.special import stdtrit
 
 from afterword.trajectory import Trajectory
@@ -40,6 +41,7 @@ def summarise(rows: Sequence[Trajectory]) -> Metrics:
         "entropy": mean(entropy for row in rows for entropy in row.sampler_entropies),
         "length/mean": mean(len(row.action_ids) for row in rows),
         "length/truncated": mean(row.finish == "length" for row in rows),
+        "length/correlation": _length_correlation(rows),
         "repetition": mean(_repetition(row.action_ids) for row in rows),
         "tokens/sampled": sum(len(row.action_ids) for row in rows),
     }
@@ -74,3 +76,16 @@ def _repetition(ids: Sequence[int], size: int = 3) -> float:
     """The share of a row's runs of three tokens that occurred earlier in it."""
     runs = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def _length_correlation(rows: Sequence[Trajectory]) -> float | None:
+    """Of length with reward, both measured from their group's mean."""
+    groups = by_group(row for row in rows if row.reward is not None)
+    pairs = [
+        np.array([(len(row.action_ids), row.reward) for row in group])
+        for group in groups
+        if not is_tied(group)
+    ]
+    centred = np.concatenate([x - x.mean(0) for x in pairs]) if pairs else np.zeros((1, 2))
+    scale = np.linalg.norm(centred, axis=0).prod()
+    return float(centred.prod(1).sum() / scale) if scale else None

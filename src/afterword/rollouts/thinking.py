@@ -6,30 +6,20 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from afterword.errors import UsageError
 from afterword.settings.shared import THINK_TAGS
+from afterword.spans import Span, Tags, any_of, find_spans
 
-Tags = Sequence[tuple[str, str]]
 Unclosed = Literal["auto", "inside", "outside"]
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how part of a character's bytes decodes
 _LONGEST_UNIT = 8  # tokens; bytes that have formed no whole character by then never will
 _ROLE_LABEL = r"<\|\w+\|>|^[ #]*(?i:system|user|human|assistant|ai|model)\s*:"
-
-
-class Span(NamedTuple):
-    """Offsets into a text: the body is [start, end), and with its tags [outer_start, outer_end)."""
-
-    outer_start: int
-    start: int
-    end: int
-    outer_end: int
-    closed: bool
 
 
 @dataclass(frozen=True)
@@ -45,18 +35,18 @@ class Thinking:
             raise UsageError(f"unclosed must be 'auto', 'inside' or 'outside'; found {unclosed!r}.")
         if not tags or any(isinstance(p, str) or len(p) != 2 or not all(p) for p in tags):
             raise UsageError(f"tags must be a list of (open, close) pairs; found {tags!r}.")
-        self.tokenizer, self.closers, self.unclosed = tokenizer, dict(tags), unclosed
-        self._opener = re.compile(_any_of(self.closers))
+        self.tokenizer, self.tags, self.unclosed = tokenizer, tags, unclosed
+        self._opener = re.compile(any_of(dict(tags)))
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
         markers = {token.content for token in added if token.special}
         markers -= {tag for pair in tags for tag in pair}
-        self._turn = re.compile("|".join(filter(None, [_any_of(markers), _ROLE_LABEL])), re.M)
+        self._turn = re.compile("|".join(filter(None, [any_of(markers), _ROLE_LABEL])), re.M)
         self._piece = cache(self._decode_one)
 
     def opening(self, prompt_ids: Sequence[int]) -> str:
         """The prompt from its open tag on, if its final turn leaves a span open; else ""."""
         turn = self._turn.split(self._decode(prompt_ids))[-1]
-        last = [span for span in self.spans(turn) if not span.closed]
+        last = [span for span in find_spans(turn, self.tags) if not span.closed]
         if not last:
             return ""
         for tag in self._opener.finditer(turn, last[0].outer_start):
@@ -66,21 +56,10 @@ class Thinking:
                 return turn[tag.start() :]
         return ""
 
-    def spans(self, text: str) -> Iterator[Span]:
-        position = 0
-        while tag := self._opener.search(text, position):
-            closer = self.closers[tag.group()]
-            end = text.find(closer, tag.end())
-            if end < 0:
-                yield Span(tag.start(), tag.end(), len(text), len(text), closed=False)
-                return
-            position = end + len(closer)
-            yield Span(tag.start(), tag.end(), end, position, closed=True)
-
     def answer(self, text: str, cut_off: bool) -> str:
         """The text without its spans and their tags."""
         kept, position = [], 0
-        for span in self.spans(text):
+        for span in find_spans(text, self.tags):
             if self._counts(span, cut_off):
                 kept.append(text[position : span.outer_start])
                 position = span.outer_end
@@ -89,7 +68,7 @@ class Thinking:
     def marks(self, opening: str, ids: Sequence[int], cut_off: bool) -> Marks:
         """A token is inside if its text overlaps a span's body."""
         text, starts, ends = self._layout(opening, ids)
-        inside, spans = [False] * len(ids), list(self.spans(text))
+        inside, spans = [False] * len(ids), list(find_spans(text, self.tags))
         for span in spans:
             if span.start < span.end and self._counts(span, cut_off):
                 for token in range(bisect_right(ends, span.start), bisect_left(starts, span.end)):
@@ -176,7 +155,3 @@ def thinking_weights(
             marks = thinking.marks(opening, ids, cut_off=ids[-1:] != [tokenizer.eos_token_id])
             weights[row, mask.nonzero()[:, 0][marks.inside]] = inner_weight
     return weights.to(completion_ids.device)
-
-
-def _any_of(texts: Any) -> str:
-    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))

@@ -2,15 +2,18 @@
 
 import json
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from afterword import atomic
 from afterword.errors import UsageError
 from afterword.formats import VERSIONS, check_version
 from afterword.processes import Processes
-from afterword.runs import atomic
+
+Files = Callable[[Path], None]
 
 
 class Checkpoints:
@@ -31,9 +34,11 @@ class Checkpoints:
         check_version("checkpoint", state.get("format_version"), newest)
         return state
 
-    def save(self, step: int, state: dict[str, Any], tensors: dict[str, Tensor], keep: int) -> None:
+    def save(
+        self, state: dict[str, Any], tensors: dict[str, Tensor], add_files: Files, keep: int
+    ) -> None:
         """Each process writes its own shards. Old checkpoints go once the new one is safe."""
-        target = self.path / f"step-{step:06d}"
+        target = self.path / f"step-{state['step']:06d}"
         if self.processes.is_first:
             atomic.clear_partials(self.path)
             atomic.partial(target).mkdir(parents=True)
@@ -43,6 +48,7 @@ class Checkpoints:
             if self.processes.is_first:
                 text = json.dumps({"format_version": VERSIONS["checkpoint"], **state})
                 (atomic.partial(target) / "state.json").write_text(text, encoding="utf-8")
+                add_files(atomic.partial(target))
                 atomic.publish(target)
                 for old in sorted(self._all(), key=_step)[:-keep]:
                     atomic.discard(old)
@@ -51,11 +57,13 @@ class Checkpoints:
                 atomic.clear_partials(self.path)  # a full disk gets its room back
         self.processes.wait()
 
-    def load(self, tensors: dict[str, Tensor]) -> None:
+    def load(self, tensors: dict[str, Tensor], read_files: Files) -> None:
         """Fill `tensors` in place, however the checkpoint was sharded."""
         import torch.distributed.checkpoint as dcp
 
         newest = self.newest()
+        assert newest is not None
+        read_files(newest)
         try:
             with warnings.catch_warnings(action="ignore"):
                 reader = dcp.HuggingFaceStorageReader(str(newest))

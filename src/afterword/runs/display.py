@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from afterword.runs.callback import Callback, Run
-from afterword.runs.terminal import console, one_line, progress_bar, say
+from afterword.terminal import console, one_line, progress_bar, say
 from afterword.trajectory import Trajectory
 
 

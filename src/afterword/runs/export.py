@@ -8,7 +8,7 @@ import safetensors.torch
 import transformers
 from torch import nn
 
-from afterword.runs import atomic
+from afterword import atomic
 
 
 def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -> Any:

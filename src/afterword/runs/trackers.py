@@ -1,8 +1,11 @@
 """Metrics sent to experiment trackers."""
 
-from collections.abc import Callable, Sequence
+import importlib
+import os
+from collections.abc import Sequence
 from typing import Any
 
+from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
 
@@ -11,25 +14,56 @@ def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
     return {k: x for k, x in metrics.items() if isinstance(x, int | float) and k != "step"}
 
 
-class TensorBoard(Callback):
+class _Tracker(Callback):
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        raise NotImplementedError
+
+    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+        self.log(_numbers(metrics), run.step)
+
+    def on_evaluation(
+        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+    ) -> None:
+        if run.step == 0:  # later ones are part of their step's metrics
+            self.log({f"eval/{name}": x for name, x in _numbers(metrics).items()}, 0)
+
+
+class TensorBoard(_Tracker):
     def on_start(self, run: Run) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides what a killed run had logged after its last checkpoint.
         self.writer = SummaryWriter(str(run.folder / "tensorboard"), purge_step=run.step + 1)
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
-        for name, value in _numbers(metrics).items():
-            self.writer.add_scalar(name, value, run.step)
-
-    def on_evaluation(
-        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
-    ) -> None:
-        if run.step == 0:  # later ones are part of their step's metrics
-            self.on_step(run, {f"eval/{name}": x for name, x in _numbers(metrics).items()})
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        for name, value in numbers.items():
+            self.writer.add_scalar(name, value, step)
 
     def on_end(self, run: Run) -> None:
         self.writer.close()
 
 
-TRACKERS: dict[str, Callable[[], Callback]] = {"tensorboard": TensorBoard, "none": Callback}
+class Service(_Tracker):
+    """Weights & Biases, or trackio, which has its interface."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            self.client = importlib.import_module(name)
+        except ImportError:
+            raise UsageError(f"The tracker {name} is not installed: pip install {name}.") from None
+
+    def on_start(self, run: Run) -> None:
+        folder, is_wandb = run.folder.resolve(), self.client.__name__ == "wandb"
+        options = {"dir": folder} if is_wandb else {}
+        project = os.environ.get(f"{self.client.__name__.upper()}_PROJECT", "afterword")
+        self.client.init(project=project, name=folder.name, config=run.settings, **options)
+
+    def log(self, numbers: dict[str, float], step: int) -> None:
+        self.client.log(numbers, step=step)
+
+    def on_end(self, run: Run) -> None:
+        self.client.finish()
+
+
+def trackers(names: Sequence[str]) -> list[Callback]:
+    return [TensorBoard() if x == "tensorboard" else Service(x) for x in names if x != "none"]

@@ -5,18 +5,20 @@ from typing import Any
 
 from afterword.choices import PRESET_NAMES
 from afterword.errors import UsageError, suggestion
+from afterword.settings.klpo import KLPOSettings
 from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.settings.train import PolicyGradientSettings, TrainSettings
 
 METHODS: dict[str, type[TrainSettings]] = {
     **dict.fromkeys(PRESET_NAMES, PolicyGradientSettings),
+    "klpo": KLPOSettings,
     "ilql": ILQLSettings,
     "sft": SupervisedSettings,
 }
 
 
 def train_settings(values: Mapping[str, Any]) -> TrainSettings:
-    algorithm = str(values.get("algorithm", "dapo")).lower()
+    algorithm = str(values.get("algorithm", "klpo" if "rollouts" in values else "dapo")).lower()
     if algorithm not in METHODS:
         raise UsageError(f"Unknown algorithm {algorithm!r}. {suggestion(algorithm, METHODS)}")
     for name in values.keys() - METHODS[algorithm].model_fields.keys():

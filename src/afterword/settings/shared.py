@@ -8,6 +8,7 @@ from afterword.settings.base import Column, OneOrMore, Settings, Source, needs
 
 THINK_TAGS = (("<think>", "</think>"), ("<redacted_thinking>", "</redacted_thinking>"))
 
+Precision = Literal["auto", "fp32", "bf16"]
 NonEmpty = Annotated[str, Field(min_length=1)]
 
 
@@ -31,7 +32,7 @@ class ModelSettings(Settings):
     """The tokenizer, if not the model's own."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where the model runs."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Precision = "auto"
     """Of matrix products; weights stay float32. `auto` is bf16 where the hardware has it."""
     max_batch_tokens: PositiveInt | None = None
     """Tokens in one pass. It limits memory and, rounding aside, never changes the result. By

@@ -32,13 +32,22 @@ class RunSettings(Settings):
     """How many of the newest checkpoints stay."""
     resume: bool = False
     """Continue the run in `out`, or start it if it has no checkpoint yet."""
-    trackers: Annotated[list[Literal["tensorboard", "none"]], OneOrMore] = ["tensorboard"]
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "none"]], OneOrMore] = [
+        "tensorboard"
+    ]
     """Where metrics go, besides metrics.jsonl."""
+    report: bool = True
+    """Keep report.html up to date."""
     quiet: bool = False
     """Print warnings only."""
+    shard: bool = False
+    """Under torchrun, divide the weights and the optimiser among the processes (FSDP2)."""
+    gather_for_sampling: bool | None = None
+    """With shard: gather all weights once per batch, not for every token. By default, if they fit."""
 
     def unused(self) -> dict[str, str]:
-        return super().unused() | needs(self.eval_data is not None, "eval_data", "eval_every")
+        evaluates = needs(self.eval_data is not None, "eval_data", "eval_every")
+        return super().unused() | evaluates | needs(self.shard, "shard", "gather_for_sampling")
 
 
 class OptimizerSettings(Settings):
@@ -70,7 +79,7 @@ class TrainSettings(OptimizerSettings, RunSettings, DataSettings, ModelSettings)
     pass
 
 
-class OnlineSettings(RewardSettings, SamplingSettings, TrainSettings):
+class BatchSettings(RewardSettings, SamplingSettings):
     """Online training"""
 
     prompts_per_step: PositiveInt = 8
@@ -79,18 +88,23 @@ class OnlineSettings(RewardSettings, SamplingSettings, TrainSettings):
     """Completions for each prompt."""
     temperature: float = Field(1.0, ge=0.01)
     """Of sampling, and of the log-probs that are trained."""
+    overlong_buffer: NonNegativeInt = 0
+    """DAPO's length penalty: over this many tokens before the limit, the reward falls by 1."""
+    think_unclosed: Literal["auto", "inside", "outside"] = "auto"
+    """Where a span that is never closed counts. `auto`: inside only if it was cut off."""
+
+
+class OnlineSettings(BatchSettings, TrainSettings):
+    """Online training"""
+
     eval_samples: PositiveInt = 1
     """Completions for each held-out prompt."""
     eval_temperature: NonNegativeFloat | None = None
     """By default that of training. 0 is greedy."""
-    overlong_buffer: NonNegativeInt = 0
-    """DAPO's length penalty: over this many tokens before the limit, the reward falls by 1."""
     kl_coef: NonNegativeFloat | None = None
     """The weight of the KL towards the starting model. By default the algorithm's own."""
     think_kl_weight: NonNegativeFloat = 1.0
     """Multiplies the KL term inside thinking spans."""
-    think_unclosed: Literal["auto", "inside", "outside"] = "auto"
-    """Where a span that is never closed counts. `auto`: inside only if it was cut off."""
 
     def unused(self) -> dict[str, str]:
         evaluates = self.eval_data is not None

@@ -14,9 +14,9 @@ from torch import Tensor
 from afterword import seeds
 from afterword.errors import RunError, UsageError
 from afterword.rollouts.summary import Metrics, mean, sample_line
+from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
-from afterword.runs.folder import RunFolder
 from afterword.settings.train import TrainSettings
 from afterword.training.interrupts import Interrupts
 from afterword.training.method import Batch, Context, Method
@@ -75,7 +75,8 @@ class Loop:
             )
         self.method.policy.version = step
         metrics |= stopwatch.read()
-        if step % self.settings.eval_every == 0 or step == self.settings.steps:
+        run.stopping = self.context.processes.any(run.stopping or self.method.learner.is_done)
+        if step % self.settings.eval_every == 0 or step == self.settings.steps or run.stopping:
             metrics |= self._evaluate()
         run.metrics = metrics
         self.folder.append("metrics", [metrics])
@@ -135,7 +136,8 @@ class Loop:
             "source": self.method.source.state(),
             "learner": self.method.learner.state(),
         }
-        self.checkpoints.save(self.run.step, state, self._tensors(), self.settings.keep_checkpoints)
+        keep, learner = self.settings.keep_checkpoints, self.method.learner
+        self.checkpoints.save(state, self._tensors(), learner.save_files, keep)
         self.saved_step = self.run.step
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -143,7 +145,7 @@ class Loop:
         self.updates, self.optimizer.failures = state["updates"], state["failures"]
         self.method.source.restore(state["source"])
         self.method.learner.restore(state["learner"])
-        self.checkpoints.load(self._tensors())
+        self.checkpoints.load(self._tensors(), self.method.learner.load_files)
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors, learner = self.optimizer.tensors(), self.method.learner

@@ -55,10 +55,17 @@ class Learner(Stateful):
     heads: nn.Module = nn.Module()  # what trains beside the policy
     head_lr: float | None = None
     reference: Policy | None = None
+    is_done = False  # it has nothing more to learn from this source
 
     def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
         """The weights change between one update and the next. Adds to `metrics` by the end."""
         raise NotImplementedError
+
+    def save_files(self, folder: Path) -> None:
+        """Add to a checkpoint whatever has no fixed shape."""
+
+    def load_files(self, folder: Path) -> None:
+        pass
 
     def export(self, folder: Path) -> None:
         """Write what `eval` and `generate` need besides the model."""

@@ -11,8 +11,8 @@ from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.rollouts.experience import Encoding, Experiences
 from afterword.rollouts.summary import mean
-from afterword.runs.terminal import one_line
 from afterword.settings.offline import OfflineSettings
+from afterword.terminal import one_line
 from afterword.training.method import Batch, Context, Source
 
 log = logging.getLogger(__name__)

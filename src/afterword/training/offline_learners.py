@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from afterword import atomic
 from afterword.objectives import ilql_terms
 from afterword.policy.paths import Scores
 from afterword.policy.policy import Policy
@@ -15,7 +16,6 @@ from afterword.policy.q_heads import FILE_NAME, QHeads
 from afterword.processes import Processes
 from afterword.rollouts.experience import Experiences
 from afterword.rollouts.summary import Metrics
-from afterword.runs import atomic
 from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.training.method import Context, Learner, Method, Update
 from afterword.training.offline import OfflineSource
@@ -62,7 +62,7 @@ class Supervised(Learner):
             means.add_(torch.stack([term.detach().sum() for term in terms]) / actions)
             return terms[0].sum() / actions
 
-        yield from passes.losses(range(len(rows)), loss, entropy=True)
+        yield from passes.losses(range(len(rows)), loss, partial(self.policy, entropy=True))
         self.processes.sum([means])
         metrics |= dict(zip(self.names, means.tolist(), strict=True)) | {"tokens/trained": actions}
 
@@ -76,7 +76,7 @@ class ILQL(Supervised):
         self.settings, self.head_lr = settings, settings.value_lr
         inner = settings.head_width or 2 * policy.width
         self.heads = QHeads(policy.width, inner, policy.codec.vocabulary, settings.q_heads)
-        self.heads.to(policy.device)
+
         needed = _TARGET_TURNOVER / max(settings.steps // settings.target_every, 1)
         self.alpha = settings.target_alpha or min(max(0.1, needed), 1.0)
         if self.alpha < min(needed, 1) or settings.target_every > settings.steps:

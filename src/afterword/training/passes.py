@@ -1,6 +1,7 @@
 """A batch's forward passes, cut to fit memory and shared among the processes."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +10,8 @@ from afterword.policy.paths import Scores
 from afterword.policy.policy import Policy
 from afterword.processes import Processes
 from afterword.trajectory import Trajectory, action_mask, padded
+
+T = TypeVar("T")
 
 
 class Passes:
@@ -33,13 +36,15 @@ class Passes:
     def losses(
         self,
         indices: Sequence[int],
-        loss: Callable[[list[int], Scores], Tensor],
-        entropy: bool = False,
+        loss: Callable[[list[int], T], Tensor],
+        forward: Callable[[list[Trajectory]], T],
     ) -> Iterator[Tensor]:
         """The loss of each of this process's micro-batches."""
         for part in self._parts(indices):
-            scores = self.policy([self.rows[i] for i in part or [0]], entropy)
-            yield loss(part, scores) if part else scores.logprobs.sum() * 0
+            if part:
+                yield loss(part, forward([self.rows[index] for index in part]))
+            else:
+                yield self.policy(self.rows[:1]).logprobs.sum() * 0
 
     @torch.no_grad()
     def measure(
@@ -69,5 +74,5 @@ class Passes:
         ]
         own = plans[self.processes.rank]
         # Sharded weights are gathered by all processes together, so all make as many passes.
-        idle = max(map(len, plans)) - len(own) if self.policy.is_sharded else 0
+        idle = max(map(len, plans)) - len(own) if self.policy.shards else 0
         return own + [[]] * idle

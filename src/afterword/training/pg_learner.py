@@ -59,7 +59,7 @@ class PolicyGradient(Learner):
             self.reference = policy.frozen_copy()
         self.critic = None
         if objective.advantage == "gae":
-            self.heads = self.critic = Critic(policy.width).to(policy.device)
+            self.heads = self.critic = Critic(policy.width)
             self.head_lr = 3e-4 if settings.value_lr is None else settings.value_lr
 
     def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
@@ -141,7 +141,8 @@ class _Batch:
         trained = [index for index in indices if self.matters[index]]
         self.logprobs, self.totals = passes.zeros(), passes.zeros().new_zeros(2)
         own = self._own_loss(indices) if self.learner.own_loss else None
-        yield from passes.losses(trained, partial(self._loss, own), bool(objective.entropy_coef))
+        forward = partial(passes.policy, entropy=bool(objective.entropy_coef))
+        yield from passes.losses(trained, partial(self._loss, own), forward)
         passes.processes.sum([self.logprobs, self.totals])
         unknown = [index for index in trained if index not in self.known]
         self.old_logprobs[unknown] = self.logprobs[unknown]

@@ -10,7 +10,7 @@ from afterword.settings.train import ObjectiveSettings, PolicyGradientSettings
 from afterword.training.anchor import check_thinking_has_kl
 from afterword.training.credit import ADVANTAGE_ARGUMENTS
 from afterword.training.method import Context, Method
-from afterword.training.online import OnlineSource
+from afterword.training.online import OnlineSource, Prompting
 from afterword.training.pg_learner import LOSS_ARGUMENTS, PolicyGradient
 from afterword.user_code import Signature, load_function, name_of
 
@@ -33,14 +33,14 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
             "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
         )
     own_advantages = _own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
-    source = OnlineSource(settings, context, settings.resample_tied)
+    prompting = Prompting(settings, context)
+    source = OnlineSource(settings, prompting, settings.resample_tied)
     learner = PolicyGradient(
-        source.policy, objective, settings, source.thinking, context, own_loss, own_advantages
+        prompting.policy, objective, settings, prompting.thinking, context, own_loss, own_advantages
     )
     if learner.head_lr is not None:
         resolved["value_lr"] = learner.head_lr
-    evaluate = source.evaluate if source.held_out else None
-    return Method(source.policy, source, learner, evaluate, resolved)
+    return Method(prompting.policy, source, learner, prompting.evaluation(), resolved)
 
 
 def _objective(settings: PolicyGradientSettings) -> tuple[Objective, dict[str, Any]]:

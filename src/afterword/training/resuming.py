@@ -18,10 +18,13 @@ _MAY_CHANGE = frozenset(
         "keep_checkpoints",
         "trackers",
         "quiet",
+        "report",
         "device",
         "max_batch_tokens",
         "fast_path",
         "shard",
+        "gather_for_sampling",
+        "rollouts",
         "reward_timeout",
     ]
 )
@@ -29,7 +32,9 @@ _MAY_CHANGE = frozenset(
 
 def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Settings that are not given again are the run's own, as is the precision that auto chose."""
-    values = {**stored, **given}
+    # How the run is spread over processes belongs to this launch, not to the run.
+    own = {k: x for k, x in stored.items() if k not in ("shard", "gather_for_sampling")}
+    values = {**own, **given}
     if values.get("precision") == "auto":
         values["precision"] = stored["precision"]
     return values

@@ -2,30 +2,33 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 
-from afterword.errors import RunError, UsageError
+from afterword import atomic
+from afterword.errors import UsageError, explained_failures
 from afterword.policy.loading import choose_device, choose_precision, load_policy, load_tokenizer
 from afterword.policy.policy import Policy
 from afterword.processes import joined
+from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.display import Display
 from afterword.runs.export import export_model
-from afterword.runs.folder import RunFolder
-from afterword.runs.terminal import messages
-from afterword.runs.trackers import TRACKERS
+from afterword.runs.trackers import trackers
+from afterword.runs.watchdog import Watchdog
 from afterword.samples import as_rows
 from afterword.settings.config_file import read_config, refuse_placeholders, storable
+from afterword.settings.klpo import KLPOSettings
 from afterword.settings.methods import train_settings
 from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.settings.train import PolicyGradientSettings, TrainSettings
-from afterword.training import offline_learners, pg_method, resuming
+from afterword.terminal import messages
+from afterword.training import klpo_method, offline_learners, pg_method, resuming
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop, seed_globals
 from afterword.training.method import Context, Method
@@ -35,6 +38,7 @@ log = logging.getLogger(__name__)
 
 _BUILDERS: dict[type, Any] = {
     PolicyGradientSettings: pg_method.build,
+    KLPOSettings: klpo_method.build,
     ILQLSettings: offline_learners.build_ilql,
     SupervisedSettings: offline_learners.build_supervised,
 }
@@ -70,22 +74,30 @@ def train(
         processes = stack.enter_context(joined(device))
         level = logging.WARNING if parsed.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
-        stack.enter_context(_explained_failures())
+        stack.enter_context(explained_failures())
+        if parsed.shard and not torch.distributed.is_initialized():
+            raise UsageError("shard would be ignored: start the run with torchrun.")
         folder = RunFolder(parsed.out, writes=processes.is_first)
         folder.check_is_free(parsed.resume)
+        if processes.is_first:
+            displays = [] if parsed.quiet else [Display()]
+            callbacks = [*trackers(parsed.trackers), Watchdog(), *displays, *callbacks]
         context = Context(device, processes, partial(_load_policy, parsed))
         method = _BUILDERS[type(parsed)](parsed, context)
         processes.wait()
-        stack.enter_context(folder.locked())
+        stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
             folder.check_is_free(parsed.resume)  # again: another run may have finished meanwhile
         loop = _loop(parsed, context, method, folder, callbacks)
         _begin(loop, stored, given)
-        for callback in loop.callbacks:
-            callback.on_start(loop.run)
-            stack.callback(callback.on_end, loop.run)
-        loop.train(stack.enter_context(Interrupts()))
-        _finish(loop)
+        with ExitStack() as endings:
+            for callback in loop.callbacks:
+                callback.on_start(loop.run)
+                endings.callback(callback.on_end, loop.run)
+            loop.train(endings.enter_context(Interrupts()))
+            _finish(loop)
+        report = ", and its report in report.html beside it" if parsed.report else ""
+        log.info("The trained model is in %s%s.", folder.path / "model", report)
     return loop.run
 
 
@@ -115,6 +127,8 @@ def _load_policy(settings: TrainSettings) -> Policy:
             "lora_alpha": settings.lora_alpha,
             "target_modules": "all-linear" if targets == ["all-linear"] else targets,
         }
+    if settings.shard:  # a model that does not fit one device reaches it a shard at a time
+        settings = settings.model_copy(update={"device": "cpu"})
     return load_policy(settings, load_tokenizer(settings), lora)
 
 
@@ -126,18 +140,18 @@ def _loop(
     callbacks: Sequence[Callback],
 ) -> Loop:
     policy, learner, lr = method.policy, method.learner, settings.lr or 0.0
-    head_lr = lr if learner.head_lr is None else learner.head_lr
-    modules = {"policy": (policy, lr), "heads": (learner.heads, head_lr)}
-    optimizer = Optimizer(modules, settings, context.processes)  # type: ignore[arg-type]
     config = storable(settings.in_effect() | method.resolved)
     del config["resume"]
-    own: list[Callback] = []
-    if context.processes.is_first:
-        own = [TRACKERS[name]() for name in settings.trackers]
-        own += [] if settings.quiet else [Display()]
+    learner.heads.to(context.device)
+    for sharded in filter(None, (policy, learner.reference)) if settings.shard else ():
+        sharded.shard(context.device, context.processes, settings.gather_for_sampling)
+    head_lr = lr if learner.head_lr is None else learner.head_lr
+    modules = {"policy": (policy, lr), "heads": (learner.heads, head_lr)}
+    optimizer = Optimizer(modules, settings, context.processes)
+
     run = Run(folder.path, config, policy.model, policy.codec.tokenizer)
     checkpoints = Checkpoints(folder.path, context.processes)
-    return Loop(settings, context, method, optimizer, run, folder, checkpoints, [*own, *callbacks])
+    return Loop(settings, context, method, optimizer, run, folder, checkpoints, callbacks)
 
 
 def _begin(loop: Loop, stored: dict[str, Any] | None, given: dict[str, Any]) -> None:
@@ -169,30 +183,10 @@ def _begin(loop: Loop, stored: dict[str, Any] | None, given: dict[str, Any]) -> 
 
 def _finish(loop: Loop) -> None:
     run = loop.run
+    if shards := loop.method.policy.shards:
+        run.model = shards.gathered_model()
     if loop.context.processes.is_first:
         loop.method.learner.export(run.folder)
         # An adapter that the user brought stays theirs; one that we added is merged.
         run.model = export_model(run.model, run.tokenizer, run.folder, not loop.settings.lora_rank)
     loop.context.processes.wait()
-    log.info("The trained model is in %s.", run.folder / "model")
-
-
-@contextmanager
-def _explained_failures() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        text = str(error).lower()
-        if isinstance(error, UsageError | RunError):
-            raise
-        if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
-            raise RunError(
-                "Out of memory. Lower max_batch_tokens, which does not change the result, and "
-                "continue with --resume; or start again with --lora-rank."
-            ) from error
-        if any(cause in text for cause in ("no space left", "quota exceeded", "file too large")):
-            raise RunError(
-                "The disk is full. The last checkpoint is whole: free some space, then continue "
-                "with --resume."
-            ) from error
-        raise

@@ -2,7 +2,13 @@
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
+
+from afterword.errors import UsageError
 
 
 def partial(path: Path) -> Path:
@@ -45,3 +51,24 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def locked(folder: Path, writes: bool = True) -> Iterator[None]:
+    """Be a folder's one writer. The system frees the lock when its holder dies."""
+    if not writes:
+        yield
+        return
+    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"Another run is using {folder}. Choose another --out.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        clear_partials(folder)
+        yield
+    finally:
+        lock.release()

@@ -4,14 +4,11 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from afterword import atomic
 from afterword.errors import UsageError
-from afterword.runs import atomic
 from afterword.settings.config_file import config_text, read_config
 
 LOGS = ("metrics", "samples", "evals", "eval_samples")
@@ -39,30 +36,11 @@ class RunFolder:
         elif self.path.exists() and (not self.path.is_dir() or any(self._foreign_files())):
             raise UsageError(f"{self.path} is not an empty folder. Choose a new --out.")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system frees the lock when its holder dies, so a killed run leaves none behind."""
-        if not self.writes:
-            yield
-            return
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise UsageError(f"Another run is using {self.path}. Choose another --out.") from None
-        except OSError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
     def begin(self, config: Mapping[str, Any], log_sizes: Mapping[str, int]) -> None:
         """Write the config, and cut the logs back to where a checkpoint left them."""
         if not self.writes:
             return
-        atomic.clear_partials(self.path)
+
         self._log("metrics").touch()
         for name in LOGS:
             if self._log(name).exists():
@@ -74,11 +52,19 @@ class RunFolder:
             with self._log(name).open("a", encoding="utf-8") as file:
                 file.writelines(json_line(line) + "\n" for line in lines)
 
-    def read(self, name: str) -> Iterator[dict[str, Any]]:
-        if self._log(name).exists():
-            with self._log(name).open(encoding="utf-8") as file:
+    def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
+        """A log's lines, or those of some steps."""
+        starts = "{" if steps is None else tuple(f'{{"step": {step},' for step in steps)
+        if not self._log(name).exists():
+            return
+        with self._log(name).open(encoding="utf-8") as file:
+            for number, line in enumerate(file, 1):
                 # A line with no end is still being written, or its writer was killed.
-                yield from (json.loads(line) for line in file if line.endswith("\n"))
+                if line.endswith("\n") and line.startswith(starts):
+                    try:
+                        yield json.loads(line)
+                    except ValueError:
+                        raise UsageError(f"Line {number} of {file.name} is not JSON.") from None
 
     def synced_log_sizes(self) -> dict[str, int]:
         names = [name for name in LOGS if self._log(name).exists()]

@@ -1,0 +1,88 @@
+"""A run's metrics over time, from our folder or from TRL's trainer_state.json."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from afterword.errors import UsageError
+from afterword.run_folder import RunFolder
+
+_FROM_TRL = {
+    "reward": "reward/mean",
+    "frac_reward_zero_std": "groups/tied",
+    "clip_ratio/region_mean": "clip/fraction",
+    "completions/mean_length": "length/mean",
+    "completions/clipped_ratio": "length/truncated",
+    "sampling/sampling_logp_difference/mean": "mismatch/mean",
+    "learning_rate": "lr",
+    "step_time": "time/step",
+}
+
+
+class Series(NamedTuple):
+    steps: np.ndarray
+    values: np.ndarray
+
+
+@dataclass
+class History:
+    folder: Path
+    settings: dict[str, Any]
+    lines: list[dict[str, Any]]
+    evaluations: list[dict[str, Any]]
+
+    @property
+    def samples_online(self) -> bool:
+        """If not, the logged reward is the data's own, and says nothing about the model."""
+        return "rollouts" not in self.settings and self.settings.get("algorithm") not in (
+            "ilql",
+            "sft",
+        )
+
+    def series(self, name: str) -> Series:
+        """The steps that measured `name`. Those of `eval/...` include step 0."""
+        lines = self.evaluations if name.startswith("eval/") else self.lines
+        points = ((line["step"], line.get(name.removeprefix("eval/"))) for line in lines)
+        known = [(step, x) for step, x in points if isinstance(x, int | float) and math.isfinite(x)]
+        steps, values = np.array(known, dtype=float).reshape(-1, 2).T
+        return Series(steps.astype(int), values)
+
+    def names(self, prefix: str) -> list[str]:
+        return sorted({name for line in self.lines for name in line if name.startswith(prefix)})
+
+
+def read_history(where: str | Path) -> History:
+    path = Path(where).expanduser()
+    folder = RunFolder(path)
+    if (path / "metrics.jsonl").is_file():
+        lines, evaluations = list(folder.read("metrics")), list(folder.read("evals"))
+        return History(path, folder.config() or {}, lines, evaluations)
+    states = (
+        [path]
+        if path.is_file()
+        else [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
+    )
+    if not states:
+        raise UsageError(f"{where} holds neither metrics.jsonl nor TRL's trainer_state.json.")
+    return max((_read_trl(state) for state in states), key=lambda history: len(history.lines))
+
+
+def _read_trl(file: Path) -> History:
+    try:
+        logged = json.loads(file.read_text(encoding="utf-8"))["log_history"]
+        lines = [
+            {_FROM_TRL.get(k, k): x for k, x in line.items()} for line in logged if "reward" in line
+        ]
+        evaluations = [
+            {"step": line["step"], "reward/mean": line["eval_reward"]}
+            for line in logged
+            if "eval_reward" in line
+        ]
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        raise UsageError(f"{file} is not TRL's trainer_state.json ({error!r}).") from None
+    is_checkpoint = file.parent.name.startswith("checkpoint-")
+    return History(file.parent.parent if is_checkpoint else file.parent, {}, lines, evaluations)

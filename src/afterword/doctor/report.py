@@ -1,0 +1,122 @@
+"""report.html: one file with no script and no outside request, verdict first."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from afterword import atomic
+from afterword.doctor.charts import COLOURS, chart
+from afterword.doctor.findings import findings
+from afterword.doctor.history import History
+from afterword.doctor.learning import verdict
+from afterword.run_folder import RunFolder
+from afterword.settings.shared import THINK_TAGS
+from afterword.spans import find_spans
+from afterword.terminal import printable
+
+_CURVES = {
+    "reward/mean": "Reward",
+    "eval/reward/mean": "Held-out reward",
+    "kl": "KL from the start, per token",
+    "entropy": "Entropy",
+    "length/mean": "Completion length",
+    "length/truncated": "Share cut off",
+    "groups/tied": "Share of groups tied",
+    "clip/fraction": "Share of tokens clipped",
+    "grad_norm": "Gradient norm",
+    "loss": "Loss",
+    "eval/loss": "Held-out loss",
+    "mismatch/mean": "Sampler-trainer gap",
+    "value/explained_variance": "Variance the critic explains",
+    "replay/kl": "KL of replayed rollouts",
+    "think/kl_inside": "KL inside thinking",
+    "think/kl_outside": "KL outside thinking",
+}
+_PHASES = ("sample", "reward", "update", "eval")
+_MOST_PARTS, _MOST_GROUPS, _MOST_CHARACTERS = 12, 6, 4000
+
+
+def write_report(histories: Sequence[History], path: Path) -> None:
+    runs = [_run(history, COLOURS[i % len(COLOURS)]) for i, history in enumerate(histories)]
+    parts = sorted({name for history in histories for name in history.names("rewards/")})
+    titles = _CURVES | {
+        name: f"Reward: {name[8:]}" for name in parts[:_MOST_PARTS] if len(parts) > 1
+    }
+    charts = {}
+    for name, title in titles.items():
+        curves = [(h.series(name), run["colour"]) for h, run in zip(histories, runs, strict=True)]
+        curves = [curve for curve in curves if len(curve[0].steps)]
+        if any(series.values.any() or name == "reward/mean" for series, _ in curves):
+            charts[title] = Markup(chart(curves))
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("afterword.doctor", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    atomic.write_text(
+        path, environment.get_template("report.html.j2").render(runs=runs, charts=charts)
+    )
+
+
+def _run(history: History, colour: str) -> dict[str, Any]:
+    learning, message = verdict(history)
+    seconds = {phase: history.series(f"time/{phase}").values.sum() for phase in _PHASES}
+    return {
+        "name": history.folder.resolve().name,
+        "colour": colour,
+        "steps": history.lines[-1]["step"] if history.lines else 0,
+        "settings": {name: str(value) for name, value in history.settings.items()},
+        "learning": learning,
+        "verdict": message,
+        "findings": findings(history),
+        "seconds": {phase: total for phase, total in seconds.items() if total},
+        "samples": _samples(history),
+    }
+
+
+def _samples(history: History) -> dict[int, list[dict[str, Any]]]:
+    """The best and the worst of some groups, at the first step, the middle one and the last."""
+    steps = [line["step"] for line in history.lines]
+    wanted = sorted({*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:]})
+    groups: dict[int, dict[int, list[dict[str, Any]]]] = {
+        step: defaultdict(list) for step in wanted
+    }
+    for line in RunFolder(history.folder).read("samples", wanted):
+        groups[line["step"]][line.get("group", 0)].append(line)
+    tags = history.settings.get("think_tags", THINK_TAGS)
+    return {
+        step: [_group(lines, tags) for lines in list(by_group.values())[:_MOST_GROUPS]]
+        for step, by_group in groups.items()
+        if by_group
+    }
+
+
+def _group(lines: list[dict[str, Any]], tags: Any) -> dict[str, Any]:
+    ranked = sorted(lines, key=lambda line: (line["reward"] is not None, line["reward"] or 0))
+    shown = {"best": ranked[-1], "worst": ranked[0]} if len(lines) > 1 else {"sample": lines[0]}
+    prompt = lines[0]["prompt"]
+    text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+    return {
+        "prompt": text if len(text) <= _MOST_CHARACTERS else "…" + text[-_MOST_CHARACTERS:],
+        "samples": {
+            label: line | {"parts": _marked(line["completion"], tags)}
+            for label, line in shown.items()
+        },
+    }
+
+
+def _marked(text: str, tags: Any) -> list[str]:
+    """Plain text and thinking, by turns."""
+    if len(text) > _MOST_CHARACTERS:
+        text = text[:_MOST_CHARACTERS] + "…"
+    edges = [edge for span in find_spans(text, tags) for edge in (span.start, span.end)]
+    if not edges and (closed := re.search("|".join(re.escape(close) for _, close in tags), text)):
+        edges = [0, closed.start()]  # the prompt opened it
+    return [text[start:end] for start, end in pairwise([0, *edges, len(text)])]

@@ -1,0 +1,37 @@
+"""Recent rollouts, kept for more updates within limits on their number, age and use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from afterword.trajectory import Trajectory
+
+
+@dataclass(eq=False)
+class Entry:
+    rollout: Trajectory
+    baseline: float  # fixed on entry, when it cannot depend on this rollout
+    uses: int = 0
+
+
+@dataclass
+class Buffer:
+    capacity: int
+    max_age: int
+    max_reuse: int
+    entries: list[Entry] = field(default_factory=list)
+
+    def add(self, entries: Sequence[Entry], version: int) -> None:
+        young = (e for e in self.entries if version - e.rollout.version <= self.max_age)
+        self.entries = [*young, *entries][-self.capacity :]
+
+    def sample(self, count: int, generator: np.random.Generator) -> list[Entry]:
+        self.entries = [entry for entry in self.entries if entry.uses < self.max_reuse]
+        # In order, so that rollouts of one prompt and of one sampler stay together.
+        chosen = sorted(generator.permutation(len(self.entries))[:count])
+        return [self.entries[index] for index in chosen]
+
+    def discard(self, entries: Sequence[Entry]) -> None:
+        unwanted = set(entries)
+        self.entries = [entry for entry in self.entries if entry not in unwanted]

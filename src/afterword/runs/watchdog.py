@@ -1,0 +1,51 @@
+"""The doctor's findings as warnings while a run trains, and its report kept fresh."""
+
+import logging
+import time
+from typing import Any
+
+from afterword.doctor.findings import findings
+from afterword.doctor.history import History, read_history
+from afterword.doctor.learning import verdict
+from afterword.runs.callback import Callback, Run
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 30
+
+
+class Watchdog(Callback):
+    """It reads the logs back ever less often, so that a long run's steps do not slow down."""
+
+    def on_start(self, run: Run) -> None:
+        self.warned: set[str] = set()
+        self.next_check, self.next_report = run.step + 1, time.monotonic() + _REPORT_SECONDS
+
+    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+        began = time.monotonic()
+        if run.step >= self.next_check:
+            self._check(run)
+            self.next_check = run.step + 1 + run.step // 20
+        if began >= self.next_report:
+            self._report(run, read_history(run.folder))
+            self.next_report = began + max(_REPORT_SECONDS, 100 * (time.monotonic() - began))
+
+    def on_end(self, run: Run) -> None:
+        history = self._check(run)
+        if history.lines:
+            log.info("%s", verdict(history)[1])
+            self._report(run, history)
+
+    def _check(self, run: Run) -> History:
+        history = read_history(run.folder)
+        for finding in findings(history):
+            if finding.kind not in self.warned:
+                self.warned.add(finding.kind)
+                log.warning("Since step %d: %s", finding.step, finding.message)
+        return history
+
+    def _report(self, run: Run, history: History) -> None:
+        if run.settings["report"]:
+            from afterword.doctor.report import write_report  # slow to import
+
+            write_report([history], run.folder / "report.html")

@@ -1,0 +1,34 @@
+"""Where thinking tags open and close in a text."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+Tags = Sequence[tuple[str, str]]
+
+
+class Span(NamedTuple):
+    """The body is text[start:end], and with its tags text[outer_start:outer_end]."""
+
+    outer_start: int
+    start: int
+    end: int
+    outer_end: int
+    closed: bool
+
+
+def find_spans(text: str, tags: Tags) -> Iterator[Span]:
+    """Spans do not nest, and only a tag's own partner closes it."""
+    closers, position = dict(tags), 0
+    opener = re.compile(any_of(closers))
+    while tag := opener.search(text, position):
+        end = text.find(closer := closers[tag.group()], tag.end())
+        if end < 0:
+            yield Span(tag.start(), tag.end(), len(text), len(text), closed=False)
+            return
+        position = end + len(closer)
+        yield Span(tag.start(), tag.end(), end, position, closed=True)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))
