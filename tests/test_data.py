@@ -37,6 +37,8 @@ def read(tmp_path, name, content, **settings):
         ("a[1].csv", "\ufeff" + CSV.replace("\n", "\r\n") + ",\r\n"),
         ("a.csv.gz", gzip.compress(CSV.encode())),
         ("a.csv", "My prompts\n\n" + CSV),
+        ("a.csv", "My prompts,\n,\n" + CSV),
+        ("a.csv", CSV.replace("\n", "\r\n   \n", 1)),
         ("a.csv", 'Prompt;answer\n"Say ""hi"", now";007\n\n# é;2024-01-02'),
         ("a.tsv", 'prompt\tanswer\nSay "hi", now\t007\n# é\t2024-01-02\n'),
     ],

@@ -1,18 +1,15 @@
 """One reader for each kind of file. Text stays text: nothing is converted by guesswork."""
 
-import glob
 import gzip
 import json
-import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from afterword.data.delimited import read_delimited
 from afterword.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 MAX_ROW_SIZE = 2**24  # characters; millions of tokens
 _BETWEEN_VALUES = re.compile(r"\s*")
@@ -36,7 +33,7 @@ def _bytes(path: Path) -> bytes:
 
 
 def _text(path: Path) -> str:
-    return _bytes(path).decode("utf-8-sig")
+    return re.sub(r"\r\n?", "\n", _bytes(path).decode("utf-8-sig"))
 
 
 def _read_json(path: Path, header: bool | None) -> list[Any]:
@@ -76,42 +73,17 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read_lines(path: Path, header: bool | None) -> list[Any]:
     # Not `splitlines`, which also breaks at characters that occur inside real sentences.
-    lines = [line for line in re.split(r"\r\n?|\n", _text(path)) if line.strip()]
+    lines = [line.rstrip() for line in _text(path).split("\n") if line.strip()]
     if lines and all("\t" in line.strip() for line in lines):
-        return _read_delimited(path, header, delim="\t")
+        return _read_delimited(path, header, "\t")
     if any(len(line) > MAX_ROW_SIZE for line in lines):
         raise UsageError(f"{path} has a line longer than the limit, {MAX_ROW_SIZE} characters.")
     return lines[1:] if header else lines
 
 
-def _read_delimited(path: Path, header: bool | None, **dialect: Any) -> list[Any]:
-    import duckdb
-
-    _text(path)  # names the line of a byte that is not UTF-8
-    options = {"comment": "", "sample_size": -1, "max_line_size": MAX_ROW_SIZE, **dialect}
-    if header is not None:
-        options["header"] = header
-    call = f"(?, {', '.join(f'{name} = ?' for name in options)}"
-    arguments = [glob.escape(str(path.resolve())), *options.values()]
-    try:
-        with duckdb.connect() as database:
-            sniffed = database.execute(f"SELECT SkipRows FROM sniff_csv{call})", arguments)
-            skipped = sniffed.fetchall()[0][0]
-            result = database.execute(f"FROM read_csv{call}, all_varchar = true)", arguments)
-            names, rows = [column[0] for column in result.description], result.fetchall()
-    except duckdb.Error as error:
-        raise UsageError(f"Cannot read {path} as a table. {str(error).splitlines()[0]}") from None
-    if len(names) == 1 and re.fullmatch(r"\w+([,;\t]\w+)+", names[0]):
-        raise UsageError(
-            f"The rows of {path} do not all have the fields of its header, {names[0]!r}. "
-            "Put quotes around text that holds the separator or a line break."
-        )
-    if skipped:
-        log.warning(
-            "%s: the table starts after line %d; what is above it is left out.", path, skipped
-        )
-    filled = (row for row in rows if any(cell and cell.strip() for cell in row))
-    return [dict(zip(names, row, strict=True)) for row in filled]
+def _read_delimited(path: Path, header: bool | None, separator: str | None = None) -> list[Any]:
+    options = {"header": header, "delim": separator, "max_line_size": MAX_ROW_SIZE}
+    return read_delimited(_text(path), path, **options)
 
 
 def _read_parquet(path: Path, header: bool | None) -> list[Any]:

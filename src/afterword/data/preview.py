@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from afterword.data.prompts import with_prompts
-from afterword.data.scored import Sample, is_scored, scored_samples
+from afterword.data.scored import Sample, has_rewards, is_scored, scored_samples
 from afterword.data.table import read_table
 from afterword.settings.offline import ScoredDataSettings
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
     table = read_table(settings.data, settings.header)
     if is_scored(table, settings):
-        return [_shown(sample) for sample in scored_samples(table, settings, needs_reward=False)]
+        return list(map(_shown, scored_samples(table, settings, has_rewards(table, settings))))
     if settings.prompt_column is not None or settings.chat or table.find("prompt"):
         return with_prompts(table, settings).rows
     log.warning("Training will need --prompt-column or --text-column for %s.", table.name)

@@ -16,7 +16,7 @@ def with_prompts(table: Table, settings: DataSettings) -> Table:
     for index, row in enumerate(table.rows):
         prompt = as_prompt(row.get(column), settings, f"{table.where(index)}: {column!r}")
         others = {name: value for name, value in row.items() if name.lower() != "prompt"}
-        rows.append({**others, "prompt": prompt})
+        rows.append({"prompt": prompt, **others})
     return Table(table.name, rows)
 
 

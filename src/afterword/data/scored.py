@@ -10,6 +10,7 @@ from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.offline import ScoredDataSettings
 
+_REWARD_COLUMNS = "reward score label"
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -67,17 +68,16 @@ def _outputs(
     if chosen and rejected and settings.text_column is None and settings.reward_column is None:
         return {chosen: lambda *_: 1.0, rejected: lambda *_: -1.0}
     text = _column(table, settings.text_column, "text_column", "text completion messages input_ids")
-    rewards = "reward score label"
-    if (
-        not needs_reward
-        and settings.reward_column is None
-        and not any(map(table.find, rewards.split()))
-    ):
+    if not needs_reward:
         return {text: lambda *_: None}
-    reward = _column(table, settings.reward_column, "reward_column", rewards)
+    reward = _column(table, settings.reward_column, "reward_column", _REWARD_COLUMNS)
     # In a run's own log, null means that the reward abstained; elsewhere it is a gap in the data.
-    may_abstain = not needs_reward or bool(table.find("finish"))
+    may_abstain = bool(table.find("finish"))
     return {text: lambda row, where: _number(row.get(reward), may_abstain, f"{where}: {reward!r}")}
+
+
+def has_rewards(table: Table, settings: ScoredDataSettings) -> bool:
+    return settings.reward_column is not None or any(map(table.find, _REWARD_COLUMNS.split()))
 
 
 def _column(table: Table, given: int | str | None, setting: str, usual: str) -> str:
@@ -89,10 +89,9 @@ def _column(table: Table, given: int | str | None, setting: str, usual: str) -> 
 def _number(value: Any, may_abstain: bool, where: str) -> float | None:
     if value is None and may_abstain:
         return None
+    text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
     try:
-        number = float(
-            _TRUTH.get(value.strip().lower(), value) if isinstance(value, str) else value
-        )
+        number = float(_TRUTH.get(text, text) if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if not math.isfinite(number):

@@ -111,7 +111,7 @@ def _stale_replay(history: History) -> Found:
 
 def _heavy_clipping(history: History) -> Found:
     # GSPO clips whole rows, and many of them by design.
-    limit = 0.3 if history.settings.get("ratio", "token") == "token" else 0.7
+    limit = 0.2 if history.settings.get("ratio", "token") == "token" else 0.7
     bad = _since(history, "clip/fraction", lambda x: x > limit)
     return bad and (
         bad[0],

@@ -166,7 +166,7 @@ class PolicyGradientSettings(ObjectiveSettings, OnlineSettings):
     kl_target: PositiveFloat | None = None
     """Adapt kl_coef so that the KL per completion approaches this."""
     value_lr: NonNegativeFloat | None = None
-    """The learning rate of value heads, in PPO and ILQL. By default 3e-4."""
+    """The learning rate of value heads, by default 3e-4; in PPO, that times 768 / the width."""
     loss: Source = None
     """Your own policy loss, as FILE.py:FUNCTION."""
     advantage_function: Source = None

@@ -122,7 +122,8 @@ class ILQL(Supervised):
 
 
 def build_supervised(settings: SupervisedSettings, context: Context) -> Method:
-    source = OfflineSource(settings, context, settings.best_fraction < 1, settings.best_fraction)
+    reads_scores = settings.best_fraction < 1 or settings.reward_column is not None
+    source = OfflineSource(settings, context, reads_scores, settings.best_fraction)
     return _method(source, Supervised(source.policy, context.processes), {})
 
 

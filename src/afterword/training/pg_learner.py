@@ -60,7 +60,10 @@ class PolicyGradient(Learner):
         self.critic = None
         if objective.advantage == "gae":
             self.heads = self.critic = Critic(policy.width)
-            self.head_lr = 3e-4 if settings.value_lr is None else settings.value_lr
+            # Adam moves every weight by about lr, and so the value by about lr x width.
+            self.head_lr = (
+                3e-4 * 768 / policy.width if settings.value_lr is None else settings.value_lr
+            )
 
     def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
         metrics |= dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
