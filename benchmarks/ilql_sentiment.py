@@ -18,10 +18,12 @@ SETTINGS = {
     "model": REVIEWS["model"],
     "text_column": 2,
     "reward_column": 1,
-    "steps": 330,
+    "steps": 500,
+    "prompts_per_step": 16,
     "head_width": 128,
-    "lr": 5e-5,
-    "value_lr": 1e-3,
+    "lr": 1e-4,
+    "value_lr": 5e-4,
+    "cql_scale": 0.03,
     "target_alpha": 0.5,
     "lr_schedule": "linear",
     "checkpoint_every": 0,
@@ -47,9 +49,9 @@ def main():
     afterword.train(**SETTINGS, data=given.ratings, out=given.out, seed=given.seed)
     minutes = (time.monotonic() - began) / 60
     judge = start_policy(REVIEWS["model"])
-    for guidance in (0, 2, 4, 8, 16):
+    for guidance in (0, 8, 32):
         sampling = {"model": given.out, "data": REVIEWS["eval_data"], "guidance": guidance}
-        sampling |= {"samples": 4, "max_new_tokens": 24}
+        sampling |= {"samples": 8, "max_new_tokens": 24}
         scored = afterword.evaluate(**sampling, reward=REVIEWS["reward"])
         lines = afterword.generate(**sampling)
         result = {

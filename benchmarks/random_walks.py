@@ -4,20 +4,21 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from common import record
+from common import record, recorded
 
 from afterword.demos import offline
 from afterword.demos.random_walks import Graph
 
-QUIET = {"quiet": True, "trackers": "none"}
+QUIET = {"quiet": True, "trackers": "none", "report": False}
 
 
-def compare(name, graph, walks, seed):
+def compare(name, graph, walks, seed, steps=400):
+    common, targets = QUIET | {"steps": steps}, {"target_alpha": 0.3} if steps < 400 else {}
     with tempfile.TemporaryDirectory() as scratch:
         ilql, cloned = Path(scratch, "ilql"), Path(scratch, "cloned")
-        offline.train(graph, walks, ilql, seed, **offline.ILQL, **QUIET)
-        offline.train(graph, walks, cloned, seed, algorithm="sft", best_fraction=0.1, **QUIET)
-        result = {"graph": name, "data": fmean(map(graph.optimality, walks))}
+        offline.train(graph, walks, ilql, seed, **offline.ILQL, **common, **targets)
+        offline.train(graph, walks, cloned, seed, algorithm="sft", best_fraction=0.1, **common)
+        result = {"graph": name, "steps": steps, "data": fmean(map(graph.optimality, walks))}
         result["cloning the best"] = offline.optimality(graph, cloned)
         result["cloning the best, greedy"] = offline.optimality(graph, cloned, temperature=0)
         for guidance in offline.GUIDANCES:
@@ -35,9 +36,13 @@ def hard_graphs():
 
 
 if __name__ == "__main__":
+    done = {(run["graph"], run["steps"]) for run in recorded("random_walks")}
     for index, (seed, graph, walks) in zip(range(3), hard_graphs(), strict=False):
-        compare(str(seed), graph, walks, index)
-        if index == 0:
-            # Every piece of a shortest path is still there, inside longer walks.
-            detours = [walk for walk in walks if graph.optimality(walk) < 1]
-            compare(f"{seed}, optimal walks removed", graph, detours, index)
+        # Every piece of a shortest path is still there, inside longer walks. Trained for long, the
+        # model tells them apart by their history and stops joining them, so train briefly too.
+        detours = [walk for walk in walks if graph.optimality(walk) < 1]
+        runs = [(str(seed), walks, 400), (f"{seed}, optimal walks removed", detours, 120)]
+        runs += [(f"{seed}, optimal walks removed", detours, 400)] * (index == 0)
+        for name, data, steps in runs:
+            if (name, steps) not in done:
+                compare(name, graph, data, index, steps)

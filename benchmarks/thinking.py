@@ -25,9 +25,8 @@ class Series(afterword.Callback):
     def on_batch(self, run, trajectories):
         """The same work as training does for the weights, timed alone."""
         began = time.perf_counter()
-        openings = {ids: self.thinking.opening(ids) for ids in {t.prompt_ids for t in trajectories}}
         for row in trajectories:
-            self.thinking.marks(openings[row.prompt_ids], row.response_ids, row.finish == "length")
+            self.thinking.episode_marks(row)
         self.seconds.append(time.perf_counter() - began)
 
     def on_step(self, run, metrics):

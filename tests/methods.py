@@ -9,6 +9,18 @@ SCORED = [
 ]
 _OFFLINE = {"data": SCORED, "reward": None, "group_size": None, "max_new_tokens": None}
 
+
+class Forgetful:
+    """Its second observation replaces the context."""
+
+    def reset(self):
+        self.turn = 0
+
+    def step(self, action):
+        self.turn += 1
+        return "?", action.count("a"), self.turn == 3, "h" if self.turn == 2 else None
+
+
 METHODS = {
     "grpo": {"algorithm": "grpo", "minibatches": 2, "kl_target": 0.01, "resample_tied": 1},
     "dapo-lora": {
@@ -25,6 +37,7 @@ METHODS = {
         "kl_placement": "reward",
     },
     "klpo": {"algorithm": "klpo", "group_size": 1, "updates_per_batch": 3, "baseline": "running"},
+    "klpo-env": {"algorithm": "klpo", "env": Forgetful, "updates_per_batch": 2, "group_size": 2},
     "klpo-lora": {"algorithm": "klpo", "lora_rank": 2, "updates_per_batch": 2},
     "ilql": {"algorithm": "ilql", "target_alpha": 1.0, "target_every": 2, **_OFFLINE},
     "sft": {"algorithm": "sft", "eval_data": SCORED[:2], "eval_every": 2, **_OFFLINE},

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -119,3 +120,19 @@ def test_light_imports(code, heavy):
         [sys.executable, "-c", f"{code}; import sys; sys.exit({heavy!r} in sys.modules)"],
         check=True,
     )
+
+
+def test_another_algorithm_on_a_runs_config_is_that_algorithm(cli, training):
+    cli(*training, "--out", "first", "--clip-low", 0.1)
+    assert (
+        cli("train", "--config", "first/config.toml", "--algorithm", "grpo", "--out", "next")[0]
+        == 0
+    )
+    config = tomllib.loads(Path("next/config.toml").read_text())
+    assert (config["kl_coef"], config["aggregation"], config["clip_low"]) == (0.04, "row_mean", 0.1)
+
+
+def test_a_model_with_no_tokenizer_is_refused(cli):
+    tiny.model("gpt2").save_pretrained("bare")
+    status, _, err = cli("generate", "--model", "bare", "--prompt", "a")
+    assert status == 2 and "bare" in err

@@ -195,7 +195,7 @@ for folder in sys.argv[1:]:
 
 def test_a_starting_adapter_is_part_of_the_reference(train, model_folder):
     first = train(model=model_folder, lora_rank=4, lr=0.05)
-    tiny.tokenizer().save_pretrained(first.folder / "adapter")
+
     live = peft.get_peft_model(tiny.model(), peft.LoraConfig(init_lora_weights=False))
     for start in ({"model": first.folder / "adapter", "lora_rank": 2}, {"model": live}):
         run = train(algorithm="grpo", lr=0.02, **start)

@@ -13,6 +13,7 @@ from afterword.errors import RunError, UsageError
 if TYPE_CHECKING:
     from afterword.inference import evaluate, generate
     from afterword.objectives import loss_function
+    from afterword.rollouts.environment import Step
     from afterword.rollouts.thinking import thinking_weights
     from afterword.runs.callback import Callback, Run
     from afterword.samples import make_experience
@@ -28,6 +29,7 @@ __all__ = [
     "Callback",
     "Run",
     "RunError",
+    "Step",
     "Trajectory",
     "UsageError",
     "collect",
@@ -49,6 +51,7 @@ _HOMES = {
     "loss_function": "objectives",
     "thinking_weights": "rollouts.thinking",
     "train": "training.train",
+    "Step": "rollouts.environment",
     "collect": "training.collect",
     "make_experience": "samples",
 }

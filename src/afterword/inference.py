@@ -16,6 +16,7 @@ from afterword.policy.q_heads import FILE_NAME, QHeads
 from afterword.policy.sampler import Sampling
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rollouts.collector import Collector
+from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.thinking import Thinking
@@ -82,6 +83,8 @@ def _collectors(
     limits = given.max_new_tokens, given.temperature, given.top_k, given.top_p, tuple(given.stop)
     sampling = Sampling(*limits, forbidden=forbidden)
     collector = Collector(table, prompts, policy, sampling, given.samples, thinking, scorer)
+    if isinstance(given, EvalSettings):
+        collector.episodes = Episodes.of(given, table, policy.codec)
     if not has_heads:
         yield None, collector
         return
@@ -102,4 +105,6 @@ def _sample(collector: Collector, seed: int) -> Iterator[Trajectory]:
         task = bar.add_task("sampling", total=total, status="")
         for rows in sample_all(collector, seed):
             bar.advance(task, len(rows))
+            bar.stop()  # so that printed rows do not land inside it
             yield from rows
+            bar.start()

@@ -100,19 +100,17 @@ def loss(
     layer = _frozen(head) if estimator.correction == "moment" else None
     if layer and layer.fingerprint != record.head:
         raise UsageError(f"{name} was recorded with another output head.")
-    ids = [*rollout.prompt_ids, *rollout.response_ids[:-1]]
-    logits, hidden = _forward(model, ids, len(rollout.response_ids), head if layer else None)
+    logits, hidden = _at_actions(model, rollout, head if layer else None)
     if logits.shape[1] != record.vocabulary:
         raise UsageError(
             f"{name} has {record.vocabulary} tokens to choose from; the model has not."
         )
-    offsets = list(rollout.action_offsets)
-    logits = logits[offsets] / rollout.temperature
+    logits = logits / rollout.temperature
     actions = torch.tensor(rollout.action_ids, device=logits.device)
     log_q_a = logits.new_tensor(rollout.sampler_logprobs)
     tensors = {key: value.to(logits.device) for key, value in record.tensors.items()}
     if layer and hidden is not None:
-        centred = layer.centred_logit(hidden[offsets], actions, tensors) / rollout.temperature
+        centred = layer.centred_logit(hidden, actions, tensors) / rollout.temperature
         log_p_a = logits.detach().log_softmax(-1)[range(len(actions)), actions]
         terms = moment_terms(
             centred, log_q_a, logits.new_tensor(rollout.sampler_entropies), log_p_a
@@ -122,6 +120,18 @@ def loss(
         terms = estimator.terms(logits, actions, log_q_a, stored_q(tensors), uniforms)
     rewards = logits.new_tensor([rollout.reward - baseline])
     return row_losses(terms, log_q_a, rewards, torch.zeros_like(actions), route, beta)[0]
+
+
+def _at_actions(
+    model: nn.Module, rollout: Trajectory, head: nn.Linear | None
+) -> tuple[Tensor, Tensor | None]:
+    logits, hidden = [], []
+    for row in rollout.rows:
+        ids, offsets = [*row.prompt_ids, *row.response_ids[:-1]], list(row.action_offsets)
+        own_logits, own_hidden = _forward(model, ids, len(row.response_ids), head)
+        logits.append(own_logits[offsets])
+        hidden += [] if own_hidden is None else [own_hidden[offsets]]
+    return torch.cat(logits), torch.cat(hidden) if hidden else None
 
 
 def _forward(

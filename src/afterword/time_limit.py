@@ -17,22 +17,25 @@ class OutOfTime(BaseException):
 
 def call(function: Callable[[], T], seconds: float) -> T:
     """Stays on the main thread where it can, since checkers often set alarms of their own."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(signal, "SIGUSR2"):
+    if threading.current_thread() is not threading.main_thread() or not hasattr(
+        signal, "SIGVTALRM"
+    ):
         return wait(_in_thread(function), seconds)
 
     def interrupt(*_: Any) -> None:
         raise OutOfTime
 
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR2))
-    earlier = signal.signal(signal.SIGUSR2, interrupt)
+    # Checkers use SIGALRM, and job schedulers the two user signals.
+    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
+    earlier = signal.signal(signal.SIGVTALRM, interrupt)
     try:
         timer.start()
         return function()
     finally:
-        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
         timer.cancel()
         timer.join()
-        signal.signal(signal.SIGUSR2, earlier)
+        signal.signal(signal.SIGVTALRM, earlier)
 
 
 def start(awaitable: Awaitable[T]) -> Future[T]:

@@ -3,12 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 Finish = Literal["eos", "length"]
+
+
+class Row(NamedTuple):
+    """One context, and what followed in it."""
+
+    prompt_ids: tuple[int, ...]
+    response_ids: tuple[int, ...]
+    is_action: tuple[bool, ...] = ()  # per response token; empty means all of them
+
+    @property
+    def action_offsets(self) -> Sequence[int]:
+        """Where the actions are in the response."""
+        offsets = range(len(self.response_ids))
+        return list(compress(offsets, self.is_action)) if self.is_action else offsets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +38,14 @@ class SamplerRecord:
 
 @dataclass(kw_only=True)
 class Trajectory:
-    """One context and what the policy did in it. Ids are kept as sampled, never encoded again."""
+    """One episode, which counts once in its group. Ids are kept as sampled, never encoded again."""
 
     prompt_ids: tuple[int, ...]
     response_ids: tuple[int, ...]
     is_action: tuple[bool, ...] = ()  # per response token; empty means all of them
+    earlier: tuple[
+        Row, ...
+    ] = ()  # the episode's rows before this one, if its context was rewritten
     finish: Finish = "eos"  # a stop string counts as "eos"
 
     # What the sampler reported: one number per action, at its temperature.
@@ -53,16 +70,19 @@ class Trajectory:
     digest: str = ""
 
     @property
-    def action_ids(self) -> tuple[int, ...]:
-        if not self.is_action:
-            return self.response_ids
-        return tuple(compress(self.response_ids, self.is_action))
+    def rows(self) -> tuple[Row, ...]:
+        return (*self.earlier, Row(self.prompt_ids, self.response_ids, self.is_action))
 
     @property
-    def action_offsets(self) -> Sequence[int]:
-        """Where the actions are in the response."""
-        offsets = range(len(self.response_ids))
-        return list(compress(offsets, self.is_action)) if self.is_action else offsets
+    def action_ids(self) -> tuple[int, ...]:
+        if not self.is_action and not self.earlier:
+            return self.response_ids
+        return tuple(row.response_ids[offset] for row in self.rows for offset in row.action_offsets)
+
+
+def rows_of(trajectories: Sequence[Trajectory]) -> list[Row]:
+    """In an order that keeps each episode's actions together."""
+    return [row for trajectory in trajectories for row in trajectory.rows]
 
 
 def action_mask(trajectories: Sequence[Trajectory]) -> Tensor:

@@ -16,7 +16,7 @@ from afterword.policy.cache import SamplingLayout
 from afterword.policy.head import Head, HeadShape
 from afterword.policy.paths import Outputs, Prediction, Scores
 from afterword.policy.stream import Ids, Stream
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Row
 
 
 class FastPath:
@@ -55,7 +55,7 @@ class FastPath:
             stack.callback(delattr, self, "head")
             yield
 
-    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
+    def outputs(self, rows: Sequence[Row]) -> Outputs:
         # The last token of a response predicts nothing that is trained.
         stream = self.stream([(row.prompt_ids, row.response_ids[:-1]) for row in rows])
         places = [

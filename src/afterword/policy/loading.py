@@ -41,7 +41,10 @@ def load_tokenizer(settings: ModelSettings) -> Any:
             raise UsageError("This model was not loaded by name, so pass tokenizer= with it.")
     if not isinstance(source, str):
         return source
-    return from_pretrained(transformers.AutoTokenizer, _model_folder(source))
+    tokenizer = from_pretrained(transformers.AutoTokenizer, _model_folder(source))
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
+        raise UsageError(f"{source} has no tokenizer files. Name a model that has, as --tokenizer.")
+    return tokenizer
 
 
 def load_policy(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from afterword.policy.stream import Ids
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Row, Trajectory, rows_of
 
 
 class Scores(NamedTuple):
@@ -53,7 +53,7 @@ class Path(Protocol):
         `keep` allows working copies of the weights to be kept through it.
         """
 
-    def outputs(self, rows: Sequence[Trajectory]) -> Outputs: ...
+    def outputs(self, rows: Sequence[Row]) -> Outputs: ...
 
     def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> Decoder:
         """`counts[i]` rows for each prompt, of at most `limit` new tokens."""
@@ -63,4 +63,4 @@ def score_actions(path: Path, rows: Sequence[Trajectory], entropy: bool = False)
     """At the temperature that the rows were sampled at."""
     (temperature,) = {row.temperature for row in rows}
     ids = torch.tensor([token for row in rows for token in row.action_ids], device=path.device)
-    return path.outputs(rows).score(ids, temperature, entropy)
+    return path.outputs(rows_of(rows)).score(ids, temperature, entropy)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from afterword.policy.paths import Outputs, Prediction, Scores
 from afterword.policy.stream import Ids
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Row
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -33,7 +33,7 @@ class PlainPath:
     def fixed_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
         yield
 
-    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
+    def outputs(self, rows: Sequence[Row]) -> Outputs:
         # A causal model cannot see padding on the right, so it needs no mask.
         sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
         output, hidden = self.forward(pad_sequence(sequences, batch_first=True), use_cache=False)

@@ -16,7 +16,7 @@ from afterword.policy.sampler import Request, Sampling, sample_wave, waves
 from afterword.policy.stream import micro_batches
 from afterword.policy.text import Codec
 from afterword.processes import Processes
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Trajectory, rows_of
 
 # A token in the sampling cache takes about this many times less memory than one in training.
 _CACHE_RATIO = 32
@@ -78,7 +78,7 @@ class Policy(nn.Module):
 
     def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
         with self.fixed_weights():
-            return self.path.outputs(rows)
+            return self.path.outputs(rows_of(rows))
 
     def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
         from afterword.policy.sharding import Shards  # slow to import

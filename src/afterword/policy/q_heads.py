@@ -16,9 +16,18 @@ FILE_NAME = "q_heads.safetensors"
 
 
 class _Network(nn.Module):
+    """Linear, ReLU, Linear. Each row of the last layer is its own part plus one that all share.
+
+    Without that, every token would have to learn the state's value anew from its few occurrences.
+    The own parts start at 0, so a token that was never seen gets no advantage by chance.
+    """
+
     def __init__(self, width: int, inner: int, outputs: int) -> None:
         super().__init__()
         self.first, self.last = nn.Linear(width, inner), nn.Linear(inner, outputs)
+        self.shared = nn.Linear(inner, 1)
+        nn.init.zeros_(self.last.weight)
+        nn.init.zeros_(self.last.bias)
 
     def features(self, hidden: Tensor) -> Tensor:
         return self.first(hidden.to(self.first.weight.dtype)).relu()
@@ -26,17 +35,18 @@ class _Network(nn.Module):
     def at(self, features: Tensor, ids: Tensor) -> Tensor:
         """One output for each position, without the product over the whole vocabulary."""
         rows, biases = F.embedding(ids, self.last.weight), self.last.bias.index_select(0, ids)
-        return (features * rows).sum(-1) + biases
+        return (features * rows).sum(-1) + biases + self.shared(features)[:, 0]
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self.last(self.features(hidden))
+        features = self.features(hidden)
+        return self.last(features) + self.shared(features)
 
 
 class QHeads(nn.Module):
     def __init__(self, width: int, inner: int, vocabulary: int, count: int) -> None:
         super().__init__()
         self.sizes = {"width": width, "inner": inner, "vocabulary": vocabulary, "count": count}
-        self.value = _Network(width, inner, 1)
+        self.value = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, 1))
         self.online = nn.ModuleList(_Network(width, inner, vocabulary) for _ in range(count))
         self.targets = copy.deepcopy(self.online).requires_grad_(False)
 
@@ -60,7 +70,8 @@ class QHeads(nn.Module):
 
     def advantages(self, hidden: Tensor) -> Tensor:
         """[N, vocabulary], by the target heads: what guides decoding."""
-        return torch.stack([target(hidden) for target in self.targets]).amin(0) - self.value(hidden)
+        q = torch.stack([target(hidden) for target in self.targets]).amin(0)
+        return q - self.value(hidden.to(q.dtype))
 
     @torch.no_grad()
     def move_targets(self, alpha: float) -> None:

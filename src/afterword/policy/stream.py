@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Trajectory, rows_of
 
 Ids = tuple[int, ...]
 
@@ -87,17 +87,18 @@ def micro_batches(rows: Sequence[Trajectory], max_tokens: int, shared: bool) -> 
 
     With `shared`, a pass costs what its stream holds. Without, it is padded to its longest row.
     """
-    prefix = len(_common_prefix(list({row.prompt_ids for row in rows}))) if shared else 0
+    prefix = len(_common_prefix(list({row.prompt_ids for row in rows_of(rows)}))) if shared else 0
     batches: list[list[int]] = []
     prompts: set[Ids] = set()
-    tokens = longest = 0
+    tokens = longest = count = 0
     for index, row in enumerate(rows):
-        length = len(row.prompt_ids) + len(row.response_ids) - 1
-        tokens += length - (len(row.prompt_ids) if row.prompt_ids in prompts else prefix)
-        longest = max(longest, length)
-        if not batches or (tokens if shared else longest * (len(batches[-1]) + 1)) > max_tokens:
+        lengths = [len(part.prompt_ids) + len(part.response_ids) - 1 for part in row.rows]
+        known = len(row.prompt_ids) if row.prompt_ids in prompts else prefix
+        tokens, count = tokens + sum(lengths) - known, count + len(lengths)
+        longest = max(longest, *lengths)
+        if not batches or (tokens if shared else longest * count) > max_tokens:
             batches.append([])
-            prompts, tokens, longest = set(), length, length
+            prompts, tokens, longest, count = set(), sum(lengths), max(lengths), len(lengths)
         batches[-1].append(index)
         prompts.add(row.prompt_ids)
     return batches

@@ -29,6 +29,8 @@ _RECORD_FIELDS = "kind vocabulary head correction"
 def plain_fields(rollout: Trajectory) -> dict[str, Any]:
     """All but the tensors and the digest, as JSON holds them."""
     fields = {name: getattr(rollout, name) for name in _FIELDS.split()}
+    if rollout.earlier:
+        fields["earlier"] = rollout.earlier
     if rollout.record is not None:
         fields["record"] = {name: getattr(rollout.record, name) for name in _RECORD_FIELDS.split()}
     return json.loads(json.dumps(fields, default=str))
@@ -65,7 +67,7 @@ def _outline_problem(rollout: Trajectory) -> str:
         return "its prompt or response is empty"
     if rollout.record is None:
         return "it has no record of the sampler's distribution"
-    ids = (*rollout.prompt_ids, *rollout.response_ids)
+    ids = [token for row in rollout.rows for token in (*row.prompt_ids, *row.response_ids)]
     if not all(type(token) is int and 0 <= token < rollout.record.vocabulary for token in ids):
         return "it has ids that are not integers within the vocabulary"
     if (

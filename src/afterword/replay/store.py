@@ -16,7 +16,7 @@ from afterword.errors import UsageError
 from afterword.formats import VERSIONS, check_version
 from afterword.replay.integrity import plain_fields, sealed, verify
 from afterword.replay.recording import OutputLayer
-from afterword.trajectory import SamplerRecord, Trajectory
+from afterword.trajectory import Row, SamplerRecord, Trajectory
 
 _TUPLES = ("prompt_ids", "response_ids", "is_action", "sampler_logprobs", "sampler_entropies")
 
@@ -87,6 +87,7 @@ class Store:
             for index, line in enumerate(lines):
                 record = SamplerRecord(**line["record"], tensors=owned[index])
                 own: dict[str, Any] = {k: tuple(line[k]) for k in _TUPLES}
+                own["earlier"] = tuple(Row(*map(tuple, row)) for row in line.get("earlier", ()))
                 own |= {"record": record, "name": f"{shard.stem}/{index}"}
                 if line["name"] != own["name"]:
                     own["digest"] = ""  # renamed, moved or doubled

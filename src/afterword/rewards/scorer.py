@@ -90,6 +90,11 @@ class Rewards:
         self._classifier = cache(partial(_classifier, device=device))  # shared with held-out data
 
     def scorer(self, table: Table) -> Scorer:
+        if not self.settings.reward and self.settings.env is None:
+            raise UsageError(
+                "reward is missing: give --reward or --env. For text that is already scored, "
+                "give --algorithm ilql."
+            )
         rewards = [self._reward(source, table) for source in self.settings.reward]
         return Scorer(rewards, self.weights, self.settings.reward_timeout)
 

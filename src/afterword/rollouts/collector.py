@@ -8,6 +8,7 @@ from afterword.policy.sampler import Request, Sampler, Sampling
 from afterword.processes import Processes
 from afterword.rewards.reward import Batch, Completion
 from afterword.rewards.scorer import Scorer
+from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.prompts import Prompt
 from afterword.rollouts.thinking import Thinking
 from afterword.stopwatch import Stopwatch
@@ -26,6 +27,7 @@ class Collector:
     steps: int = 0  # of the whole run, for rewards that follow a schedule
     processes: Processes = field(default_factory=Processes)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    episodes: Episodes | None = None
 
     def collect(
         self, prompts: Sequence[Prompt], seed: tuple[int, ...], first_group: int = 0
@@ -35,24 +37,30 @@ class Collector:
         slots = [(g, prompt, member) for g, prompt in groups for member in range(self.group_size)]
         requests = [Request(p.ids, (*seed, g * self.group_size + m)) for g, p, m in slots]
         with self.stopwatch("sample"):
-            rows = self.sampler.sample(requests, self.sampling)
+            if self.episodes is None:
+                rows = self.sampler.sample(requests, self.sampling)
+            else:
+                data = [self.table.rows[prompt.index] for _, prompt, _ in slots]
+                rows = self.episodes.play(self.sampler, self.sampling, requests, data)
         for row, (group, prompt, _) in zip(rows, slots, strict=True):
             row.group, row.row = group, prompt.index
             row.prompt = self.table.rows[prompt.index]["prompt"]
-        if self.scorer and rows:
+        whole = [row for row in rows if "failure" not in row.notes]
+        if self.scorer and self.scorer.rewards and whole:
             with self.stopwatch("reward"):
-                self._score(self.scorer, rows)
+                self._score(self.scorer, whole)
         return self.processes.gather(rows)
 
     def _score(self, scorer: Scorer, rows: list[Trajectory]) -> None:
-        # Where the template opened a thinking span, a format check needs to see its tag.
-        openings = {ids: self.thinking.opening(ids) for ids in {row.prompt_ids for row in rows}}
         completions = []
         for row in rows:
-            text = openings[row.prompt_ids] + row.completion
+            # Where the template opened a thinking span, a format check needs to see its tag.
+            text = self.thinking.opening(row.rows[0].prompt_ids) + row.completion
             answer = self.thinking.answer(text, cut_off=row.finish == "length")
             columns, where = self.table.rows[row.row], self.table.where(row.row)
-            completions.append(Completion(columns, where, text, answer, row.response_ids))
+            completions.append(Completion(columns, where, text, answer, row.action_ids))
         scores = scorer.score(Batch(completions, rows[0].version, self.steps))
         for row, score in zip(rows, scores, strict=True):
-            row.reward, row.reward_parts, row.notes = score
+            totals = [total for total in (row.reward, score.total) if total is not None]
+            row.reward = sum(totals) if totals else None
+            row.reward_parts, row.notes = row.reward_parts | score.parts, row.notes | score.notes

@@ -43,6 +43,11 @@ def summarise(rows: Sequence[Trajectory]) -> Metrics:
         "length/truncated": mean(row.finish == "length" for row in rows),
         "length/correlation": _length_correlation(rows),
         "repetition": mean(_repetition(row.action_ids) for row in rows),
+        **(
+            {"turns/mean": mean(row.notes["turns"] for row in rows)}
+            if "turns" in rows[0].notes
+            else {}
+        ),
         "tokens/sampled": sum(len(row.action_ids) for row in rows),
     }
 

@@ -5,7 +5,8 @@ import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import groupby
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from afterword.errors import UsageError
 from afterword.settings.shared import THINK_TAGS
 from afterword.spans import Span, Tags, any_of, find_spans
+from afterword.trajectory import Trajectory
 
 Unclosed = Literal["auto", "inside", "outside"]
 
@@ -42,8 +44,9 @@ class Thinking:
         markers -= {tag for pair in tags for tag in pair}
         self._turn = re.compile("|".join(filter(None, [any_of(markers), _ROLE_LABEL])), re.M)
         self._piece = cache(self._decode_one)
+        self.opening = lru_cache(1)(self._opening)  # a group's rows come one after another
 
-    def opening(self, prompt_ids: Sequence[int]) -> str:
+    def _opening(self, prompt_ids: tuple[int, ...]) -> str:
         """The prompt from its open tag on, if its final turn leaves a span open; else ""."""
         turn = self._turn.split(self._decode(prompt_ids))[-1]
         last = [span for span in find_spans(turn, self.tags) if not span.closed]
@@ -74,6 +77,29 @@ class Thinking:
                 for token in range(bisect_right(ends, span.start), bisect_left(starts, span.end)):
                     inside[token] = True
         return Marks(inside, len(spans), sum(not span.closed for span in spans))
+
+    def episode_marks(self, trajectory: Trajectory) -> Marks:
+        """One flag per action. Each turn is read alone, so an observation's tags open nothing."""
+        turns = []
+        for row in trajectory.rows:
+            start, flags = 0, row.is_action or (True,) * len(row.response_ids)
+            for is_action, run in groupby(flags):
+                end = start + len(list(run))
+                if is_action:
+                    turns.append(
+                        (row.prompt_ids + row.response_ids[:start], row.response_ids[start:end])
+                    )
+                start = end
+        marks = [
+            self.marks(
+                self.opening(context), ids, index == len(turns) and trajectory.finish == "length"
+            )
+            for index, (context, ids) in enumerate(turns, 1)
+        ]
+        inside = [flag for turn in marks for flag in turn.inside]
+        return Marks(
+            inside, sum(turn.spans for turn in marks), sum(turn.left_open for turn in marks)
+        )
 
     def _counts(self, span: Span, cut_off: bool) -> bool:
         # Otherwise a model could free its answer too, by ending without the closing tag.
@@ -151,7 +177,9 @@ def thinking_weights(
         thinking = Thinking(tokenizer, tags, unclosed)
         for row, mask in enumerate(completion_mask.bool().cpu()):
             ids = completion_ids[row].cpu()[mask].tolist()
-            opening = "" if prompt_ids is None else thinking.opening(prompt_ids[row])
+            opening = (
+                "" if prompt_ids is None else thinking.opening(tuple(map(int, prompt_ids[row])))
+            )
             marks = thinking.marks(opening, ids, cut_off=ids[-1:] != [tokenizer.eos_token_id])
             weights[row, mask.nonzero()[:, 0][marks.inside]] = inner_weight
     return weights.to(completion_ids.device)

@@ -17,6 +17,7 @@ def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -
     merged = model
     if hasattr(model, "merge_and_unload"):
         model.save_pretrained(atomic.partial(folder / "adapter"))
+        tokenizer.save_pretrained(atomic.partial(folder / "adapter"))
         atomic.publish(folder / "adapter")
         merged = _merged(copy.deepcopy(model) if keep_adapter else model)
     target = atomic.partial(folder / "model")

@@ -1,11 +1,11 @@
 """The settings of KLPO, and of collecting rollouts for it."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword import choices
-from afterword.settings.base import OneOrMore, Settings, Source, needs
+from afterword.settings.base import Settings, Source, needs
 from afterword.settings.shared import DataSettings, ModelSettings
 from afterword.settings.train import BatchSettings, OnlineSettings
 
@@ -30,7 +30,7 @@ class KLPOSettings(RecordSettings, OnlineSettings):
     """KLPO"""
 
     data: Source = None
-    reward: Annotated[list[Source], OneOrMore] = []
+
     rollouts: Source = None
     """Train from this store, made by `afterword collect`, and sample nothing."""
     klpo_beta: PositiveFloat = 0.1
@@ -61,7 +61,7 @@ class KLPOSettings(RecordSettings, OnlineSettings):
 
 
 _SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature"
-_PROMPTING = """reward reward_weights reward_timeout header prompt_column chat system_prompt stop
+_PROMPTING = """env reward reward_weights reward_timeout header prompt_column chat system_prompt stop
 chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts"""
 
 

@@ -82,7 +82,7 @@ class SamplingSettings(TemplateSettings):
 class RewardSettings(Settings):
     """Reward"""
 
-    reward: Annotated[list[Source], OneOrMore, Field(min_length=1)]
+    reward: Annotated[list[Source], OneOrMore] = []
     """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], math, exact or regex:PATTERN.
     Repeat it for a weighted sum."""
     reward_weights: Annotated[list[float], OneOrMore] | None = None
@@ -95,10 +95,25 @@ class RewardSettings(Settings):
         THINK_TAGS
     )
     """The opening and closing tags of thinking spans, in pairs."""
+    env: Source = None
+    """An environment, as FILE.py:CLASS, for episodes of many turns. It can stand for a reward."""
+    max_turns: PositiveInt = 8
+    """The most actions in an episode, each of up to max_new_tokens."""
+    max_episode_tokens: PositiveInt | None = None
+    """An episode ends where its context could pass this. By default, the model's."""
+    env_timeout: PositiveFloat = 60.0
+    """Seconds that one call of an environment may take."""
 
     def unused(self) -> dict[str, str]:
         compares = any(reward in ("math", "exact") for reward in self.reward)
-        return super().unused() | needs(compares, "the reward 'math' or 'exact'", "answer_column")
+        episodes = needs(
+            self.env is not None, "env", "max_turns", "max_episode_tokens", "env_timeout"
+        )
+        return (
+            super().unused()
+            | episodes
+            | needs(compares, "the reward 'math' or 'exact'", "answer_column")
+        )
 
 
 class DecodingSettings(Settings):

@@ -12,6 +12,7 @@ from afterword.rollouts.summary import Metrics
 from afterword.rollouts.thinking import Thinking
 from afterword.settings.train import OnlineSettings
 from afterword.training.passes import Passes
+from afterword.trajectory import padded
 
 
 def check_thinking_has_kl(settings: OnlineSettings, kl_coef: float) -> None:
@@ -27,16 +28,9 @@ class Anchor:
     ) -> None:
         self.mask = passes.mask
         (self.logprobs,) = passes.measure(reference, range(len(passes.rows)))
-        openings = {ids: thinking.opening(ids) for ids in {row.prompt_ids for row in passes.rows}}
-        self.marks = {
-            id(row): thinking.marks(
-                openings[row.prompt_ids], row.response_ids, row.finish == "length"
-            )
-            for row in passes.rows
-        }
-        flags = passes.table(
-            lambda row: [self.marks[id(row)].inside[i] for i in row.action_offsets]
-        )
+        self.marks = [thinking.episode_marks(row) for row in passes.rows]
+        flat = torch.tensor([flag for marks in self.marks for flag in marks.inside])
+        flags = padded(flat.to(self.logprobs), self.mask)
         self.inside = flags.bool()
         self.weights = torch.where(self.inside, inner_weight, torch.ones_like(flags))
         self.is_weighted = inner_weight != 1
@@ -50,9 +44,9 @@ class Anchor:
             "kl": masked_mean(k3, mask),
             "kl/sequence": masked_mean(k1.sum(1), mask.any(1)),
         }
-        spans = sum(marks.spans for marks in self.marks.values())
+        spans = sum(marks.spans for marks in self.marks)
         if spans or self.is_weighted:
-            left_open = sum(marks.left_open for marks in self.marks.values())
+            left_open = sum(marks.left_open for marks in self.marks)
             metrics |= {
                 "think/tokens": masked_mean(self.inside.float(), self.mask),
                 "think/unclosed": left_open / spans if spans else None,

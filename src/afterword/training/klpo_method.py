@@ -25,8 +25,7 @@ def build(settings: KLPOSettings, context: Context) -> Method:
     check_thinking_has_kl(settings, settings.kl_coef or 0.0)
     if settings.rollouts is None and settings.data is None:
         raise UsageError("data is missing: give --data, or a store as --rollouts.")
-    if not settings.reward and (settings.rollouts is None or settings.eval_data is not None):
-        raise UsageError("reward is missing: give --reward.")
+
     return (
         _online(settings, context) if settings.rollouts is None else _from_store(settings, context)
     )

@@ -104,6 +104,8 @@ class Loop:
         finite = [norm for norm in norms if math.isfinite(norm)]
         if len(finite) < len(norms):
             log.warning("Step %d had a gradient that was not finite; it was not applied.", step)
+        if not norms and step == 1:
+            log.warning("Step 1 made no update: every completion was unscored or left out.")
         self.updates += len(finite)
         return metrics | {
             "grad_norm": mean(finite),

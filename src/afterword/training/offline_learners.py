@@ -90,7 +90,7 @@ class ILQL(Supervised):
         assert hidden is not None
         ids = torch.tensor([token for row in rows for token in row.action_ids], device=device)
         last = torch.tensor([len(row.action_ids) for row in rows], device=device).cumsum(0) - 1
-        values = self.heads.value(hidden)[:, 0]
+        values = self.heads.value(hidden.float())[:, 0]
         rewards, continues = torch.zeros_like(values), torch.ones_like(ids, dtype=torch.bool)
         rewards[last], continues[last] = values.new_tensor([row.reward for row in rows]), False
         q, q_logprobs = self.heads.taken(

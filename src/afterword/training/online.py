@@ -12,6 +12,7 @@ from afterword.replay.recording import Recorder
 from afterword.rewards.scorer import Rewards
 from afterword.rollouts.batches import Batches
 from afterword.rollouts.collector import Collector
+from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import Metrics, is_tied, mean, summarise
@@ -55,6 +56,7 @@ class Prompting:
                 settings.steps,
                 context.processes,
                 context.stopwatch,
+                Episodes.of(settings, table, codec),
             )
             for role, table in tables.items()
         }

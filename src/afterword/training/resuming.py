@@ -26,6 +26,7 @@ _MAY_CHANGE = frozenset(
         "gather_for_sampling",
         "rollouts",
         "reward_timeout",
+        "env_timeout",
     ]
 )
 

@@ -62,6 +62,8 @@ def train(
         if not isinstance(callback, Callback):
             raise UsageError(f"callbacks must be afterword.Callback objects; found {callback!r}.")
     given = read_config(os.fspath(config)) if config else {}
+    if settings.get("algorithm") not in (None, given.get("algorithm")):
+        given = pg_method.without_preset_values(given)
     given |= {name: value for name, value in settings.items() if value is not None}
     if samples is not None or rewards is not None:
         if samples is None or settings.get("data") is not None:

@@ -1,0 +1,103 @@
+"""Users' environments: what they return, and calling many of them under a time limit."""
+
+import inspect
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from afterword import time_limit
+from afterword.data.prompts import checked_messages
+from afterword.data.table import Table
+from afterword.errors import UsageError
+from afterword.user_code import Signature, describe, load_function, name_of
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's reply to one action. A tuple or a dict of these fields does as well."""
+
+    observation: str | list[dict[str, Any]] = ""  # added to the context
+    reward: float = 0.0  # added to the episode's
+    done: bool = False
+    context: str | list[dict[str, Any]] | None = None  # replaces the whole context
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+class Environments:
+    def __init__(self, source: Any, table: Table, seconds: float) -> None:
+        self.kind: Any = load_function(source, "environment")
+        self.name, self.seconds = name_of(self.kind), seconds
+        if not all(callable(getattr(self.kind, method, None)) for method in ("reset", "step")):
+            raise UsageError(f"The environment {self.name} must be a class with reset and step.")
+        self._reset = Signature(partial(self.kind.reset, None))
+        if missing := self._reset.missing(table.columns):
+            raise UsageError(
+                f"{self.name}.reset needs the argument {missing[0]!r}, which is not a column of "
+                f"{table.name}. It can take: {', '.join(table.columns)}."
+            )
+
+    def reset(self, rows: Sequence[dict[str, Any]]) -> list[tuple[Any, Any]]:
+        """For each row a new environment, and its first prompt: None for the row's own."""
+        made: list[Any] = [None] * len(rows)
+
+        def begin(index: int) -> Any:
+            made[index] = self.kind()
+            return made[index].reset(**self._reset.select(rows[index]))
+
+        prompts = self._all([partial(begin, index) for index in range(len(rows))], _prompt)
+        return list(zip(made, prompts, strict=True))
+
+    def step(self, environments: Sequence[Any], actions: Sequence[str]) -> list[Step | Failure]:
+        calls = [partial(env.step, text) for env, text in zip(environments, actions, strict=True)]
+        return self._all(calls, _step)
+
+    def _all(self, calls: Sequence[Callable[[], Any]], check: Callable[[Any], Any]) -> list[Any]:
+        """Plain calls run in turn and async ones together. One that fails gives a `Failure`."""
+
+        def start(call: Callable[[], Any]) -> Any:
+            result = time_limit.call(call, self.seconds)
+            return time_limit.start(result) if inspect.isawaitable(result) else result
+
+        def finish(began: float, result: Any) -> Any:
+            if isinstance(result, Future):
+                result = time_limit.wait(result, began + self.seconds - time.monotonic())
+            return result if isinstance(result, Failure) else check(result)
+
+        started = [(time.monotonic(), self._guarded(partial(start, call))) for call in calls]
+        return [self._guarded(partial(finish, *pair)) for pair in started]
+
+    def _guarded(self, call: Callable[[], Any]) -> Any:
+        try:
+            return call()
+        except time_limit.OutOfTime:
+            return Failure(f"{self.name} timed out after {self.seconds:g} seconds (env_timeout)")
+        except Exception as error:
+            return Failure(f"{self.name} raised {describe(error)}")
+
+
+def _prompt(value: Any) -> Any:
+    return value if value is None or isinstance(value, str) else checked_messages(value, "Its text")
+
+
+def _step(value: Any) -> Step:
+    if not isinstance(value, Step | tuple | Mapping):
+        raise TypeError(f"step must return (observation, reward, done); found {value!r:.40}")
+    if not isinstance(value, Step):
+        value = Step(**value) if isinstance(value, Mapping) else Step(*value)
+    if not (isinstance(value.reward, Real) and math.isfinite(value.reward)):
+        raise ValueError(f"step's reward must be a finite number; found {value.reward!r:.40}")
+    return Step(
+        _prompt(value.observation) or "",
+        float(value.reward),
+        bool(value.done),
+        _prompt(value.context),
+    )
