@@ -1,4 +1,4 @@
-"""Time and peak memory of preparing 100,000 and 1,000,000 short scored rows, up to the first step."""
+"""Time and peak memory of preparing 100,000 and 1,000,000 short scored rows for training."""
 
 import json
 import random

@@ -12,8 +12,8 @@ INTRODUCTION = """# Settings
 <!-- Made by make_settings.py. -->
 
 In a config and in Python, a setting has its flag's name with underscores. One that is unknown, or
-that the other settings would leave without effect, is refused. `afterword COMMAND --help` lists those
-that a command takes; Prompts and Decoding are for `generate` and `eval`.
+that the other settings would leave without effect, is refused. `afterword COMMAND --help` lists
+those that a command takes; Prompts and Decoding are for `generate` and `eval`.
 """
 
 

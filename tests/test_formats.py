@@ -1,4 +1,4 @@
-"""What earlier releases stored must keep opening. Add fixtures for a new version; never remake one."""
+"""What earlier releases stored must keep opening. Add fixtures; never remake one."""
 
 import json
 import shutil

@@ -347,8 +347,10 @@ def test_a_fresh_process_reads_the_q_and_v_that_were_trained(train, monkeypatch)
 import pathlib, torch, transformers
 from afterword.policy.q_heads import FILE_NAME, QHeads
 heads = QHeads.load(pathlib.Path(FILE_NAME), torch.device("cpu"))
-hidden = transformers.AutoModel.from_pretrained("model")(torch.tensor([[7, 8]])).last_hidden_state[0]
-torch.testing.assert_close([heads.advantages(hidden), heads.value(hidden)], torch.load("expected.pt"))
+model = transformers.AutoModel.from_pretrained("model")
+hidden = model(torch.tensor([[7, 8]])).last_hidden_state[0]
+found = [heads.advantages(hidden), heads.value(hidden)]
+torch.testing.assert_close(found, torch.load("expected.pt"))
 """
     subprocess.run([sys.executable, "-c", script], cwd=run.folder, check=True)
 

@@ -42,7 +42,7 @@ def stream_evaluations(given: EvalSettings) -> Iterator[dict[str, Any]]:
 
 
 def generate(**settings: Any) -> list[dict[str, Any]]:
-    """Complete `prompt`, or each row of `data`. Each result has `prompt`, `completion`, `finish`."""
+    """Complete `prompt`, or each row of `data`. A result has `prompt`, `completion`, `finish`."""
     return list(stream_completions(GenerateSettings.parse(settings)))
 
 

@@ -90,7 +90,7 @@ class _Comparison:
         )
 
     def _nearest(self, presets: dict[str, Objective]) -> Verdict:
-        """A loss can be one choice away from several presets; only its author knows which was meant."""
+        """A loss can be one choice away from several presets; all of them are named."""
         exact = [fit for fit in self.fits if self._agrees(fit, _VALUE)]
         options = {
             key: min((_differences(fit, objective) for fit in exact or self.fits), key=_distance)

@@ -82,7 +82,7 @@ class SoftmaxBandit:
     def sample(
         self, logits: Tensor, count: int, generator: torch.Generator
     ) -> tuple[Tensor, Batch]:
-        """[count] rewards, and a loss's keywords but for the advantages, with gradient to `logits`."""
+        """[count] rewards, and a loss's keywords but for the advantages, with gradient."""
         arms = torch.multinomial(logits.detach().softmax(-1), count, True, generator=generator)
         logprobs = logits.log_softmax(-1)[arms, None]
         return self.rewards[arms], {

@@ -6,7 +6,7 @@ from afterword import seeds
 
 
 class Order:
-    """An endless sequence of row indices. A batch runs on into the next pass, so none is dropped."""
+    """Row indices without end. A batch runs on into the next pass, so none is dropped."""
 
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self.size, self.seed, self.shuffle = size, seed, shuffle

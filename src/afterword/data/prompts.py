@@ -63,7 +63,7 @@ def checked_text(text: str, where: str) -> str:
 
 
 def unpacked(value: Any) -> Any:
-    """A CSV cell holds chat messages as JSON; read as plain text they would train silently wrong."""
+    """A CSV cell holds chat messages as JSON; as plain text they would train silently wrong."""
     if hasattr(value, "tolist"):  # pandas holds lists as arrays
         return value.tolist()
     if isinstance(value, str) and value.startswith("[") and '"role"' in value[:200]:

@@ -1,4 +1,4 @@
-"""Teach distilgpt2 to continue review openings favourably, with a sentiment classifier as reward."""
+"""Teach distilgpt2 to continue review openings favourably, with a classifier as reward."""
 
 from itertools import pairwise
 from pathlib import Path

@@ -5,6 +5,7 @@ A fault must hold on average over several steps, up to the latest; one bad batch
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,11 @@ class Finding:
     message: str
 
 
+class _Spell(NamedTuple):
+    step: int  # since which the running mean has been bad
+    value: float  # its latest
+
+
 Found = tuple[int, str] | None
 
 
@@ -29,17 +35,20 @@ def findings(history: History) -> list[Finding]:
 
 def _since(
     history: History, name: str, is_bad: Callable[[np.ndarray], np.ndarray], window: int = 5
-) -> tuple[int, float] | None:
-    """The step since which the running mean has been bad, and its latest value."""
+) -> _Spell | None:
     steps, values = history.series(name)
-    window = min(window, max(len(values), 3))
+    window = min(window, max(len(values), _fewest_steps(history)))
     if len(values) < window:
         return None
     means = np.convolve(values, np.ones(window) / window, "valid")
     if not is_bad(means)[-1]:
         return None
     start = int(np.flatnonzero(~is_bad(means)).max(initial=-1)) + 1
-    return int(steps[start + is_bad(values[start:]).argmax()]), float(means[-1])
+    return _Spell(int(steps[start + is_bad(values[start:]).argmax()]), float(means[-1]))
+
+
+def _fewest_steps(history: History) -> int:
+    return min(3, history.settings.get("steps", 3))
 
 
 def _start(history: History, name: str) -> float:
@@ -52,8 +61,8 @@ def _tied_groups(history: History) -> Found:
     # Groups that tie because the task has been solved are no fault.
     if not (bad := _since(history, "groups/tied", lambda x: x > 0.8)) or (change and change.rose):
         return None
-    return bad[0], (
-        f"In {bad[1]:.0%} of groups every completion has the same reward, so they give no "
+    return bad.step, (
+        f"In {bad.value:.0%} of groups every completion has the same reward, so they give no "
         "gradient. Check the reward on samples.jsonl; then raise group_size or temperature, use "
         "prompts that the model sometimes solves, or set resample_tied."
     )
@@ -62,50 +71,42 @@ def _tied_groups(history: History) -> Found:
 def _entropy_collapse(history: History) -> Found:
     start = _start(history, "entropy")
     bad = history.samples_online and _since(history, "entropy", lambda x: x < 0.1 * start)
-    return (
-        None
-        if not bad
-        else (
-            bad[0],
-            (
-                f"Entropy has fallen from {start:.2g} to {bad[1]:.2g}, so the model has stopped exploring. "
-                "If the reward should still rise, lower lr, or set kl_coef or entropy_coef."
-            ),
-        )
+    if not bad:
+        return None
+    return bad.step, (
+        f"Entropy has fallen from {start:.2g} to {bad.value:.2g}, so the model has stopped "
+        "exploring. If the reward should still rise, lower lr, or set kl_coef or entropy_coef."
     )
 
 
 def _runaway_kl(history: History) -> Found:
     bad = _since(history, "kl", lambda x: x > 2)
-    return bad and (
-        bad[0],
-        (
-            f"The KL from the starting model is {bad[1]:.2g} nats a token, so little of it is left. "
-            "Raise kl_coef or lower lr, and read the samples."
-        ),
+    if not bad:
+        return None
+    return bad.step, (
+        f"The KL from the starting model is {bad.value:.2g} nats a token, so little of it is "
+        "left. Raise kl_coef or lower lr, and read the samples."
     )
 
 
 def _sampler_mismatch(history: History) -> Found:
     bad = _since(history, "mismatch/mean", lambda x: x > 0.1, window=2)
-    return bad and (
-        bad[0],
-        (
-            f"The sampler's and the trainer's log-probs differ by {bad[1]:.2g} on average, so the "
-            "gradient is of another distribution than was sampled. Try --precision fp32, then "
-            "--no-fast-path; importance_cap corrects a small gap."
-        ),
+    if not bad:
+        return None
+    return bad.step, (
+        f"The sampler's and the trainer's log-probs differ by {bad.value:.2g} on average, so the "
+        "gradient is of another distribution than was sampled. Try --precision fp32, then "
+        "--no-fast-path; importance_cap corrects a small gap."
     )
 
 
 def _stale_replay(history: History) -> Found:
     bad = _since(history, "replay/kl", lambda x: x > 0.3)
-    return bad and (
-        bad[0],
-        (
-            f"Replayed rollouts are {bad[1]:.2g} nats a token from the policy, and pull it back "
-            "towards their sampler. Lower max_age, updates_per_batch or lr."
-        ),
+    if not bad:
+        return None
+    return bad.step, (
+        f"Replayed rollouts are {bad.value:.2g} nats a token from the policy, and pull it back "
+        "towards their sampler. Lower max_age, updates_per_batch or lr."
     )
 
 
@@ -113,12 +114,11 @@ def _heavy_clipping(history: History) -> Found:
     # GSPO clips whole rows, and many of them by design.
     limit = 0.2 if history.settings.get("ratio", "token") == "token" else 0.7
     bad = _since(history, "clip/fraction", lambda x: x > limit)
-    return bad and (
-        bad[0],
-        (
-            f"{bad[1]:.0%} of tokens are clipped, so much of each batch is wasted. Lower lr, "
-            "update_epochs or minibatches."
-        ),
+    if not bad:
+        return None
+    return bad.step, (
+        f"{bad.value:.0%} of tokens are clipped, so much of each batch is wasted. Lower lr, "
+        "update_epochs or minibatches."
     )
 
 
@@ -126,12 +126,12 @@ def _length_bias(history: History) -> Found:
     start = _start(history, "length/mean")
     bad = _since(history, "length/mean", lambda x: (x > 1.5 * start) | (x < start / 1.5))
     links = history.series("length/correlation").values
-    if not bad or len(links) < 5 or links.mean() * np.sign(bad[1] - start) < 0.6:
+    if not bad or len(links) < 5 or links.mean() * np.sign(bad.value - start) < 0.6:
         return None
-    return bad[0], (
-        f"Length has gone from {start:.0f} to {bad[1]:.0f} tokens, and within groups it correlates "
-        f"with the reward at {links.mean():.2f}. Unless you mean to reward length, mend the reward "
-        "or set overlong_buffer."
+    return bad.step, (
+        f"Length has gone from {start:.0f} to {bad.value:.0f} tokens, and within groups it "
+        f"correlates with the reward at {links.mean():.2f}. Unless you mean to reward length, "
+        "mend the reward or set overlong_buffer."
     )
 
 
@@ -140,23 +140,21 @@ def _truncation(history: History) -> Found:
     expects_ending = history.settings.get("chat") or _start(history, "groups/tied") > 0.8
     limit = 0.8 if expects_ending else max(0.5, _start(history, "length/truncated") + 0.5)
     bad = _since(history, "length/truncated", lambda x: x > limit)
-    return bad and (
-        bad[0],
-        (
-            f"{bad[1]:.0%} of completions are cut off at the token limit. Raise max_new_tokens, or "
-            "set overlong_buffer or mask_truncated."
-        ),
+    if not bad:
+        return None
+    return bad.step, (
+        f"{bad.value:.0%} of completions are cut off at the token limit. Raise max_new_tokens, or "
+        "set overlong_buffer or mask_truncated."
     )
 
 
 def _repetition(history: History) -> Found:
     bad = _since(history, "repetition", lambda x: x > _start(history, "repetition") + 0.3)
-    return bad and (
-        bad[0],
-        (
-            f"{bad[1]:.0%} of three-token runs repeat within their completion: the reward pays for "
-            "saying the same thing again. Raise kl_coef, or penalise repetition in the reward."
-        ),
+    if not bad:
+        return None
+    return bad.step, (
+        f"{bad.value:.0%} of three-token runs repeat within their completion: the reward pays for "
+        "saying the same thing again. Raise kl_coef, or penalise repetition in the reward."
     )
 
 
@@ -175,23 +173,18 @@ def _held_out_gap(history: History) -> Found:
 
 def _weak_critic(history: History) -> Found:
     bad = _since(history, "value/explained_variance", lambda x: x < 0.02, window=10)
-    return (
-        None
-        if not bad or len(history.lines) < 20
-        else (
-            bad[0],
-            (
-                f"The critic explains {max(bad[1], 0):.0%} of the returns' variance, so it is no better "
-                "than a constant. Change value_lr, or use an algorithm with no critic, such as dapo."
-            ),
-        )
+    if not bad or len(history.lines) < 20:
+        return None
+    return bad.step, (
+        f"The critic explains {max(bad.value, 0):.0%} of the returns' variance, so it is no "
+        "better than a constant. Change value_lr, or use an algorithm with no critic, such as dapo."
     )
 
 
 def _no_thinking_spans(history: History) -> Found:
     steps, shares = history.series("think/tokens")
     is_weighted = history.settings.get("think_kl_weight", 1) != 1
-    if not is_weighted or len(steps) < min(3, history.settings["steps"]) or shares.any():
+    if not is_weighted or len(steps) < _fewest_steps(history) or shares.any():
         return None
     return int(steps[0]), (
         "think_kl_weight is set, but no thinking span has been seen, so it does nothing. Check "

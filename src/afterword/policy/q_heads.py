@@ -53,7 +53,7 @@ class QHeads(nn.Module):
     def taken(
         self, hidden: Tensor, ids: Tensor, as_logits: torch.dtype | None
     ) -> tuple[Tensor, Tensor | None]:
-        """[heads, N] Q of the actions `ids`; given a dtype to multiply in, their log-softmax too."""
+        """[heads, N] Q of `ids`; given a dtype to multiply in, their log-softmax too."""
         q, logprobs = [], []
         for network in self._networks(self.online):
             features = network.features(hidden)

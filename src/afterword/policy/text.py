@@ -63,7 +63,7 @@ class Codec:
         return (bos, *ids) if not ids or (self._adds_bos and ids[0] != bos) else ids
 
     def always_open_with_bos(self) -> None:
-        """Text that was trained behind a BOS needs one later too, so the saved tokenizer adds it."""
+        """Text trained behind a BOS needs one later too, so the saved tokenizer adds it."""
         if not self._adds_bos:
             self.tokenizer = copy.deepcopy(self.tokenizer)
             self.tokenizer.bos_token = self.tokenizer.bos_token or self.tokenizer.eos_token

@@ -1,4 +1,4 @@
-"""Sealing a rollout with a digest, and verifying one. The digest shows damage; it is no signature."""
+"""Sealing a rollout with a digest, and verifying one. It shows damage, and is no signature."""
 
 import json
 import math

@@ -94,7 +94,7 @@ class Estimator:
         q: Tensor | Support | None,
         uniforms: Tensor,
     ) -> klpo.Terms:
-        """`q` is the sampler's log-probs, [N, V], from which ids are drawn afresh; or stored ids."""
+        """`q` is the sampler's log-probs, [N, V], to draw ids from afresh; or stored ids."""
         if self.correction == "binary":
             return klpo.binary_terms(logits, actions, log_q_a)
         assert q is not None

@@ -93,5 +93,6 @@ class Classifier:
             if label.lower() in (name.lower(), str(index)):
                 return index
         raise UsageError(
-            f"{self.name} has no label {label!r}; write model:NAME:LABEL. {suggestion(label, names)}"
+            f"{self.name} has no label {label!r}; write model:NAME:LABEL. "
+            f"{suggestion(label, names)}"
         )

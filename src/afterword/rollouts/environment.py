@@ -34,11 +34,12 @@ class Failure:
 
 class Environments:
     def __init__(self, source: Any, table: Table, seconds: float) -> None:
-        self.kind: Any = load_function(source, "environment")
+        kind: Any = load_function(source, "environment")
+        self.kind = kind
         self.name, self.seconds = name_of(self.kind), seconds
         if not all(callable(getattr(self.kind, method, None)) for method in ("reset", "step")):
             raise UsageError(f"The environment {self.name} must be a class with reset and step.")
-        self._reset = Signature(partial(self.kind.reset, None))
+        self._reset = Signature(partial(kind.reset, None))
         if missing := self._reset.missing(table.columns):
             raise UsageError(
                 f"{self.name}.reset needs the argument {missing[0]!r}, which is not a column of "

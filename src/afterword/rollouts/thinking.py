@@ -119,7 +119,7 @@ class Thinking:
         return "".join(parts), starts, ends
 
     def _units(self, ids: Sequence[int]) -> Iterator[list[str]]:
-        """Runs of tokens that together make whole characters; the text after each of their tokens."""
+        """Runs of tokens that together make whole characters; the text after each token."""
         prefixes: list[str] = []
         for index, token in enumerate(ids):
             piece = self._piece(token)

@@ -43,7 +43,7 @@ class RunSettings(Settings):
     shard: bool = False
     """Under torchrun, divide the weights and the optimiser among the processes (FSDP2)."""
     gather_for_sampling: bool | None = None
-    """With shard: gather all weights once per batch, not for every token. By default, if they fit."""
+    """With shard: gather the weights once per batch, not per token. By default, if they fit."""
 
     def unused(self) -> dict[str, str]:
         evaluates = needs(self.eval_data is not None, "eval_data", "eval_every")

@@ -40,7 +40,7 @@ class KLPO(Learner):
         layers: dict[str, OutputLayer],
         load_layer: Callable[[str], OutputLayer] | None = None,
     ) -> None:
-        """`layers` holds the samplers' heads by fingerprint; `load_layer` gets any that it lacks."""
+        """`layers` holds the samplers' heads by fingerprint; `load_layer` gets the rest."""
         self.policy, self.settings, self.processes = policy, settings, context.processes
         self.thinking, self.estimator = thinking, estimator
         self.layers, self.load_layer = layers, load_layer

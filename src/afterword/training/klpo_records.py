@@ -81,7 +81,7 @@ class Recording:
 
 
 def output_layer(policy: Policy, as_sampled: bool) -> OutputLayer:
-    """A copy of the head: its master weights, or the working form that the sampler multiplies by."""
+    """A copy of the head: its master weights, or the working form that the sampler uses."""
     path = policy.path
     assert isinstance(path, FastPath)
     with policy.fixed_weights():

@@ -44,7 +44,7 @@ class Optimizer:
         return factors[self.settings.lr_schedule]
 
     def complete_gradient(self) -> None:
-        """Add up the processes' gradients. A pass that was skipped counts as zero, as it would be."""
+        """Add up the processes' gradients. A skipped pass counts as the zero that it would give."""
         for parameter in self.parameters.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

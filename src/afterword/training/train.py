@@ -160,7 +160,7 @@ def _begin(loop: Loop, stored: dict[str, Any] | None, given: dict[str, Any]) -> 
     settings, folder, source = loop.settings, loop.folder, loop.method.source
     state = loop.checkpoints.state()
     if stored:
-        resuming.check_same_settings(stored, loop.run.settings, given)
+        resuming.check_same_settings(storable(stored), loop.run.settings, given)
     if state:
         resuming.check_same_data(state, source.digests, settings.steps)
         loop.restore(state)
