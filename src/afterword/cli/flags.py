@@ -10,7 +10,16 @@ from pydantic.fields import FieldInfo
 from afterword.errors import UsageError, suggestion
 from afterword.settings.base import OTHER_NAMES, Settings
 
-_FIRST = ["Model", "Data", "Prompts", "Reward", "Run", "Online training", "Sampling"]
+_FIRST = [
+    "Model",
+    "Data",
+    "Chat template",
+    "Prompts",
+    "Reward",
+    "Run",
+    "Online training",
+    "Sampling",
+]
 
 
 class Parser(argparse.ArgumentParser):

@@ -60,7 +60,7 @@ class DataSettings(Settings):
 
 
 class TemplateSettings(Settings):
-    """Data"""
+    """Chat template"""
 
     chat_template_kwargs: dict[str, Any] | Json[dict[str, Any]] = {}
     """Arguments for the chat template, as JSON: {"enable_thinking": false}."""
