@@ -14,6 +14,7 @@ import afterword
 CASES = {
     **{name: (name, {}) for name in methods.METHODS},
     "one prompt": ("klpo", {"prompts_per_step": 1}),  # so the second process has no rows
+    "one episode": ("klpo-env", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
     "plain path": ("grpo", {"fast_path": False}),
 }

@@ -41,7 +41,9 @@ class Collector:
                 rows = self.sampler.sample(requests, self.sampling)
             else:
                 data = [self.table.rows[prompt.index] for _, prompt, _ in slots]
-                rows = self.episodes.play(self.sampler, self.sampling, requests, data)
+                rows = self.episodes.play(
+                    self.sampler, self.sampling, requests, data, self.processes
+                )
         for row, (group, prompt, _) in zip(rows, slots, strict=True):
             row.group, row.row = group, prompt.index
             row.prompt = self.table.rows[prompt.index]["prompt"]

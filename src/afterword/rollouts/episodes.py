@@ -12,6 +12,7 @@ from afterword.data.table import Table
 from afterword.policy.sampler import Request, Sampler, Sampling
 from afterword.policy.stream import Ids
 from afterword.policy.text import Codec, Text
+from afterword.processes import Processes
 from afterword.rollouts.environment import Environments, Failure, Step
 from afterword.trajectory import Row, Trajectory
 
@@ -63,12 +64,15 @@ class Episodes:
         sampling: Sampling,
         requests: Sequence[Request],
         rows: Sequence[dict[str, Any]],
+        processes: Processes,
     ) -> list[Trajectory]:
         """One trajectory per request. An episode whose environment failed has no reward."""
         begun = zip(requests, rows, self.environments.reset(rows), strict=True)
         episodes = [self._begin(request, row, *made, sampling) for request, row, made in begun]
         for turn in range(self.max_turns):
-            if not (live := [episode for episode in episodes if not episode.is_over]):
+            live = [episode for episode in episodes if not episode.is_over]
+            # Sharded weights are gathered by all processes together, so all take as many turns.
+            if not processes.any(bool(live)):
                 break
             asked = [Request(e.prompt_ids + e.response_ids, (*e.seed, turn)) for e in live]
             actions = sampler.sample(asked, sampling)
