@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from afterword.conversation import MemoryModel
     from afterword.inference import evaluate, generate
     from afterword.objectives import loss_function
     from afterword.rollouts.environment import Step
@@ -27,6 +28,7 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 __version__ = "0.1.0"
 __all__ = [
     "Callback",
+    "MemoryModel",
     "Run",
     "RunError",
     "Step",
@@ -44,6 +46,7 @@ __all__ = [
 # Imported on first use, so that `afterword --help` does not wait for torch.
 _HOMES = {
     "Callback": "runs.callback",
+    "MemoryModel": "conversation",
     "Run": "runs.callback",
     "Trajectory": "trajectory",
     "evaluate": "inference",

@@ -8,21 +8,31 @@ from typing import Any
 
 from torch import Tensor
 
+from afterword.conversation import load_recall
+from afterword.data.dialogues import read_dialogues
 from afterword.data.prompts import with_prompts
 from afterword.data.table import Table, read_table
 from afterword.errors import UsageError
 from afterword.policy.loading import choose_device, load_policy, load_tokenizer
+from afterword.policy.memory import Memory
 from afterword.policy.q_heads import FILE_NAME, QHeads
 from afterword.policy.sampler import Sampling
+from afterword.rewards.recall import with_memory_reward
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rollouts.collector import Collector
 from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
+from afterword.rollouts.player import Player
 from afterword.rollouts.prompts import encode_prompts
+from afterword.rollouts.scripts import encode_scripts
 from afterword.rollouts.thinking import Thinking
 from afterword.settings.shared import THINK_TAGS, DecodingSettings, EvalSettings, GenerateSettings
 from afterword.terminal import progress_bar
 from afterword.trajectory import Trajectory
+
+_NOT_WITH_MEMORY = frozenset(
+    ["env", "chat", "prompt_column", "long_prompts", "samples", "guidance", "forbidden_pairs"]
+)
 
 
 def evaluate(**settings: Any) -> dict[str, Any]:
@@ -34,11 +44,33 @@ def evaluate(**settings: Any) -> dict[str, Any]:
 
 
 def stream_evaluations(given: EvalSettings) -> Iterator[dict[str, Any]]:
+    if Memory.saved_with(given.model):
+        yield _evaluate_memory(given)
+        return
+    if given.memory_control:
+        raise UsageError(
+            "memory_control would be ignored: the model must be a memory run's folder."
+        )
     table = with_prompts(read_table(given.data, given.header), given)
     scorer = Rewards(given, choose_device(given.device)).scorer(table)
     for guidance, collector in _collectors(given, table, scorer):
         label = {} if guidance is None else {"guidance": guidance}
         yield label | evaluation_metrics(list(_sample(collector, given.seed)))
+
+
+def _evaluate_memory(given: EvalSettings) -> dict[str, Any]:
+    for name in given.model_fields_set & _NOT_WITH_MEMORY:
+        raise UsageError(f"{name} would be ignored: it needs a model without memory.")
+    dialogues, turns = read_dialogues(read_table(given.data, given.header), given.system_prompt)
+    given.reward, memory_reward = with_memory_reward(given.reward)
+    scorer = Rewards(given, choose_device(given.device)).scorer(turns)
+    recall = load_recall(given)
+    codec = recall.policy.codec
+    if memory_reward:
+        memory_reward.attach(codec.encode, recall.policy.network.get_input_embeddings().weight)
+    thinking, control = Thinking(codec.tokenizer, given.think_tags), given.memory_control
+    player = Player(recall, Sampling.of(given), thinking, scorer, control=control or "intact")
+    return player.evaluate(encode_scripts(dialogues, recall, given), given.seed)[0]
 
 
 def generate(**settings: Any) -> list[dict[str, Any]]:
@@ -54,6 +86,11 @@ def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
         source = [given.prompt]
     table = with_prompts(read_table(source, given.header), given)
     _check_one_guidance(given)
+    if Memory.saved_with(given.model):
+        raise UsageError(
+            f"{given.model} answers through its memory: use `afterword chat`. For the model "
+            f"alone, give {Path(given.model) / 'model'}."
+        )
     for _, collector in _collectors(given, table, None):
         for row in _sample(collector, given.seed):
             yield {"prompt": row.prompt, "completion": row.completion, "finish": row.finish}
@@ -80,8 +117,7 @@ def _collectors(
         if not 0 <= following < policy.codec.vocabulary:
             raise UsageError(f"forbidden_pairs has the id {following}, which is not a token.")
         forbidden.setdefault(previous, []).append(following)
-    limits = given.max_new_tokens, given.temperature, given.top_k, given.top_p, tuple(given.stop)
-    sampling = Sampling(*limits, forbidden=forbidden)
+    sampling = replace(Sampling.of(given), forbidden=forbidden)
     collector = Collector(table, prompts, policy, sampling, given.samples, thinking, scorer)
     if isinstance(given, EvalSettings):
         collector.episodes = Episodes.of(given, table, policy.codec)

@@ -3,4 +3,4 @@
 So no stream depends on what another has drawn, and a checkpoint needs no generator's state.
 """
 
-ORDER, TRAINING, EVALUATION, MINIBATCHES, GLOBALS, REPLAY, SUPPORT = range(1, 8)
+ORDER, TRAINING, EVALUATION, MINIBATCHES, GLOBALS, REPLAY, SUPPORT, RESETS = range(1, 9)

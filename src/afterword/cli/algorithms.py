@@ -10,6 +10,7 @@ _OTHERS = {
     "klpo": "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored",
     "ilql": "Implicit Language Q-Learning, from scored text (arXiv 2206.11871)",
     "sft": "Supervised training on written samples, or on the best of them",
+    "memory": "Memory RL: PPO over turns, through a fixed-size memory (arXiv 2510.03561)",
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import afterword
 from afterword.errors import UsageError
 from afterword.settings.offline import ScoredDataSettings
-from afterword.settings.shared import EvalSettings, GenerateSettings
+from afterword.settings.shared import ChatSettings, EvalSettings, GenerateSettings
 
 
 def demo(name: str, out: str | None, seed: int) -> None:
@@ -39,6 +39,14 @@ def generate(**settings: Any) -> None:
 
     for line in stream_completions(parsed):
         _print(line)
+
+
+def chat(state: str | None, **settings: Any) -> None:
+    """Talk to a model through its memory, one line a turn."""
+    ChatSettings.parse(settings)
+    from afterword.cli.chat import converse
+
+    converse(afterword.MemoryModel(**settings), Path(state).expanduser() if state else None)
 
 
 def collect(**settings: Any) -> None:

@@ -13,7 +13,7 @@ from afterword.errors import RunError, UsageError
 from afterword.settings.klpo import CollectSettings
 from afterword.settings.methods import METHODS
 from afterword.settings.offline import ScoredDataSettings
-from afterword.settings.shared import EvalSettings, GenerateSettings
+from afterword.settings.shared import ChatSettings, EvalSettings, GenerateSettings
 
 
 def build_parser() -> Parser:
@@ -34,7 +34,9 @@ def build_parser() -> Parser:
         return command
 
     demo = add("demo", commands.demo, "[NAME] [--out DIR]")
-    demo.add_argument("name", nargs="?", default="reviews", choices=["reviews", "offline"])
+    demo.add_argument(
+        "name", nargs="?", default="reviews", choices=["reviews", "offline", "memory"]
+    )
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")
 
@@ -45,6 +47,10 @@ def build_parser() -> Parser:
     add_flags(add("eval", commands.evaluate, "--model M --data F --reward R"), EvalSettings)
     generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
     add_flags(generate, GenerateSettings)
+
+    chat = add("chat", commands.chat, "--model RUN [--state FILE]")
+    chat.add_argument("--state", metavar="FILE", help="Keeps this conversation's memory.")
+    add_flags(chat, ChatSettings)
 
     collect = add("collect", commands.collect, "--model M --data F --reward R --out STORE")
     add_flags(collect, CollectSettings)

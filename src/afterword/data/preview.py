@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from afterword.data.dialogues import Dialogue, has_dialogues, read_dialogues
 from afterword.data.prompts import with_prompts
 from afterword.data.scored import Sample, has_rewards, is_scored, scored_samples
 from afterword.data.table import read_table
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 
 def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
     table = read_table(settings.data, settings.header)
+    if has_dialogues(table):
+        return list(map(_shown_dialogue, read_dialogues(table)[0]))
     if is_scored(table, settings):
         return list(map(_shown, scored_samples(table, settings, has_rewards(table, settings))))
     if settings.prompt_column is not None or settings.chat or table.find("prompt"):
@@ -32,3 +35,9 @@ def _shown(sample: Sample) -> dict[str, Any]:
         case _:
             content = {"text": sample.content}
     return content if sample.reward is None else content | {"reward": sample.reward}
+
+
+def _shown_dialogue(dialogue: Dialogue) -> dict[str, Any]:
+    first, *rest = dialogue.turns
+    turns = [{"query": x.query, "answer": x.answer, "scored": x.is_scored} for x in rest]
+    return {"query": first.query, "answer": first.answer, "interactions": turns}

@@ -14,7 +14,7 @@ from afterword.policy import products
 from afterword.policy.attention import IMPLEMENTATION, Layout, StreamLayout, sliding_windows
 from afterword.policy.cache import SamplingLayout
 from afterword.policy.head import Head, HeadShape
-from afterword.policy.paths import Outputs, Prediction, Scores
+from afterword.policy.paths import Outputs, Prediction, Scores, Tap, tapped
 from afterword.policy.stream import Ids, Stream
 from afterword.trajectory import Row
 
@@ -55,15 +55,15 @@ class FastPath:
             stack.callback(delattr, self, "head")
             yield
 
-    def outputs(self, rows: Sequence[Row]) -> Outputs:
+    def outputs(self, rows: Sequence[Row], tap: Tap | None = None) -> Outputs:
         # The last token of a response predicts nothing that is trained.
-        stream = self.stream([(row.prompt_ids, row.response_ids[:-1]) for row in rows])
+        stream = self.stream([(row.prompt_ids, row.response_ids[:-1]) for row in rows], tap)
         places = [
             path[len(row.prompt_ids) - 1 + offset]
             for row, path in zip(rows, stream.paths, strict=True)
             for offset in row.action_offsets
         ]
-        hidden = self.read(stream, StreamLayout(stream, self.device), places)
+        hidden = self.read(stream, StreamLayout(stream, self.device), places, tap)
         head = self.head
 
         def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
@@ -71,16 +71,25 @@ class FastPath:
 
         return Outputs(hidden, lambda span: head.trainable_logits(hidden[span]), score)
 
-    def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> "_Decoder":
-        return _Decoder(self, prompts, counts, limit)
+    def decoder(
+        self, prompts: Sequence[Ids], counts: Sequence[int], limit: int, tap: Tap | None = None
+    ) -> "_Decoder":
+        if tap:
+            prompts = [
+                ids for ids, count in zip(prompts, counts, strict=True) for _ in range(count)
+            ]
+            counts = [1] * len(prompts)
+        return _Decoder(self, prompts, counts, limit, tap)
 
-    def stream(self, rows: Sequence[tuple[Ids, Ids]]) -> Stream:
+    def stream(self, rows: Sequence[tuple[Ids, Ids]], tap: Tap | None) -> Stream:
         # A GPU prefers fewer, larger attention calls to a smaller masked share of each.
-        return Stream(rows, block_tokens=128 if self.device.type == "cpu" else 1024)
+        return Stream(rows, 128 if self.device.type == "cpu" else 1024, share=tap is None)
 
-    def read(self, stream: Stream, layout: Layout, places: list[int]) -> Tensor:
+    def read(self, stream: Stream, layout: Layout, places: list[int], tap: Tap | None) -> Tensor:
         """The head's input at some places of a stream."""
-        hidden = self.forward(self.tensor([stream.ids]), self.tensor([stream.positions]), layout)
+        ids, positions = self.tensor([stream.ids]), self.tensor([stream.positions])
+        with tapped(tap, range(len(stream.paths)), [len(path) for path in stream.paths]):
+            hidden = self.forward(ids, positions, layout)
         return hidden[0].index_select(0, self.tensor(places))
 
     def forward(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
@@ -105,21 +114,28 @@ class FastPath:
 
 class _Decoder:
     def __init__(
-        self, path: FastPath, prompts: Sequence[Ids], counts: Sequence[int], limit: int
+        self,
+        path: FastPath,
+        prompts: Sequence[Ids],
+        counts: Sequence[int],
+        limit: int,
+        tap: Tap | None,
     ) -> None:
-        self.path = path
-        self.stream = path.stream([(prompt, ()) for prompt in prompts])
+        self.path, self.tap, self.live = path, tap, list(range(sum(counts)))
+        self.stream = path.stream([(prompt, ()) for prompt in prompts], tap)
         self.layout = SamplingLayout(self.stream, counts, limit, path.device)
 
     def start(self) -> Prediction:
-        hidden = self.path.read(self.stream, self.layout, [path[-1] for path in self.stream.paths])
+        ends = [path[-1] for path in self.stream.paths]
+        hidden = self.path.read(self.stream, self.layout, ends, self.tap)
         rows = self.layout.prompt_of_row
         return Prediction(self.path.head.logits(hidden)[rows], hidden[rows])
 
     def advance(self, survivors: Sequence[int], tokens: Sequence[int]) -> Prediction:
         positions = self.layout.advance(survivors)
-        ids = self.path.tensor(tokens)
-        hidden = self.path.forward(ids[:, None], positions[:, None], self.layout)[:, 0]
+        ids, self.live = self.path.tensor(tokens), [self.live[row] for row in survivors]
+        with tapped(self.tap, self.live, [1] * len(self.live)):
+            hidden = self.path.forward(ids[:, None], positions[:, None], self.layout)[:, 0]
         return Prediction(self.path.head.logits(hidden), hidden)
 
 

@@ -1,7 +1,7 @@
 """What the fast path and the plain path both offer."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,6 +9,10 @@ from torch import Tensor
 
 from afterword.policy.stream import Ids
 from afterword.trajectory import Row, Trajectory, rows_of
+
+# Entered around a forward pass, and told whose its tokens are: these rows', so many of each, in
+# order. With a tap, rows share no tokens, as it may treat each row differently.
+Tap = Callable[[Sequence[int], Sequence[int]], AbstractContextManager[None]]
 
 
 class Scores(NamedTuple):
@@ -53,14 +57,24 @@ class Path(Protocol):
         `keep` allows working copies of the weights to be kept through it.
         """
 
-    def outputs(self, rows: Sequence[Row]) -> Outputs: ...
+    def outputs(self, rows: Sequence[Row], tap: Tap | None = None) -> Outputs: ...
 
-    def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> Decoder:
+    def decoder(
+        self, prompts: Sequence[Ids], counts: Sequence[int], limit: int, tap: Tap | None = None
+    ) -> Decoder:
         """`counts[i]` rows for each prompt, of at most `limit` new tokens."""
 
 
-def score_actions(path: Path, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
+def tapped(
+    tap: Tap | None, rows: Sequence[int], lengths: Sequence[int]
+) -> AbstractContextManager[None]:
+    return tap(rows, lengths) if tap else nullcontext()
+
+
+def score_actions(
+    path: Path, rows: Sequence[Trajectory], entropy: bool = False, tap: Tap | None = None
+) -> Scores:
     """At the temperature that the rows were sampled at."""
     (temperature,) = {row.temperature for row in rows}
     ids = torch.tensor([token for row in rows for token in row.action_ids], device=path.device)
-    return path.outputs(rows_of(rows)).score(ids, temperature, entropy)
+    return path.outputs(rows_of(rows), tap).score(ids, temperature, entropy)

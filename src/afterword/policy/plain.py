@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from afterword.policy.paths import Outputs, Prediction, Scores
+from afterword.policy.paths import Outputs, Prediction, Scores, Tap, tapped
 from afterword.policy.stream import Ids
 from afterword.trajectory import Row
 
@@ -33,10 +33,12 @@ class PlainPath:
     def fixed_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
         yield
 
-    def outputs(self, rows: Sequence[Row]) -> Outputs:
+    def outputs(self, rows: Sequence[Row], tap: Tap | None = None) -> Outputs:
         # A causal model cannot see padding on the right, so it needs no mask.
         sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
-        output, hidden = self.forward(pad_sequence(sequences, batch_first=True), use_cache=False)
+        output, hidden = self.forward(
+            pad_sequence(sequences, batch_first=True), tap, use_cache=False
+        )
         places = (
             [index for index, row in enumerate(rows) for _ in row.action_offsets],
             [len(row.prompt_ids) - 1 + offset for row in rows for offset in row.action_offsets],
@@ -54,15 +56,20 @@ class PlainPath:
 
         return Outputs(hidden, lambda span: logits[span], score)
 
-    def decoder(self, prompts: Sequence[Ids], counts: Sequence[int], limit: int) -> "_Decoder":
+    def decoder(
+        self, prompts: Sequence[Ids], counts: Sequence[int], limit: int, tap: Tap | None = None
+    ) -> "_Decoder":
         (prompt,), (count,) = prompts, counts
-        return _Decoder(self, prompt, count)
+        return _Decoder(self, prompt, count, tap)
 
-    def forward(self, ids: Tensor, **arguments: Any) -> tuple[Any, Tensor | None]:
+    def forward(
+        self, ids: Tensor, tap: Tap | None = None, **arguments: Any
+    ) -> tuple[Any, Tensor | None]:
         """The model's output, and its head's input if it has a head that we can find."""
         captured: list[Tensor] = []
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         with ExitStack() as stack:
+            stack.enter_context(tapped(tap, range(len(ids)), [ids.shape[1]] * len(ids)))
             if head is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: captured.extend(x)))
             if self.dtype == torch.bfloat16:
@@ -80,15 +87,17 @@ class _Decoder:
     Finished rows are fed zeros and ignored: caches differ too much in how they drop a row.
     """
 
-    def __init__(self, path: PlainPath, prompt: Ids, count: int) -> None:
-        self.path = path
+    def __init__(self, path: PlainPath, prompt: Ids, count: int, tap: Tap | None) -> None:
+        self.path, self.tap = path, tap
         self.ids = torch.tensor([prompt] * count)
         self.live = list(range(count))
         self.cache: dict[str, Any] = {}
 
     def start(self) -> Prediction:
         ids = self.ids[:, -1:] if self.cache else self.ids
-        output, hidden = self.path.forward(ids, use_cache=self.path.own_cache, **self.cache)
+        output, hidden = self.path.forward(
+            ids, self.tap, use_cache=self.path.own_cache, **self.cache
+        )
         if self.path.own_cache:
             name = next(name for name in _CACHE_NAMES if name in output)
             self.cache = {name: output[name]}

@@ -1,8 +1,9 @@
 """A causal language model that samples and scores, on whichever path suits it."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 
 from afterword.errors import UsageError
 from afterword.policy.guard import choose_path
-from afterword.policy.paths import Outputs, Path, Scores, score_actions
+from afterword.policy.paths import Outputs, Path, Scores, Tap, score_actions
 from afterword.policy.plain import PlainPath
 from afterword.policy.sampler import Request, Sampling, sample_wave, waves
 from afterword.policy.stream import micro_batches
@@ -39,7 +40,8 @@ class Policy(nn.Module):
         self.version = 0
         self.shards: Any = None
         self.max_batch_tokens = max_batch_tokens
-        network = _network(model)
+        self.replay: Callable[[Sequence[Trajectory]], Tap] | None = None  # of a memory
+        network = self.network
         self.path: Path = (
             choose_path(network, self.codec.vocabulary, dtype)
             if fast
@@ -50,6 +52,11 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
+
+    @property
+    def network(self) -> Any:
+        """peft puts its adapters inside the base model, so its wrapper has nothing to add."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     @property
     def width(self) -> int:
@@ -74,7 +81,9 @@ class Policy(nn.Module):
     def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
         """Score the actions of one micro-batch."""
         with self.fixed_weights():
-            return score_actions(self.path, rows, entropy)
+            return score_actions(
+                self.path, rows, entropy, self.replay(rows) if self.replay else None
+            )
 
     def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
         with self.fixed_weights():
@@ -83,16 +92,18 @@ class Policy(nn.Module):
     def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
         from afterword.policy.sharding import Shards  # slow to import
 
-        self.shards = Shards(self.model, _network(self.model), device, processes, gather)
+        self.shards = Shards(self.model, self.network, device, processes, gather)
 
     def micro_batches(self, rows: Sequence[Trajectory]) -> list[list[int]]:
         # By default leave room beside a long prompt, or every pass would compute it again.
         longest = max((len(row.prompt_ids) for row in rows), default=0)
         tokens = self.max_batch_tokens or max(self._default_tokens, 2 * longest)
-        return micro_batches(rows, tokens, self.path.shares_prompts)
+        return micro_batches(rows, tokens, self.path.shares_prompts and not self.replay)
 
     @torch.no_grad()
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+    def sample(
+        self, requests: Sequence[Request], sampling: Sampling, tap: Tap | None = None
+    ) -> list[Trajectory]:
         batches = waves(
             requests,
             sampling.max_new_tokens,
@@ -100,12 +111,11 @@ class Policy(nn.Module):
             max_tokens=_CACHE_RATIO * (self.max_batch_tokens or self._default_tokens),
             mix_prompts=self.path.shares_prompts,
         )
+        rows: list[Trajectory] = []
         with self.fixed_weights(sampling=True):
-            rows = [
-                row
-                for wave in batches
-                for row in sample_wave(self.path, self.codec, wave, sampling)
-            ]
+            for wave in batches:
+                own = partial(_shifted, tap, len(rows)) if tap else None
+                rows += sample_wave(self.path, self.codec, wave, sampling, own)
         for row in rows:
             row.version = self.version
             row.completion = self.codec.completion(row.prompt_ids, row.response_ids, sampling.stop)
@@ -121,6 +131,5 @@ class Policy(nn.Module):
         return 1024 if self.device.type == "cpu" else 8192
 
 
-def _network(model: Any) -> Any:
-    """peft puts its adapters inside the base model, so its wrapper has nothing to add."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+def _shifted(tap: Tap, start: int, rows: Sequence[int], lengths: Sequence[int]) -> Any:
+    return tap([start + row for row in rows], lengths)

@@ -3,13 +3,11 @@
 import copy
 from pathlib import Path
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afterword.errors import UsageError
-from afterword.formats import VERSIONS, check_version
+from afterword import weight_files
 from afterword.policy.head import Head, HeadShape
 
 FILE_NAME = "q_heads.safetensors"
@@ -79,25 +77,15 @@ class QHeads(nn.Module):
         for target, online in zip(self.targets.parameters(), self.online.parameters(), strict=True):
             target.lerp_(online, alpha)
 
-    def save(self, path: Path) -> None:
-        metadata = {"format_version": VERSIONS["q_heads"], **self.sizes}
-        safetensors.torch.save_file(
-            self.state_dict(), path, {k: str(x) for k, x in metadata.items()}
-        )
+    def save(self, folder: Path) -> None:
+        weight_files.save("q_heads", folder / FILE_NAME, self.state_dict(), self.sizes)
 
     @classmethod
     def load(cls, path: Path, device: torch.device) -> "QHeads":
-        try:
-            with safetensors.safe_open(path, "pt") as file:
-                sizes = {name: int(value) for name, value in file.metadata().items()}
-        except safetensors.SafetensorError as error:
-            raise UsageError(
-                f"{path} is damaged ({error}). Write it anew: train --resume."
-            ) from None
-        check_version("q_heads", sizes.pop("format_version"), path)
+        tensors, sizes = weight_files.load("q_heads", path, "Write it anew: train --resume.")
         with torch.device("meta"):
-            heads = cls(**sizes)
-        heads.load_state_dict(safetensors.torch.load_file(path), assign=True)
+            heads = cls(**{name: int(value) for name, value in sizes.items()})
+        heads.load_state_dict(tensors, assign=True)
         return heads.to(device)
 
     @staticmethod

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from afterword.errors import RunError
 from afterword.policy.draw import draw, truncated
-from afterword.policy.paths import Path, Prediction
+from afterword.policy.paths import Path, Prediction, Tap
 from afterword.policy.stream import Ids
 from afterword.policy.text import Codec
 from afterword.replay.recording import Recorder
@@ -35,6 +35,14 @@ class Sampling:
     guide: Callable[[Tensor], Tensor] | None = None  # from hidden states, a shift of the logits
     forbidden: Mapping[int, list[int]] = field(default_factory=dict)  # by the previous token
     recorder: Recorder | None = None
+
+    @classmethod
+    def of(cls, settings: Any) -> "Sampling":
+        """Training's settings have no top_k and top_p."""
+        top_k, top_p = (getattr(settings, name, None) for name in ("top_k", "top_p"))
+        return cls(
+            settings.max_new_tokens, settings.temperature, top_k, top_p, tuple(settings.stop)
+        )
 
 
 class Sampler(Protocol):
@@ -73,11 +81,11 @@ def waves(
 
 
 def sample_wave(
-    path: Path, codec: Codec, requests: Sequence[Request], sampling: Sampling
+    path: Path, codec: Codec, requests: Sequence[Request], sampling: Sampling, tap: Tap | None
 ) -> list[Trajectory]:
     limit = sampling.max_new_tokens
     groups = [(ids, len(list(same))) for ids, same in groupby(r.prompt_ids for r in requests)]
-    decoder = path.decoder([ids for ids, _ in groups], [count for _, count in groups], limit)
+    decoder = path.decoder([ids for ids, _ in groups], [count for _, count in groups], limit, tap)
     prediction = decoder.start()
     recorder = sampling.recorder
     uniforms = _uniforms(

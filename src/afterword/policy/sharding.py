@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 
 from afterword.errors import UsageError
+from afterword.policy.blocks import blocks_of
 from afterword.processes import Processes
 
 
@@ -33,7 +34,9 @@ class Shards:
         size = sum(p.numel() * p.element_size() for p in model.parameters())
         # Named, since the default mesh would move to CUDA wherever there is one.
         mesh = init_device_mesh(device.type, (processes.size,))
-        self.blocks = _blocks(network)
+        if isinstance(network, FSDPModule):
+            raise UsageError("The model is sharded already. Pass it whole.")
+        self.blocks = blocks_of(network, "shard")
         for module in (*self.blocks, network):
             fully_shard(module, mesh=mesh, reshard_after_forward=module is not network)
             # The loss has a global denominator already, so gradients are added, not averaged.
@@ -97,11 +100,3 @@ class Shards:
         self.network(
             input_ids=torch.zeros(1, 1, dtype=torch.long, device=self.device), use_cache=False
         )
-
-
-def _blocks(network: nn.Module) -> list[Any]:
-    """The model's layers: the list of modules that holds the most weights."""
-    lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
-    if not lists or isinstance(network, FSDPModule):
-        raise UsageError("shard needs a model with a list of layers, which is not yet sharded.")
-    return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters())))

@@ -31,7 +31,9 @@ class Block:
 class Stream:
     """`rows` are (prompt, continuation) pairs. `paths[i]` says where row i's tokens ended up."""
 
-    def __init__(self, rows: Sequence[tuple[Ids, Ids]], block_tokens: int = 128) -> None:
+    def __init__(
+        self, rows: Sequence[tuple[Ids, Ids]], block_tokens: int = 128, share: bool = True
+    ) -> None:
         self.ids: list[int] = []
         self.positions: list[int] = []
         self.blocks: list[Block] = []
@@ -39,6 +41,9 @@ class Stream:
         self._block_tokens = block_tokens
         self._open: Block | None = None  # the last block, while it may take more segments
 
+        if not share:
+            self.paths = [self._add_leaf(prompt + rest, (), []) for prompt, rest in rows]
+            return
         families: dict[Ids, list[int]] = {}
         for index, (prompt, _) in enumerate(rows):
             families.setdefault(prompt, []).append(index)

@@ -103,6 +103,8 @@ class Rewards:
             kind, colon, argument = source.partition(":")
             if source in ("math", "exact"):
                 return answer_reward(source, table, self.settings.answer_column)
+            if source == "memory":
+                raise UsageError("The reward 'memory' scores episodes. Give --memory, or its run.")
             if not colon:
                 raise UsageError(
                     f"Unknown reward {source!r}. Use math, exact, regex:PATTERN, "

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from afterword.data.table import Table
 from afterword.policy.sampler import Request, Sampler, Sampling
@@ -54,15 +55,22 @@ class Collector:
         return self.processes.gather(rows)
 
     def _score(self, scorer: Scorer, rows: list[Trajectory]) -> None:
-        completions = []
-        for row in rows:
-            # Where the template opened a thinking span, a format check needs to see its tag.
-            text = self.thinking.opening(row.rows[0].prompt_ids) + row.completion
-            answer = self.thinking.answer(text, cut_off=row.finish == "length")
-            columns, where = self.table.rows[row.row], self.table.where(row.row)
-            completions.append(Completion(columns, where, text, answer, row.action_ids))
+        table = self.table
+        completions = [
+            completion_of(row, table.rows[row.row], table.where(row.row), self.thinking)
+            for row in rows
+        ]
         scores = scorer.score(Batch(completions, rows[0].version, self.steps))
         for row, score in zip(rows, scores, strict=True):
             totals = [total for total in (row.reward, score.total) if total is not None]
             row.reward = sum(totals) if totals else None
             row.reward_parts, row.notes = row.reward_parts | score.parts, row.notes | score.notes
+
+
+def completion_of(
+    row: Trajectory, columns: dict[str, Any], where: str, thinking: Thinking
+) -> Completion:
+    # Where the template opened a thinking span, a format check needs to see its tag.
+    text = thinking.opening(row.rows[0].prompt_ids) + row.completion
+    answer = thinking.answer(text, cut_off=row.finish == "length")
+    return Completion(columns, where, text, answer, row.action_ids)

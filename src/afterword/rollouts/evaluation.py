@@ -7,12 +7,12 @@ from afterword.rollouts.collector import Collector
 from afterword.rollouts.summary import Metrics, reward_interval, summarise
 from afterword.trajectory import Trajectory
 
-_SAMPLES_PER_ROUND = 256  # what one reward call sees, and its time limit covers
+SAMPLES_PER_ROUND = 256  # what one reward call sees, and its time limit covers
 
 
 def sample_all(collector: Collector, seed: int) -> Iterator[list[Trajectory]]:
     """Every evaluation draws the same random numbers, so two of them differ only by the model."""
-    size = max(1, _SAMPLES_PER_ROUND // collector.group_size) * collector.processes.size
+    size = max(1, SAMPLES_PER_ROUND // collector.group_size) * collector.processes.size
     for start in range(0, len(collector.prompts), size):
         prompts = collector.prompts[start : start + size]
         yield collector.collect(prompts, (seed, seeds.EVALUATION), first_group=start)

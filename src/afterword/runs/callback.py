@@ -38,6 +38,12 @@ class Callback:
     def on_gradient(self, run: Run) -> None:
         """One update's whole gradient is in the parameters' `.grad`, not yet clipped."""
 
+    def on_update(self, run: Run) -> None:
+        """The optimiser has stepped, for the policy and any critic together."""
+
+    def on_stage_end(self, run: Run, stage: int) -> None:
+        """A stage of a curriculum is over. They are numbered from 1."""
+
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         """The step is done and logged."""
 

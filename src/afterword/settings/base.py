@@ -81,6 +81,8 @@ class Settings(pydantic.BaseModel):
         if error["type"] == "missing":
             flag = "--" + name.replace("_", "-")
             return f"{name} is missing: give {flag}. {cls.model_fields[name].description}"
+        if name == "stages":  # its value may hold whole data sets
+            return f"stages is wrong {error['msg'].removeprefix('Value error, ')}."
         problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         return f"{name} cannot be {error['input']!r}: {problem}."
 

@@ -44,6 +44,8 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
+            if name == "stages" and isinstance(item, dict):
+                refuse_placeholders(item)
             if isinstance(item, str) and item.startswith(_LIVE):
                 raise UsageError(f"That run's {name} was a Python object. Give {name} again.")
 
@@ -51,6 +53,8 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
 def _storable(name: str, value: Any) -> Any:
     if name == "reward" and isinstance(value, list):
         return [_storable(name, item) for item in value]
+    if name == "stages":
+        return [storable(stage) for stage in value]
     if name not in _PATHS + _FUNCTIONS:
         return (
             [list(x) if isinstance(x, tuple) else x for x in value]

@@ -6,6 +6,7 @@ from typing import Any
 from afterword.choices import PRESET_NAMES
 from afterword.errors import UsageError, suggestion
 from afterword.settings.klpo import KLPOSettings
+from afterword.settings.memory import MemorySettings
 from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.settings.train import PolicyGradientSettings, TrainSettings
 
@@ -14,11 +15,17 @@ METHODS: dict[str, type[TrainSettings]] = {
     "klpo": KLPOSettings,
     "ilql": ILQLSettings,
     "sft": SupervisedSettings,
+    "memory": MemorySettings,
 }
 
 
 def train_settings(values: Mapping[str, Any]) -> TrainSettings:
     algorithm = str(values.get("algorithm", "klpo" if "rollouts" in values else "dapo")).lower()
+    values = dict(values)
+    if values.pop("memory", False):
+        if "algorithm" in values and algorithm not in ("ppo", "memory"):
+            raise UsageError(f"memory trains by PPO, not by {algorithm}. Leave algorithm out.")
+        algorithm = "memory"
     if algorithm not in METHODS:
         raise UsageError(f"Unknown algorithm {algorithm!r}. {suggestion(algorithm, METHODS)}")
     for name in values.keys() - METHODS[algorithm].model_fields.keys():

@@ -66,13 +66,18 @@ class TemplateSettings(Settings):
     """Arguments for the chat template, as JSON: {"enable_thinking": false}."""
 
 
-class SamplingSettings(TemplateSettings):
+class LengthSettings(TemplateSettings):
     """Sampling"""
 
     max_new_tokens: PositiveInt = 256
     """The most tokens in a completion."""
     stop: Annotated[list[NonEmpty], OneOrMore] = []
     """Text that ends a completion, and is kept as its end."""
+
+
+class SamplingSettings(LengthSettings):
+    """Sampling"""
+
     max_prompt_tokens: PositiveInt | None = None
     """The most tokens in a prompt. By default, what the model's context leaves."""
     long_prompts: Literal["refuse", "drop", "cut"] = "refuse"
@@ -116,17 +121,22 @@ class RewardSettings(Settings):
         )
 
 
-class DecodingSettings(Settings):
+class DrawSettings(Settings):
     """Decoding"""
 
-    samples: PositiveInt = 1
-    """Completions for each prompt."""
     temperature: float = Field(1.0, ge=0)
     """0 is greedy."""
     top_k: PositiveInt | None = None
     """Sample from this many likeliest tokens."""
     top_p: float | None = Field(None, gt=0, le=1)
     """Sample from the fewest tokens that hold this much probability."""
+
+
+class DecodingSettings(DrawSettings):
+    """Decoding"""
+
+    samples: PositiveInt = 1
+    """Completions for each prompt."""
     guidance: Annotated[list[float], OneOrMore] | None = None
     """For an ILQL run: the weight of the advantage, by default 1, with top_k 20. 0 is the cloned
     policy. `eval` takes several, and prints a line for each."""
@@ -135,7 +145,18 @@ class DecodingSettings(Settings):
 
 
 class EvalSettings(DecodingSettings, RewardSettings, SamplingSettings, DataSettings, ModelSettings):
-    pass
+    """Decoding"""
+
+    memory_control: Literal["intact", "wiped", "shuffled"] | None = None
+    """For `eval` of a memory run: just before each question, leave the memory, empty it, or give
+    it another episode's."""
+
+
+class ChatSettings(DrawSettings, LengthSettings, ModelSettings):
+    """Prompts"""
+
+    system_prompt: str | None = None
+    """A system message for every turn."""
 
 
 class GenerateSettings(DecodingSettings, SamplingSettings, DataSettings, ModelSettings):

@@ -15,7 +15,7 @@ class Critic(nn.Module):
         self.weight = nn.Parameter(torch.zeros(width))
         self.bias = nn.Parameter(torch.zeros(1))
 
-    def forward(self, scores: Scores) -> Tensor:
+    def forward(self, scores: Scores, rows: object) -> Tensor:
         assert scores.hidden is not None
         # Hidden states differ a hundredfold in size between models; normalised, one rate fits all.
         hidden = F.layer_norm(scores.hidden.to(self.weight.dtype), self.weight.shape)

@@ -45,6 +45,7 @@ class Loop:
         settings, run = self.settings, self.run
         if run.step == 0:
             self._evaluate()
+        run.stopping = run.stopping or self.method.source.is_done
         while run.step < settings.steps and not run.stopping:
             self._step(run.step + 1)
             run.stopping = self.context.processes.any(run.stopping)
@@ -76,11 +77,16 @@ class Loop:
         self.method.policy.version = step
         metrics |= stopwatch.read()
         run.stopping = self.context.processes.any(run.stopping or self.method.learner.is_done)
-        if step % self.settings.eval_every == 0 or step == self.settings.steps or run.stopping:
+        source, every = self.method.source, self.settings.eval_every
+        is_last = step == self.settings.steps or run.stopping
+        if is_last or source.ends_epoch or (every and step % every == 0):
             metrics |= self._evaluate()
         run.metrics = metrics
         self.folder.append("metrics", [metrics])
         self._notify("on_step", metrics)
+        if stage := source.end_step(metrics):
+            run.stopping = run.stopping or source.is_done
+            self._notify("on_stage_end", stage)
 
     def _batch(self, step: int) -> Batch:
         try:
@@ -94,6 +100,7 @@ class Loop:
     def _learn(self, batch: Batch, step: int) -> Metrics:
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
         norms = []
+        self.optimizer.rates = self.method.learner.rates() or self.optimizer.rates
         for update in self.method.learner.updates(batch.rows, step, metrics):
             with self.method.policy.fixed_weights():
                 for loss in update:
@@ -101,6 +108,7 @@ class Loop:
             self.optimizer.complete_gradient()
             self._notify("on_gradient")
             norms.append(self.optimizer.step(step))
+            self._notify("on_update")
         finite = [norm for norm in norms if math.isfinite(norm)]
         if len(finite) < len(norms):
             log.warning("Step %d had a gradient that was not finite; it was not applied.", step)
@@ -109,15 +117,16 @@ class Loop:
         self.updates += len(finite)
         return metrics | {
             "grad_norm": mean(finite),
-            "lr": (self.settings.lr or 0.0) * self.optimizer.lr_factor(step),
+            "lr": next(iter(self.optimizer.rates.values())) * self.optimizer.lr_factor(step),
             "updates": len(finite),
         }
 
     def _evaluate(self) -> Metrics:
-        if self.method.evaluate is None:
-            return {}
         with self.context.stopwatch("eval"):
-            metrics, rows = self.method.evaluate()
+            result = self.method.evaluate() if self.method.evaluate else None
+        if result is None:
+            return {}
+        metrics, rows = result
         line = {"step": self.run.step, **metrics}
         self.run.evaluations.append(line)
         self.folder.append("evals", [line])

@@ -50,6 +50,19 @@ class Source(Stateful):
     def batch(self, step: int) -> Batch:
         raise NotImplementedError
 
+    @property
+    def ends_epoch(self) -> bool:
+        """Whether the latest batch should be followed by an evaluation, whatever its step."""
+        return False
+
+    @property
+    def is_done(self) -> bool:
+        return False
+
+    def end_step(self, metrics: Metrics) -> int | None:
+        """Returns the number of the stage that this step has ended, if it has."""
+        return None
+
 
 class Learner(Stateful):
     heads: nn.Module = nn.Module()  # what trains beside the policy
@@ -60,6 +73,14 @@ class Learner(Stateful):
     def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
         """The weights change between one update and the next. Adds to `metrics` by the end."""
         raise NotImplementedError
+
+    def parts(self, lr: float) -> dict[str, tuple[nn.Module, float]]:
+        """What trains beside the policy, by the prefix of its weights' names, with its rate."""
+        return {"heads": (self.heads, lr if self.head_lr is None else self.head_lr)}
+
+    def rates(self) -> dict[str, float] | None:
+        """Where they change during a run: the parts that train now, and their rates."""
+        return None
 
     def save_files(self, folder: Path) -> None:
         """Add to a checkpoint whatever has no fixed shape."""
@@ -76,5 +97,5 @@ class Method:
     policy: Policy
     source: Source
     learner: Learner
-    evaluate: Callable[[], tuple[Metrics, list[Trajectory]]] | None
+    evaluate: Callable[[], tuple[Metrics, list[Trajectory]] | None] | None
     resolved: dict[str, Any]  # the values that the method chose for settings left open

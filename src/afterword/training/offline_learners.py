@@ -8,11 +8,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from afterword import atomic
 from afterword.objectives import ilql_terms
 from afterword.policy.paths import Scores
 from afterword.policy.policy import Policy
-from afterword.policy.q_heads import FILE_NAME, QHeads
+from afterword.policy.q_heads import QHeads
 from afterword.processes import Processes
 from afterword.rollouts.experience import Experiences
 from afterword.rollouts.summary import Metrics
@@ -117,8 +116,7 @@ class ILQL(Supervised):
             self.heads.move_targets(self.alpha)
 
     def export(self, folder: Path) -> None:
-        self.heads.save(atomic.partial(folder / FILE_NAME))
-        atomic.publish(folder / FILE_NAME)
+        self.heads.save(folder)
 
 
 def build_supervised(settings: SupervisedSettings, context: Context) -> Method:

@@ -41,9 +41,7 @@ class Prompting:
         self.policy = context.load_policy()
         codec = self.policy.codec
         self.thinking = Thinking(codec.tokenizer, settings.think_tags, settings.think_unclosed)
-        sampling = Sampling(
-            settings.max_new_tokens, settings.temperature, stop=tuple(settings.stop)
-        )
+        sampling = Sampling.of(settings)
         self.collectors = {
             role: Collector(
                 table,

@@ -22,13 +22,14 @@ class Optimizer:
         """`modules` gives each part that trains a name and a learning rate."""
         self.settings, self.processes = settings, processes
         self.parameters: dict[str, nn.Parameter] = {}
+        self.rates = {prefix: lr for prefix, (_, lr) in modules.items()}  # of what trains now
         groups = []
-        for prefix, (module, lr) in modules.items():
+        for prefix, (module, _) in modules.items():
             named = {n: p for n, p in module.named_parameters(prefix) if p.requires_grad}
             self.parameters |= named
             for is_matrix, decay in ((True, settings.weight_decay), (False, 0.0)):
                 if members := [p for p in named.values() if (p.ndim > 1) == is_matrix]:
-                    groups.append({"params": members, "peak_lr": lr, "weight_decay": decay})
+                    groups.append({"params": members, "part": prefix, "weight_decay": decay})
         if not groups:
             raise UsageError("None of the model's parameters requires a gradient.")
         self.adam = torch.optim.AdamW(groups, fused=True)
@@ -45,9 +46,12 @@ class Optimizer:
 
     def complete_gradient(self) -> None:
         """Add up the processes' gradients. A skipped pass counts as the zero that it would give."""
-        for parameter in self.parameters.values():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
+        for group in self.adam.param_groups:
+            for parameter in group["params"]:
+                if group["part"] not in self.rates:  # Adam then leaves its state alone too
+                    parameter.grad = None
+                elif parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
         self.processes.sum([grad for grad in self._gradients() if not _is_sharded(grad)])
 
     def step(self, step: int) -> float:
@@ -59,7 +63,7 @@ class Optimizer:
                 scale = self.settings.max_grad_norm / norm
                 torch._foreach_mul_([_local(grad) for grad in self._gradients()], scale)
             for group in self.adam.param_groups:
-                group["lr"] = group["peak_lr"] * self.lr_factor(step)
+                group["lr"] = self.rates.get(group["part"], 0.0) * self.lr_factor(step)
             self.adam.step()
         else:
             self._count_failure(step)

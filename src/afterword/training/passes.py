@@ -51,16 +51,16 @@ class Passes:
         self,
         policy: Policy,
         indices: Sequence[int],
-        *readings: Callable[[Scores], Tensor],
+        *readings: Callable[[Scores, list[Trajectory]], Tensor],
     ) -> list[Tensor]:
         """[B, T] log-probs, then a table for each reading. Rows outside `indices` are 0."""
-        readings = (lambda scores: scores.logprobs, *readings)
+        readings = (lambda scores, _: scores.logprobs, *readings)
         tables = [self.zeros() for _ in readings]
         with policy.fixed_weights():
             for part in self._parts(indices):
-                scores = policy([self.rows[i] for i in part or [0]])
+                scores = policy(rows := [self.rows[i] for i in part or [0]])
                 for table, read in zip(tables, readings, strict=True) if part else ():
-                    table[part] = padded(read(scores), self.mask[part]).to(table.dtype)
+                    table[part] = padded(read(scores, rows), self.mask[part]).to(table.dtype)
         self.processes.sum(tables)
         return tables
 

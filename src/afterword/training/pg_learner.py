@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from afterword import objectives as ops
 from afterword import seeds
@@ -57,7 +57,7 @@ class PolicyGradient(Learner):
         wants_reference = own_loss is not None and "ref_logprobs" in Signature(own_loss).required
         if objective.kl_coef or wants_reference:
             self.reference = policy.frozen_copy()
-        self.critic = None
+        self.critic: nn.Module | None = None
         if objective.advantage == "gae":
             self.heads = self.critic = Critic(policy.width)
             # Adam moves every weight by about lr, and so the value by about lr x width.
@@ -79,6 +79,19 @@ class PolicyGradient(Learner):
             metrics["kl/coef"] = coef = self.objective.kl_coef
             coef = ops.adapted_kl_coef(coef, metrics["kl/sequence"], self.settings.kl_target)
             self.objective = replace(self.objective, kl_coef=coef)
+
+    def credit(
+        self,
+        rewards: Tensor,
+        groups: Tensor,
+        mask: Tensor,
+        penalties: Tensor,
+        values: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each token's advantage, and the critic's target."""
+        if function := self.own_advantages:
+            return own_advantages(function, rewards + penalties.sum(1), groups, mask), None
+        return token_advantages(self.objective, rewards, groups, mask, penalties, values)
 
     def state(self) -> dict[str, Any]:
         return {"kl_coef": self.objective.kl_coef}
@@ -187,11 +200,8 @@ class _Batch:
                 weights=self.anchor.weights,
             )
         penalties = penalties.cpu().double()
-        if function := self.learner.own_advantages:
-            advantages = own_advantages(function, rewards + penalties.sum(1), groups, mask)
-            return advantages.to(self.old_logprobs), None
         values = None if self.values is None else self.values.cpu().double()
-        advantages, returns = token_advantages(objective, rewards, groups, mask, penalties, values)
+        advantages, returns = self.learner.credit(rewards, groups, mask, penalties, values)
         like = self.old_logprobs
         return advantages.to(like), None if returns is None else returns.to(like)
 
@@ -215,7 +225,8 @@ class _Batch:
         if own is None:
             terms = terms + ops.token_losses(objective, **self._inputs(part, logprobs), check=False)
         if self.learner.critic and self.values is not None and self.returns is not None:
-            values = padded(self.learner.critic(scores), mask)
+            rows = [self.passes.rows[index] for index in part]
+            values = padded(self.learner.critic(scores, rows), mask)
             errors = ops.value_loss(
                 values,
                 self.values[part],

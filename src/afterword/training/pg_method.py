@@ -23,20 +23,15 @@ _REPLACED_BY = {
 
 
 def build(settings: PolicyGradientSettings, context: Context) -> Method:
-    objective, resolved = _objective(settings)
+    objective, resolved = resolve_objective(settings, preset(settings.algorithm).objective)
+    check_kl(settings, objective)
     _check(settings, objective)
-    own_loss = _own(settings.loss, "loss", LOSS_ARGUMENTS)
-    in_loss = objective.kl_coef and objective.kl_placement == "loss"
-    if own_loss and in_loss and not Signature(own_loss).takes("kl_coef"):
-        raise UsageError(
-            "kl_coef would be ignored: your own loss does not take it. Let it take kl_coef and "
-            "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
-        )
+    loss = own_loss(settings, objective)
     own_advantages = _own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
     prompting = Prompting(settings, context)
     source = OnlineSource(settings, prompting, settings.resample_tied)
     learner = PolicyGradient(
-        prompting.policy, objective, settings, prompting.thinking, context, own_loss, own_advantages
+        prompting.policy, objective, settings, prompting.thinking, context, loss, own_advantages
     )
     if learner.head_lr is not None:
         resolved["value_lr"] = learner.head_lr
@@ -54,7 +49,9 @@ def without_preset_values(config: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in config.items() if spelled.get(name) != value}
 
 
-def _objective(settings: PolicyGradientSettings) -> tuple[Objective, dict[str, Any]]:
+def resolve_objective(
+    settings: PolicyGradientSettings, start: Objective
+) -> tuple[Objective, dict[str, Any]]:
     """The preset with the user's changes, and those of its choices that are in effect."""
     given = {name: getattr(settings, name) for name in [*ObjectiveSettings.model_fields, "kl_coef"]}
     changes = {name: None if x == "none" else x for name, x in given.items() if x is not None}
@@ -68,17 +65,31 @@ def _objective(settings: PolicyGradientSettings) -> tuple[Objective, dict[str, A
         raise UsageError(f"{name} would be ignored: your own {replaced[name]} takes its place.")
     if settings.advantage_function is not None:
         changes["advantage"] = "group"  # any that needs no critic
-    objective = preset(settings.algorithm).objective.override(**changes)
+    objective = start.override(**changes)
     if objective.aggregation == "fixed_length" and objective.norm_len is None:
         objective = objective.override(norm_len=settings.max_new_tokens)
     choices = objective.choices().items()
     return objective, {k: "none" if x is None else x for k, x in choices if k not in replaced}
 
 
-def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
+def check_kl(settings: PolicyGradientSettings, objective: Objective) -> None:
     check_thinking_has_kl(settings, objective.kl_coef)
     if settings.kl_target and not objective.kl_coef:
         raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")
+
+
+def own_loss(settings: PolicyGradientSettings, objective: Objective) -> Callable[..., Any] | None:
+    loss = _own(settings.loss, "loss", LOSS_ARGUMENTS)
+    in_loss = objective.kl_coef and objective.kl_placement == "loss"
+    if loss and in_loss and not Signature(loss).takes("kl_coef"):
+        raise UsageError(
+            "kl_coef would be ignored: your own loss does not take it. Let it take kl_coef and "
+            "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
+        )
+    return loss
+
+
+def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
     if settings.value_lr is not None and objective.advantage != "gae":
         raise UsageError("value_lr would be ignored: it needs advantage 'gae'.")
     compares = (

@@ -10,6 +10,7 @@ _MAY_CHANGE = frozenset(
     [
         "out",
         "resume",
+        "memory",
         "steps",
         "data",
         "eval_data",

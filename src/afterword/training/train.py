@@ -24,11 +24,12 @@ from afterword.runs.watchdog import Watchdog
 from afterword.samples import as_rows
 from afterword.settings.config_file import read_config, refuse_placeholders, storable
 from afterword.settings.klpo import KLPOSettings
+from afterword.settings.memory import MemorySettings
 from afterword.settings.methods import train_settings
 from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.settings.train import PolicyGradientSettings, TrainSettings
 from afterword.terminal import messages
-from afterword.training import klpo_method, offline_learners, pg_method, resuming
+from afterword.training import klpo_method, memory_method, offline_learners, pg_method, resuming
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop, seed_globals
 from afterword.training.method import Context, Method
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 _BUILDERS: dict[type, Any] = {
     PolicyGradientSettings: pg_method.build,
     KLPOSettings: klpo_method.build,
+    MemorySettings: memory_method.build,
     ILQLSettings: offline_learners.build_ilql,
     SupervisedSettings: offline_learners.build_supervised,
 }
@@ -147,9 +149,9 @@ def _loop(
     learner.heads.to(context.device)
     for sharded in filter(None, (policy, learner.reference)) if settings.shard else ():
         sharded.shard(context.device, context.processes, settings.gather_for_sampling)
-    head_lr = lr if learner.head_lr is None else learner.head_lr
-    modules = {"policy": (policy, lr), "heads": (learner.heads, head_lr)}
-    optimizer = Optimizer(modules, settings, context.processes)
+    optimizer = Optimizer(
+        {"policy": (policy, lr), **learner.parts(lr)}, settings, context.processes
+    )
 
     run = Run(folder.path, config, policy.model, policy.codec.tokenizer)
     checkpoints = Checkpoints(folder.path, context.processes)

@@ -1,0 +1,27 @@
+"""`afterword chat`: lines in, answers out."""
+
+import sys
+from pathlib import Path
+
+from afterword.conversation import MemoryModel
+from afterword.terminal import console, one_line, say
+
+
+def converse(model: MemoryModel, file: Path | None) -> None:
+    state = model.load(file) if file and file.exists() else model.reset()
+    if file:
+        model.save(state, file)  # a place that cannot be written is refused before the first turn
+    if is_typed := sys.stdin.isatty():
+        say("/reset empties the memory, and Ctrl-D leaves.", "dim")
+    while True:
+        if is_typed:
+            console.print("> ", end="")
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip() == "/reset":
+            state = model.reset()
+        elif line.strip():
+            answer, state = model.reply(line.strip(), state)
+            print(one_line(answer, sys.maxsize), flush=True)
+        if file:
+            model.save(state, file)

@@ -1,0 +1,100 @@
+"""Talking to a model that was trained with memory. The state is a value: keep one for each user."""
+
+import hashlib
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from afterword import weight_files
+from afterword.errors import UsageError
+from afterword.policy.loading import load_policy, load_tokenizer
+from afterword.policy.memory import Memory
+from afterword.policy.sampler import Request, Sampling
+from afterword.policy.stream import Ids
+from afterword.rollouts.recall import Recall
+from afterword.settings.shared import ChatSettings
+
+
+class MemoryModel:
+    """`model` is a run folder of `train --memory`; `settings` are those of `afterword chat`."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._settings = given = ChatSettings.parse({"model": model, **settings})
+        self._recall = load_recall(given)
+        self._sampling = Sampling.of(given)
+
+    @torch.no_grad()
+    def reset(self) -> Tensor:
+        """An empty memory: [banks, slots, width]."""
+        return self._recall.memory.reset((self._settings.seed,))
+
+    def reply(self, query: str, state: Tensor) -> tuple[str, Tensor]:
+        """The answer, and the state with this turn written to it."""
+        ids = self._prompt(query, self._settings.max_new_tokens)
+        # From the state too, so that turns differ, and a saved conversation goes on as it would.
+        seed = (self._settings.seed, int(_digest({"state": self._checked(state)})[:8], 16))
+        with self._recall.policy.fixed_weights(sampling=True):
+            (row,) = self._recall.answer([Request(ids, seed)], self._sampling, state[None])
+            return row.completion.strip(), self._write(ids + row.response_ids, state)
+
+    def write(self, query: str, answer: str | None, state: Tensor) -> Tensor:
+        """The state with a given turn written to it. With no answer, the turn is a statement."""
+        (answer_ids,) = self._recall.answer_ids([answer])
+        return self._write(self._prompt(query, len(answer_ids)) + answer_ids, self._checked(state))
+
+    def save(self, state: Tensor, path: str | os.PathLike[str]) -> None:
+        tensors = {"state": self._checked(state).contiguous()}
+        try:
+            weight_files.save("memory_state", Path(path), tensors, {"memory": self._fingerprint})
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UsageError(f"Cannot write {path}: {error}. Choose another place.") from None
+
+    def load(self, path: str | os.PathLike[str]) -> Tensor:
+        tensors, about = weight_files.load("memory_state", Path(path), "Start a new one.")
+        if about.get("memory") != self._fingerprint:
+            raise UsageError(f"{path} was written by another model's memory. Use that model.")
+        return tensors["state"].to(self._recall.policy.device)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return _digest(self._recall.memory.state_dict())[:16]
+
+    def _checked(self, state: Tensor) -> Tensor:
+        if getattr(state, "shape", None) != (size := self._recall.memory.state_size):
+            raise UsageError(f"A state is a tensor of shape {size}, from reset() or load().")
+        return state
+
+    def _prompt(self, query: str, room: int) -> Ids:
+        (ids,) = self._recall.prompt_ids(
+            [self._recall.prompt_text(query, self._settings.system_prompt)]
+        )
+        if len(ids) + room > (context := self._recall.policy.codec.context_length or 2**62):
+            raise UsageError(
+                f"This turn needs {len(ids)} tokens and {room} for its answer, and the model's "
+                f"context is {context}. Shorten it, or lower max_new_tokens."
+            )
+        return ids
+
+    @torch.no_grad()
+    def _write(self, ids: Ids, state: Tensor) -> Tensor:
+        self._recall.forget()
+        return self._recall.write(state[None], [0], [ids])[0]
+
+
+def load_recall(settings: Any) -> Recall:
+    if (path := Memory.saved_with(settings.model)) is None:
+        raise UsageError(f"{settings.model} has no memory. Give the folder of a `train --memory`.")
+    policy = load_policy(settings, load_tokenizer(settings))
+    return Recall(policy, Memory.load(path), settings.chat_template_kwargs)
+
+
+def _digest(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].cpu().numpy().tobytes())
+    return digest.hexdigest()

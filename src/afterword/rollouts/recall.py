@@ -1,0 +1,117 @@
+"""A policy with a memory: it answers from a query and a state, and writes the finished turn."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from afterword.policy.memory import Memory
+from afterword.policy.policy import Policy
+from afterword.policy.sampler import Request, Sampling
+from afterword.policy.stream import Ids
+from afterword.policy.taps import Encoding, Reading, attached_layers
+from afterword.trajectory import Row, Trajectory
+
+
+@dataclass(eq=False)
+class Past:
+    """All that went into one episode's memory, so that training can write it again."""
+
+    seed: tuple[int, ...]  # of its reset
+    writes: list[Ids]
+    carried: int = 0  # this many of the writes are another episode's, and take no gradient
+
+
+@dataclass(kw_only=True)
+class Answer(Trajectory):
+    """One turn. Its `group` is its episode."""
+
+    past: Past
+    written: int  # how many of the past's writes it could read
+    pooled: Tensor | None = None  # the mean slot of each bank that it read, for the critic
+
+
+class Recall:
+    def __init__(self, policy: Policy, memory: Memory, template_arguments: dict[str, Any]) -> None:
+        self.policy, self.memory = policy, memory.to(policy.device)
+        self.template_arguments = template_arguments
+        self.layers = attached_layers(policy.network, memory.shape.banks)
+        self._features: dict[Ids, Tensor] = {}
+
+    def prompt_text(self, query: str, system: str | None) -> str:
+        codec = self.policy.codec
+        if not codec.tokenizer.chat_template:
+            return (f"{system}\n" if system else "") + f"Q: {query}\nA:"
+        messages = [{"role": "system", "content": system}] if system else []
+        return codec.render(
+            [*messages, {"role": "user", "content": query}], self.template_arguments
+        )
+
+    def prompt_ids(self, texts: Sequence[str]) -> list[Ids]:
+        return [self.policy.codec.opened(ids) for ids in self.policy.codec.encode(texts)]
+
+    def answer_ids(self, answers: Sequence[str | None]) -> list[Ids]:
+        codec = self.policy.codec
+        lead = "" if codec.tokenizer.chat_template else " "
+        encoded = codec.encode([lead + (answer or "") for answer in answers])
+        pairs = zip(answers, encoded, strict=True)
+        return [() if x is None else (*ids, codec.tokenizer.eos_token_id) for x, ids in pairs]
+
+    @torch.no_grad()
+    def answer(
+        self, requests: Sequence[Request], sampling: Sampling, states: Tensor
+    ) -> list[Trajectory]:
+        return self.policy.sample(requests, sampling, Reading(self.memory, self.layers, states))
+
+    def write(self, states: Tensor, rows: Sequence[int], turns: Sequence[Ids]) -> Tensor:
+        """The states, with a turn written to each of `rows`."""
+        if not rows:
+            return states
+        self.encode(turns)
+        places = torch.tensor(rows, device=states.device)
+        features = [self._features[ids] for ids in turns]
+        return states.index_copy(0, places, self.memory.write(states[places], features))
+
+    @torch.no_grad()
+    def encode(self, turns: Iterable[Ids]) -> None:
+        """The model reads each new turn alone and without memory. That is kept until `forget`."""
+        new = [ids for ids in dict.fromkeys(turns) if ids not in self._features]
+        rows = [Trajectory(prompt_ids=ids, response_ids=(0,)) for ids in new]
+        for part in self.policy.micro_batches(rows):
+            tap = Encoding(self.policy.network.get_input_embeddings(), self.layers)
+            with self.policy.fixed_weights():
+                self.policy.path.outputs([Row(new[index], (0,)) for index in part], tap)
+            for index, features in zip(part, tap.features, strict=True):
+                self._features[new[index]] = features[: len(new[index])]
+
+    def forget(self) -> None:
+        self._features.clear()
+
+    def replay(self, rows: Sequence[Any]) -> Reading:
+        """The state that each answer read, written again, with gradient through every write."""
+        needed: dict[Past, int] = {}
+        for row in rows:
+            needed[row.past] = max(needed.get(row.past, 0), row.written)
+        pasts = list(needed)
+        self.encode(ids for past in pasts for ids in past.writes[: needed[past]])
+        timeline = [self.starts(pasts)]
+        for turn in range(max(needed[past] - past.carried for past in pasts)):
+            live = [i for i, past in enumerate(pasts) if past.carried + turn < needed[past]]
+            turns = [pasts[i].writes[pasts[i].carried + turn] for i in live]
+            timeline.append(self.write(timeline[-1], live, turns))
+        places = {past: place for place, past in enumerate(pasts)}
+        times = [row.written - row.past.carried for row in rows]
+        states = torch.stack(timeline)[times, [places[row.past] for row in rows]]
+        return Reading(self.memory, self.layers, states)
+
+    def starts(self, pasts: Sequence[Past]) -> Tensor:
+        """Each episode's state before its own first turn."""
+        empty = states = torch.stack([self.memory.reset(past.seed) for past in pasts])
+        with torch.no_grad():
+            for turn in range(max(past.carried for past in pasts)):
+                live = [place for place, past in enumerate(pasts) if turn < past.carried]
+                states = self.write(states, live, [pasts[place].writes[turn] for place in live])
+        is_carried = torch.tensor([past.carried > 0 for past in pasts], device=empty.device)
+        return torch.where(is_carried[:, None, None, None], states, empty)

@@ -1,0 +1,165 @@
+"""Memory RL: from settings to a curriculum, a memory and a learner."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from afterword.data.dialogues import Dialogue, read_dialogues
+from afterword.data.table import read_table
+from afterword.errors import UsageError
+from afterword.objectives.presets import preset
+from afterword.policy.blocks import blocks_of
+from afterword.policy.memory import Memory, MemoryShape
+from afterword.policy.policy import Policy
+from afterword.policy.sampler import Sampling
+from afterword.rewards.recall import with_memory_reward
+from afterword.rewards.scorer import Rewards, Scorer
+from afterword.rollouts.player import Player
+from afterword.rollouts.recall import Recall
+from afterword.rollouts.scripts import Script, encode_scripts
+from afterword.rollouts.thinking import Thinking
+from afterword.settings.memory import MemorySettings, Stage
+from afterword.training import pg_method
+from afterword.training.curriculum import Curriculum, Lesson
+from afterword.training.memory_learner import MemoryLearner, TurnPPO
+from afterword.training.method import Context, Method
+
+_DEFAULT_STEPS = 100
+OBJECTIVE = replace(
+    preset("ppo").objective, normalize_advantages=True, aggregation="row_mean", entropy_coef=0.01
+)
+
+
+class _Files:
+    """Each stage's episodes, read and checked against the rewards before the model is loaded."""
+
+    def __init__(self, settings: MemorySettings, rewards: Rewards) -> None:
+        self.settings, self.digests = settings, dict[str, str]()
+        self._read: dict[Any, tuple[list[Dialogue], Scorer, str]] = {}
+        for number, stage in enumerate(settings.stages, 1):
+            for role in ("data", "eval_data"):
+                if (source := self._source(stage, role)) is None:
+                    continue
+                if _key(source) not in self._read:
+                    table = read_table(source, settings.header, role)
+                    dialogues, turns = read_dialogues(table, settings.system_prompt)
+                    self._read[_key(source)] = dialogues, rewards.scorer(turns), table.digest()
+                self.digests[f"stage {number}'s {role}"] = self._read[_key(source)][2]
+            _check(stage, number, *(self._source(stage, x) for x in ("data", "eval_data")))
+
+    def of(self, stage: Stage, role: str, recall: Recall) -> tuple[list[Script], Any]:
+        if (source := self._source(stage, role)) is None:
+            return [], None
+        dialogues, scorer, _ = self._read[_key(source)]
+        turns, long_range = stage.turns, stage.strategy == "long-range"
+        turns = 1 if stage.strategy == "single-step" else turns
+        dialogues = [dialogue.shortened(turns, long_range) for dialogue in dialogues]
+        return encode_scripts(dialogues, recall, self.settings, long_range), scorer
+
+    def _source(self, stage: Stage, role: str) -> Any:
+        own = getattr(stage, role)
+        return getattr(self.settings, role) if own is None else own
+
+
+def build(settings: MemorySettings, context: Context) -> Method:
+    settings.stages = settings.stages or _default_stages(settings)
+    for number, stage in enumerate(settings.stages[:-1], 1):
+        if not (stage.epochs or stage.steps or stage.patience or stage.stop_at is not None):
+            raise UsageError(f"Stage {number} would never end. Give it epochs or steps.")
+    objective, resolved = pg_method.resolve_objective(settings, OBJECTIVE)
+    pg_method.check_kl(settings, objective)
+    own_loss = pg_method.own_loss(settings, objective)
+    sources, memory_reward = with_memory_reward(settings.reward)
+    files = _Files(
+        settings, Rewards(settings.model_copy(update={"reward": sources}), context.device)
+    )
+
+    policy = context.load_policy()
+    if memory_reward:
+        memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
+    recall = Recall(policy, _memory(settings, policy), settings.chat_template_kwargs)
+    thinking = Thinking(policy.codec.tokenizer, settings.think_tags, settings.think_unclosed)
+    lessons = [_lesson(x, files, recall, thinking, context) for x in settings.stages]
+    length = sum(lesson.steps for lesson in lessons)
+    settings.steps = settings.steps or (_DEFAULT_STEPS if length == math.inf else int(length))
+    for player in (x for lesson in lessons for x in (lesson.player, lesson.examiner) if x):
+        player.steps = settings.steps
+    if not any("model" in lesson.rates for lesson in lessons):
+        if settings.lora_rank:
+            raise UsageError("lora_rank would be ignored: no stage's lr names the model.")
+        policy.requires_grad_(False)
+    curriculum = Curriculum(lessons, settings, files.digests)
+    ppo = TurnPPO(policy, objective, settings, thinking, context, own_loss)
+    shape = {f"memory_{name}": value for name, value in asdict(recall.memory.shape).items()}
+    del shape["memory_model_width"], resolved["advantage"]
+    resolved |= shape | {"stages": [stage.in_effect() for stage in settings.stages]}
+    learner = MemoryLearner(recall, curriculum, ppo)
+    return Method(policy, curriculum, learner, curriculum.evaluate, resolved)
+
+
+def _default_stages(settings: MemorySettings) -> list[Stage]:
+    half = (settings.steps or _DEFAULT_STEPS) // 2
+    supervised = [Stage(method="supervised", steps=half)] if half else []
+    return [*supervised, Stage(lr=(settings.lr or 0) / 10 or None)]
+
+
+def _check(stage: Stage, number: int, data: Any, eval_data: Any) -> None:
+    if data is None:
+        raise UsageError(f"data is missing: give --data, or data in stage {number}.")
+    if eval_data is None and (stage.patience or stage.stop_at is not None):
+        raise UsageError(f"Stage {number} needs eval_data, to know when to stop early.")
+    if stage.method == "supervised" and isinstance(stage.lr, dict) and "critic" in stage.lr:
+        raise UsageError(f"The critic's lr would be ignored: stage {number} is supervised.")
+    if isinstance(stage.lr, dict) and not stage.lr:
+        raise UsageError(f"Stage {number} would train nothing. Name a part in its lr.")
+
+
+def _lesson(
+    stage: Stage, files: _Files, recall: Recall, thinking: Thinking, context: Context
+) -> Lesson:
+    settings = files.settings
+    sampling = Sampling.of(settings)
+    (scripts, scorer), (held_out, judge) = (
+        files.of(stage, x, recall) for x in ("data", "eval_data")
+    )
+    player = Player(recall, sampling, thinking, scorer, stage.teacher_forcing)
+    player.processes, player.stopwatch = context.processes, context.stopwatch
+    if settings.eval_temperature is not None:
+        sampling = replace(sampling, temperature=settings.eval_temperature)
+    examiner = judge and replace(player, sampling=sampling, scorer=judge, teacher_forcing=False)
+    rates = _rates(stage, settings)
+    return Lesson(stage, rates, scripts, player, held_out, examiner, settings.prompts_per_step)
+
+
+def _rates(stage: Stage, settings: MemorySettings) -> dict[str, float]:
+    if isinstance(stage.lr, dict):
+        rates = {str(part): lr for part, lr in stage.lr.items()}
+    else:
+        parts = ["reader", "writer", *(["model"] if settings.lora_rank else [])]
+        rates = dict.fromkeys(parts, stage.lr or settings.lr or 0.0)
+    if stage.method == "rl":
+        rates.setdefault("critic", max(rates.values()))
+    return rates
+
+
+def _memory(settings: MemorySettings, policy: Policy) -> Memory:
+    """A run that has a memory goes on with it."""
+    names = ("banks", "slots", "width", "gate", "reset")
+    given = {name: x for name in names if (x := getattr(settings, f"memory_{name}")) is not None}
+    if path := Memory.saved_with(settings.model):
+        memory = Memory.load(path)
+        for name, value in given.items():
+            if value != (own := getattr(memory.shape, name)):
+                raise UsageError(f"{path} has memory_{name} {own!r}. Leave that setting out.")
+        return memory
+    layers = len(blocks_of(policy.network, "memory"))
+    if given.get("banks", 1) > layers:
+        raise UsageError(f"memory_banks cannot be more than the model's {layers} layers.")
+    model_width = policy.network.get_input_embeddings().weight.shape[1]
+    width = min(256, -(-model_width // 4) * 4)
+    shape = MemoryShape(model_width, min(4, layers), 16, width, "sigmoid", "learned")
+    return Memory(replace(shape, **given))
+
+
+def _key(source: Any) -> Any:
+    return source if isinstance(source, str) else id(source)
