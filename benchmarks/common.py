@@ -24,7 +24,7 @@ def train(**settings):
 
 
 def start_policy(name):
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return Policy(model, transformers.AutoTokenizer.from_pretrained(name))
 
 

@@ -12,7 +12,7 @@ from common import FIGURES, REVIEWS, Curve, record, recorded, start_policy, trai
 from afterword.objectives import PRESETS
 
 # Two updates a batch, so that ratios and clips have something to act on.
-SETTINGS = REVIEWS | {"steps": 18, "minibatches": 2, "eval_every": 6, "eval_samples": 3}
+SETTINGS = REVIEWS | {"steps": 18, "lr": 3e-5, "minibatches": 2, "eval_every": 6, "eval_samples": 3}
 CONTROL = "control: random advantages"
 
 

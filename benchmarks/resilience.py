@@ -1,8 +1,10 @@
-"""Kill tiny runs at random moments and resume them; then watch a long one's memory and pace."""
+"""Tiny runs: a long one's memory and pace, kills at random moments, and a launch on two nodes."""
 
 import multiprocessing
 import random
 import resource
+import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +20,16 @@ import afterword
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import methods
 
-KILLS, STEPS = 8, 60  # for each method
+KILLS, STEPS = 6, 40  # for each method
+FATAL_REWARD = """
+import os, pathlib
+def score(completions, trainer_state):
+    died = pathlib.Path("died")
+    if trainer_state.global_step == 2 and os.environ["RANK"] == "1" and not died.exists():
+        died.touch()
+        os.kill(os.getpid(), 9)
+    return [len(text) for text in completions]
+"""
 
 
 class Started(afterword.Callback):
@@ -94,7 +105,36 @@ def long_run():
         record("resilience", {"from step": start, **result, "peak MiB": pace.peaks[start + 199]})
 
 
+def two_agents():
+    """The multi-node launch, with both nodes on loopback. One worker is killed in step 3."""
+    with tempfile.TemporaryDirectory() as scratch, socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port, tiny = probe.getsockname()[1], methods.tiny
+        probe.close()
+        tiny.model().save_pretrained(Path(scratch, "model"))
+        tiny.tokenizer().save_pretrained(Path(scratch, "model"))
+        Path(scratch, "prompts.txt").write_text("\n".join(tiny.PROMPTS))
+        Path(scratch, "fatal.py").write_text(FATAL_REWARD)
+        command = f"""-m torch.distributed.run --nnodes 2 --nproc-per-node 1 --local-addr 127.0.0.1
+            --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{port} --rdzv-id 1
+            -m afterword train --model model --data prompts.txt --reward fatal.py:score --out run
+            --steps 4 --max-new-tokens 5 --device cpu --shard --resume --checkpoint-every 1"""
+
+        def launch():
+            agents = [
+                subprocess.Popen([sys.executable, *command.split()], cwd=scratch) for _ in "ab"
+            ]
+            return [agent.wait(300) for agent in agents]
+
+        assert all(launch())
+        seconds = time.time() - Path(scratch, "died").stat().st_mtime
+        assert not any(launch())
+        steps = [line["step"] for line in tiny.lines(Path(scratch, "run", "metrics.jsonl"))]
+    record("resilience", {"agents": 2, "seconds until both had exited": seconds, "steps": steps})
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     long_run()
     kills()
+    two_agents()

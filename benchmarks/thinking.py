@@ -56,7 +56,7 @@ def warm_start(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     seeds = parser.parse_args().seeds
     with tempfile.TemporaryDirectory() as scratch:
         warm_start(start := Path(scratch, "start"))

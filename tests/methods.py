@@ -41,13 +41,25 @@ METHODS = {
     "klpo-lora": {"algorithm": "klpo", "lora_rank": 2, "updates_per_batch": 2},
     "ilql": {"algorithm": "ilql", "target_alpha": 1.0, "target_every": 2, **_OFFLINE},
     "sft": {"algorithm": "sft", "eval_data": SCORED[:2], "eval_every": 2, **_OFFLINE},
+    "memory": {
+        "memory": True,
+        "data": tiny.EPISODES,
+        "eval_data": tiny.EPISODES[:3],
+        "group_size": None,
+        "memory_reset": "normal",
+    },
 }
 
 
 def train(name, out, **settings):
     model = tiny.model(tie_word_embeddings=True)
     defaults = {"model": model, "steps": 4, "checkpoint_every": 1, "lr": 2e-3}
-    return tiny.train(out, **defaults | METHODS[name] | settings)
+    settings = defaults | METHODS[name] | settings
+    if name == "memory":
+        rates = dict.fromkeys(["reader", "writer", "model"], settings["lr"])
+        rl = {"lr": rates, "reset_ratio": 0.5, "patience": 99}
+        settings["stages"] = [{"method": "supervised", "steps": 1, "lr": rates}, rl]
+    return tiny.train(out, **settings)
 
 
 def weights(folder):

@@ -1,6 +1,7 @@
 """What earlier releases stored must keep opening. Add fixtures; never remake one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def stored(request, tmp_path, monkeypatch):
     return json.loads(Path("expected.json").read_text())
 
 
-@pytest.mark.parametrize("run", ["ppo", "klpo", "ilql"])
+@pytest.mark.parametrize("run", ["ppo", "klpo", "ilql", "memory"])
 def test_a_run_resumes_to_what_it_gave_then(stored, run):
     metrics = afterword.train(out=run, resume=True, steps=3).metrics
     assert [line["step"] for line in tiny.lines(f"{run}/metrics.jsonl")] == [1, 2, 3]
@@ -44,32 +45,43 @@ def test_a_store_verifies_and_trains(stored):
     assert run.metrics["grad_norm"] == pytest.approx(stored["store"], rel=1e-3)
 
 
+def test_a_conversation_goes_on_as_it_did_then(stored):
+    model = afterword.MemoryModel("memory", max_new_tokens=4, temperature=0, precision="fp32")
+    answer, state = model.reply("a?", model.load("conversation.safetensors"))
+    assert answer == stored["reply"]
+    assert state.flatten().tolist() == pytest.approx(stored["state"], abs=1e-4)
+
+
+def resume():
+    afterword.train(out="ppo", resume=True, steps=3)
+
+
+def converse():
+    afterword.MemoryModel("memory").load("conversation.safetensors")
+
+
+READERS = {
+    "run": ("ppo/config.toml", resume),
+    "checkpoint": ("ppo/checkpoints/step-000002/state.json", resume),
+    "store": (
+        "store/store.json",
+        lambda: afterword.train(model="model", rollouts="store", out="r"),
+    ),
+    "q_heads": (
+        "ilql/q_heads.safetensors",
+        lambda: afterword.generate(model="ilql", prompt="a", max_new_tokens=1),
+    ),
+    "memory": ("memory/memory.safetensors", converse),
+    "memory_state": ("conversation.safetensors", converse),
+}
+
+
 @pytest.mark.parametrize("kind", VERSIONS)
 def test_a_newer_version_is_refused(stored, kind):
-    def rewrite(file):
-        text = Path(file).read_text()
-        Path(file).write_text(
-            text.replace('"format_version": 1', '"format_version": 99').replace(
-                "format_version = 1", "format_version = 99"
-            )
-        )
-
-    if kind == "q_heads":
-        safetensors.torch.save_file(
-            {"x": torch.zeros(1)}, "ilql/q_heads.safetensors", {"format_version": "99"}
-        )
+    file, read = Path(READERS[kind][0]), READERS[kind][1]
+    if file.suffix == ".safetensors":
+        safetensors.torch.save_file({"x": torch.zeros(1)}, file, {"format_version": "99"})
     else:
-        rewrite(
-            {
-                "run": "ppo/config.toml",
-                "checkpoint": "ppo/checkpoints/step-000002/state.json",
-                "store": "store/store.json",
-            }[kind]
-        )
+        file.write_text(re.sub(r"(format_version\W+)\d+", r"\g<1>99", file.read_text()))
     with pytest.raises(afterword.UsageError, match=f"{kind} format 99.*Upgrade"):
-        if kind == "q_heads":
-            afterword.generate(model="ilql", prompt="a", max_new_tokens=1)
-        elif kind == "store":
-            afterword.train(model="model", rollouts="store", out="run")
-        else:
-            afterword.train(out="ppo", resume=True, steps=3)
+        read()

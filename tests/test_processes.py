@@ -42,7 +42,7 @@ def assert_alike(ours, theirs):
 @pytest.mark.parametrize("case", worker.CASES)
 def test_the_same_samples_and_gradients_as_one_process(root, tmp_path, case):
     """Three groups on two processes are uneven shares, and their rows are of unequal length."""
-    expected = worker.run_case(case, tmp_path).all
+    expected = worker.run_case(case, tmp_path)
     folders = list(root.glob(f"*/{case}"))
     assert len(folders) >= 2
     for folder in folders:

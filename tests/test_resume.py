@@ -64,7 +64,7 @@ def until_killed(name, folder, started):
     methods.train(name, folder, resume=True, callbacks=[At(1, started.set)])
 
 
-@pytest.mark.parametrize("name", ["ppo", "klpo", "ilql"])
+@pytest.mark.parametrize("name", ["ppo", "klpo", "ilql", "memory"])
 def test_sigkill_at_a_random_moment(tmp_path, unbroken, name):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["afterword.training.train", "torch.distributed.checkpoint"])

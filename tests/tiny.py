@@ -17,6 +17,14 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<turn>a:{% if think %}<think>\n{% endif %}{% endif %}"
 )
 PROMPTS = ["ab", "cab d", "hd", "abc 12", "e", "fg fg"]
+EPISODES = [
+    {
+        "query": prompt,
+        "answer": "a",
+        "interactions": [{"query": f"{n}?", "answer": prompt[n:] + "h"} for n in range(1 + i % 3)],
+    }
+    for i, prompt in enumerate(PROMPTS[:5])
+]
 
 _LLAMA_LIKE = {
     "hidden_size": 32,
@@ -119,7 +127,8 @@ class Watch(afterword.Callback):
 
 
 def flat_gradient(module):
-    return torch.cat([p.grad.flatten() for p in module.parameters() if p.grad is not None])
+    gradients = [p.grad.flatten() for p in module.parameters() if p.grad is not None]
+    return torch.cat(gradients or [torch.zeros(0)])
 
 
 def relative_gap(ours, theirs):

@@ -107,9 +107,10 @@ def run(folder: Path, seed: int) -> None:
     scores.add_row("Shuffled: gives the other's fact", f"{results['shuffled']['donor/match']:.1%}")
     model, talk = afterword.MemoryModel(folder, temperature=0), Table("You", "The model")
     state = model.reset()
-    for query in ("set kite gold", *FILLERS[:2], "get kite"):
-        answer, state = model.reply(query, state)
-        talk.add_row(query, answer)
+    for query in ("set kite gold", *FILLERS[:2]):  # as in training, where these answers are given
+        state = model.write(query, "ok", state)
+        talk.add_row(query, "ok (given)")
+    talk.add_row("get kite", model.reply("get kite", state)[0])
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(talk, scores)
     console.print(f"Try it: afterword chat --model {folder}", soft_wrap=True)

@@ -16,14 +16,14 @@ SETTINGS: dict[str, Any] = {
     "data": Path(__file__).with_name("review_openings_train.txt"),
     "eval_data": Path(__file__).with_name("review_openings_test.txt"),
     "reward": "model:distilbert/distilbert-base-uncased-finetuned-sst-2-english:POSITIVE",
-    "steps": 70,
+    "steps": 40,
     "prompts_per_step": 4,
     "group_size": 8,
     "max_new_tokens": 16,
-    "lr": 3e-5,
+    "lr": 4e-5,
     "kl_coef": 0.1,
     "eval_samples": 4,
-    "eval_every": 35,
+    "eval_every": 40,
     "checkpoint_every": 0,
 }
 

@@ -29,6 +29,7 @@ Found = tuple[int, str] | None
 
 
 def findings(history: History) -> list[Finding]:
+    history = history.latest_stage()
     found = ((kind, check(history)) for kind, check in _CHECKS.items())
     return [Finding(kind, *result) for kind, result in found if result]
 
@@ -71,7 +72,9 @@ def _tied_groups(history: History) -> Found:
 def _entropy_collapse(history: History) -> Found:
     start = _start(history, "entropy")
     bad = history.samples_online and _since(history, "entropy", lambda x: x < 0.1 * start)
-    if not bad:
+    # A fact has one right answer, so a model that learns to recall it should grow certain.
+    change = history.settings.get("memory") and change_in(history.series("reward/mean"))
+    if not bad or (change and change.rose):
         return None
     return bad.step, (
         f"Entropy has fallen from {start:.2g} to {bad.value:.2g}, so the model has stopped "
@@ -173,7 +176,8 @@ def _held_out_gap(history: History) -> Found:
 
 def _weak_critic(history: History) -> Found:
     bad = _since(history, "value/explained_variance", lambda x: x < 0.02, window=10)
-    if not bad or len(history.lines) < 20:
+    # Where a memory is asked for one fact, the best prediction of the reward is a constant.
+    if not bad or len(history.lines) < 20 or history.settings.get("memory"):
         return None
     return bad.step, (
         f"The critic explains {max(bad.value, 0):.0%} of the returns' variance, so it is no "

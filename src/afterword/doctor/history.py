@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,6 +42,15 @@ class History:
             "ilql",
             "sft",
         )
+
+    def latest_stage(self) -> "History":
+        """The stages of a curriculum differ in data and loss, so their metrics do not compare."""
+        stage = self.lines[-1].get("stage") if self.lines else None
+        lines, evaluations = (
+            [line for line in log if line.get("stage") == stage]
+            for log in (self.lines, self.evaluations)
+        )
+        return replace(self, lines=lines, evaluations=evaluations)
 
     def series(self, name: str) -> Series:
         """The steps that measured `name`. Those of `eval/...` include step 0."""

@@ -16,6 +16,7 @@ from afterword import weight_files
 
 FILE_NAME = "memory.safetensors"
 _HEADS = 4
+_NOISE = 1e-3  # a mean square below which a centred state is not scaled up further
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,11 @@ class MemoryShape:
 class Reader(nn.Module):
     """Cross-attention from tokens to slots. Its output starts at 0, so the model is unchanged."""
 
+    centre: Tensor
+
     def __init__(self, shape: MemoryShape) -> None:
         super().__init__()
+        self.register_buffer("centre", torch.zeros(shape.model_width))
         self.identity = nn.Parameter(torch.randn(shape.slots, shape.width))
         self.query = nn.Linear(shape.model_width, shape.width)
         self.key, self.value = (nn.Linear(shape.width, shape.width, bias=False) for _ in "kv")
@@ -45,7 +49,7 @@ class Reader(nn.Module):
     def forward(self, hidden: Tensor, mask: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """What to add to [N, model width]. `mask` lays those tokens out as [rows, longest]."""
         queries = keys.new_zeros(*mask.shape, keys.shape[-1])
-        queries[mask] = self.query(_norm(hidden))
+        queries[mask] = self.query(_norm(_norm(hidden) - self.centre, _NOISE))
         # Residual streams differ a hundredfold in size between models; so scaled, one rate fits.
         size = hidden.square().mean(-1, keepdim=True).sqrt()
         return size * self.output(_attend(queries, keys, values)[mask])
@@ -54,8 +58,11 @@ class Reader(nn.Module):
 class Writer(nn.Module):
     """Each slot attends to a finished turn, and a gate mixes what it finds into the slot."""
 
+    centre: Tensor
+
     def __init__(self, shape: MemoryShape) -> None:
         super().__init__()
+        self.register_buffer("centre", torch.zeros(shape.model_width))
         self.kind, width = shape.gate, shape.width
         if shape.reset == "learned":
             self.start = nn.Parameter(torch.randn(shape.slots, width))
@@ -71,7 +78,7 @@ class Writer(nn.Module):
     def forward(self, bank: Tensor, features: Tensor, mask: Tensor) -> Tensor:
         """[B, slots, width], from the same and a turn's [B, T, model width]."""
         old = _norm(bank)
-        keys, values = self.key_value(features).chunk(2, -1)
+        keys, values = self.key_value(features - self.centre).chunk(2, -1)
         found = _attend(self.query(old + self.identity), keys, values, mask[:, None, None])
         update = _norm(self.output(found))
         if self.kind == "none":
@@ -88,6 +95,16 @@ class Memory(nn.Module):
         self.shape = shape
         self.reader = nn.ModuleList(Reader(shape) for _ in range(shape.banks))
         self.writer = nn.ModuleList(Writer(shape) for _ in range(shape.banks))
+
+    def centre_on(self, query_ends: Tensor, features: Tensor) -> None:
+        """Fix what readers and writers subtract from their inputs. Both are [N, banks, width].
+
+        A pretrained model's states are mostly one shared vector. Beside it, what tells two queries
+        apart is so faint that training settles for recalling the latest fact, whatever is asked.
+        """
+        for modules, inputs in ((self.reader, query_ends), (self.writer, features)):
+            for module, mean in zip(modules, inputs.mean(0), strict=True):
+                module.get_buffer("centre").copy_(mean)
 
     def reset(self, seed: tuple[int, ...]) -> Tensor:
         """An empty state. Any noise depends on `seed` alone, so a replay starts from the same."""
@@ -134,8 +151,8 @@ class Memory(nn.Module):
         return memory
 
 
-def _norm(values: Tensor) -> Tensor:
-    return F.rms_norm(values, values.shape[-1:], eps=1e-6)
+def _norm(values: Tensor, eps: float = 1e-6) -> Tensor:
+    return F.rms_norm(values, values.shape[-1:], eps=eps)
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None = None) -> Tensor:

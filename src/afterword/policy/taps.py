@@ -53,11 +53,11 @@ def _read(reader: nn.Module, mask: Tensor, keys: Tensor, values: Tensor, *call: 
 
 
 class Encoding:
-    """Takes what the writers see of each row: [tokens, banks, model width], padding included."""
+    """Takes each row's embeddings and layers, normalised: [tokens, 1 + banks, model width]."""
 
     def __init__(self, embeddings: nn.Module, layers: Sequence[nn.Module]) -> None:
         self.modules = [embeddings, *layers]
-        self.features: Sequence[Tensor] = ()
+        self.rows: Sequence[Tensor] = ()
 
     @contextmanager
     def __call__(self, rows: Sequence[int], lengths: Sequence[int]) -> Iterator[None]:
@@ -72,8 +72,7 @@ class Encoding:
             for module in self.modules:
                 stack.enter_context(module.register_forward_hook(take))
             yield
-        # The token's own embedding makes a name easy to copy.
-        self.features = (torch.stack(seen[1:], 1) + seen[0][:, None]).split(list(lengths))
+        self.rows = torch.stack(seen, 1).split(list(lengths))
 
 
 def _hidden(output: Any) -> Tensor:

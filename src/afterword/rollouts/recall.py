@@ -14,6 +14,8 @@ from afterword.policy.stream import Ids
 from afterword.policy.taps import Encoding, Reading, attached_layers
 from afterword.trajectory import Row, Trajectory
 
+_MOST_KEPT = 2**26  # numbers, in all the features that are kept for a whole run
+
 
 @dataclass(eq=False)
 class Past:
@@ -39,6 +41,7 @@ class Recall:
         self.template_arguments = template_arguments
         self.layers = attached_layers(policy.network, memory.shape.banks)
         self._features: dict[Ids, Tensor] = {}
+        self._kept: dict[Ids, Tensor] = {}
 
     def prompt_text(self, query: str, system: str | None) -> str:
         codec = self.policy.codec
@@ -74,20 +77,40 @@ class Recall:
         features = [self._features[ids] for ids in turns]
         return states.index_copy(0, places, self.memory.write(states[places], features))
 
-    @torch.no_grad()
     def encode(self, turns: Iterable[Ids]) -> None:
-        """The model reads each new turn alone and without memory. That is kept until `forget`."""
+        """Find what the writers see of each new turn. That is kept until `forget`."""
         new = [ids for ids in dict.fromkeys(turns) if ids not in self._features]
-        rows = [Trajectory(prompt_ids=ids, response_ids=(0,)) for ids in new]
+        self._features |= zip(new, map(_features, self._read_alone(new)), strict=True)
+
+    def centre_on(self, turns: Sequence[tuple[Ids, Ids]]) -> None:
+        """Fit a new memory to some typical turns, each a query and its answer."""
+        read = self._read_alone([query + answer for query, answer in turns])
+        pairs = zip(read, turns, strict=True)
+        ends = [layers[len(query) - 1, 1:] for layers, (query, answer) in pairs if answer]
+        self.memory.centre_on(torch.stack(ends), _features(torch.cat(read)))
+
+    @torch.no_grad()
+    def _read_alone(self, turns: Sequence[Ids]) -> list[Tensor]:
+        rows, read = [Trajectory(prompt_ids=ids, response_ids=(0,)) for ids in turns], []
         for part in self.policy.micro_batches(rows):
             tap = Encoding(self.policy.network.get_input_embeddings(), self.layers)
             with self.policy.fixed_weights():
-                self.policy.path.outputs([Row(new[index], (0,)) for index in part], tap)
-            for index, features in zip(part, tap.features, strict=True):
-                self._features[new[index]] = features[: len(new[index])]
+                self.policy.path.outputs([Row(turns[index], (0,)) for index in part], tap)
+            read += [x[: len(turns[index])] for index, x in zip(part, tap.rows, strict=True)]
+        return read
 
     def forget(self) -> None:
-        self._features.clear()
+        self._features = dict(self._kept)
+
+    def keep(self, turns: Iterable[Ids]) -> None:
+        """For a model that never changes: read these turns once and for all, if they are few.
+
+        A cache that filled as it went would round differently after a resume.
+        """
+        distinct, shape = dict.fromkeys(turns), self.memory.shape
+        if sum(map(len, distinct)) * shape.banks * shape.model_width <= _MOST_KEPT:
+            self.encode(distinct)
+            self._kept = dict(self._features)
 
     def replay(self, rows: Sequence[Any]) -> Reading:
         """The state that each answer read, written again, with gradient through every write."""
@@ -115,3 +138,8 @@ class Recall:
                 states = self.write(states, live, [pasts[place].writes[turn] for place in live])
         is_carried = torch.tensor([past.carried > 0 for past in pasts], device=empty.device)
         return torch.where(is_carried[:, None, None, None], states, empty)
+
+
+def _features(layers: Tensor) -> Tensor:
+    """The token's own embedding makes a name easy to copy."""
+    return layers[:, 1:] + layers[:, :1]

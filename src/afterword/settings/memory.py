@@ -30,7 +30,7 @@ class Stage(Settings):
     strategy: Literal["single-step", "multi-step", "long-range"] = "multi-step"
     """Which mode of the `memory` reward each turn gets; `single-step` takes one turn."""
     lr: PositiveFloat | dict[Part, PositiveFloat] | None = None
-    """One rate, or a table of the parts that train: reader, writer, critic, model."""
+    """One rate, or a table with a rate for each part that trains."""
     teacher_forcing: bool = False
     """Write the data's answer to memory in place of the model's."""
     reset_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0

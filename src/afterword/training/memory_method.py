@@ -12,6 +12,7 @@ from afterword.policy.blocks import blocks_of
 from afterword.policy.memory import Memory, MemoryShape
 from afterword.policy.policy import Policy
 from afterword.policy.sampler import Sampling
+from afterword.policy.stream import Ids
 from afterword.rewards.recall import with_memory_reward
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rollouts.player import Player
@@ -24,7 +25,7 @@ from afterword.training.curriculum import Curriculum, Lesson
 from afterword.training.memory_learner import MemoryLearner, TurnPPO
 from afterword.training.method import Context, Method
 
-_DEFAULT_STEPS = 100
+_DEFAULT_STEPS, _TYPICAL_TOKENS = 100, 4096
 OBJECTIVE = replace(
     preset("ppo").objective, normalize_advantages=True, aggregation="row_mean", entropy_coef=0.01
 )
@@ -80,6 +81,8 @@ def build(settings: MemorySettings, context: Context) -> Method:
     recall = Recall(policy, _memory(settings, policy), settings.chat_template_kwargs)
     thinking = Thinking(policy.codec.tokenizer, settings.think_tags, settings.think_unclosed)
     lessons = [_lesson(x, files, recall, thinking, context) for x in settings.stages]
+    if not Memory.saved_with(settings.model):
+        recall.centre_on(_typical_turns(lessons[-1].scripts))
     length = sum(lesson.steps for lesson in lessons)
     settings.steps = settings.steps or (_DEFAULT_STEPS if length == math.inf else int(length))
     for player in (x for lesson in lessons for x in (lesson.player, lesson.examiner) if x):
@@ -88,6 +91,9 @@ def build(settings: MemorySettings, context: Context) -> Method:
         if settings.lora_rank:
             raise UsageError("lora_rank would be ignored: no stage's lr names the model.")
         policy.requires_grad_(False)
+        if not settings.shard:
+            scripts = (script for x in lessons for script in (*x.scripts, *x.held_out))
+            recall.keep(line.ids for script in scripts for line in script)
     curriculum = Curriculum(lessons, settings, files.digests)
     ppo = TurnPPO(policy, objective, settings, thinking, context, own_loss)
     shape = {f"memory_{name}": value for name, value in asdict(recall.memory.shape).items()}
@@ -159,6 +165,15 @@ def _memory(settings: MemorySettings, policy: Policy) -> Memory:
     width = min(256, -(-model_width // 4) * 4)
     shape = MemoryShape(model_width, min(4, layers), 16, width, "sigmoid", "learned")
     return Memory(replace(shape, **given))
+
+
+def _typical_turns(scripts: list[Script]) -> list[tuple[Ids, Ids]]:
+    turns, tokens = [], 0
+    for line in (line for script in scripts for line in script):
+        turns.append((line.prompt_ids, line.answer_ids))
+        if (tokens := tokens + len(line.ids)) > _TYPICAL_TOKENS and line.answer_ids:
+            break
+    return turns
 
 
 def _key(source: Any) -> Any:
