@@ -1,15 +1,19 @@
-"""The manual's snippets run, its commands parse, and its links lead somewhere."""
+"""The manual's snippets and commands run, and its links lead somewhere."""
 
+import io
+import json
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
+import methods
 import pytest
+import tiny
 
 from afterword.cli.main import build_parser
-from afterword.settings.config_file import read_config
-from afterword.settings.methods import train_settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,13 +34,50 @@ def test_snippets_run(code, model_folder, tmp_path, monkeypatch):
     exec(code.replace("distilbert/distilgpt2", model_folder), {})
 
 
+FILES = {
+    "questions.jsonl": [{"question": prompt, "answer": "1"} for prompt in tiny.PROMPTS],
+    "scored.jsonl": methods.SCORED,
+    "episodes.jsonl": tiny.EPISODES,
+    "test.jsonl": tiny.EPISODES,
+}
+SHORT = ["--steps", 3, "--max-new-tokens", 4]
+
+
+def shortened(words, model):
+    """The command on a tiny model, and briefly. Of two flags, the last wins."""
+    words = [model if re.match("distilbert/|HuggingFaceTB/", word) else word for word in words]
+    if {"ilql", "--rollouts", "--resume"} & {*words}:
+        return words + SHORT[:2]
+    if words[0] in ("train", "collect"):
+        return [*words, *SHORT, "--model", model]
+    return words + SHORT[2:] * (words[0] in ("eval", "generate", "chat"))
+
+
 @pytest.mark.parametrize("code", [b for b in blocks("sh") if "\nafterword " in "\n" + b.values[0]])
-def test_commands_have_valid_settings(code):
-    for line in re.findall(r"^afterword (.*)", code.replace("\\\n", " "), re.MULTILINE):
-        values = vars(build_parser().parse_args(shlex.split(line)))
-        if values.pop("command").__name__ == "train" and not values.get("resume"):
-            config = values.pop("config")
-            train_settings((read_config(ROOT / config) if config else {}) | values)
+def test_commands_run(code, cli, model_folder, monkeypatch):
+    for name, rows in FILES.items():
+        Path(name).write_text("\n".join(map(json.dumps, rows)))
+    Path("reward.py").write_text("from tiny import noise as score")
+    Path("examples").symlink_to(ROOT / "examples")
+    monkeypatch.setattr("sys.stdin", io.StringIO("hello\n"))
+    for run in set(re.findall(r"runs/(?:first|second)", code)) if "--model" not in code else ():
+        options = {"data": "prompts.jsonl", "reward": "regex:a", "checkpoint_every": 2}
+        tiny.train(run, model=model_folder, **options)
+    for program, *words in map(shlex.split, code.replace("\\\n", " ").splitlines()):
+        if program == "python":
+            subprocess.run([sys.executable, *words], check=True)
+        elif words[0] == "demo":  # these take minutes
+            build_parser().parse_args(words)
+        else:
+            status, _, err = cli(*shortened(words, model_folder))
+            assert status == 0, err
+
+
+@pytest.mark.parametrize("code", blocks("toml"))
+def test_configs_run(code, train, tmp_path):
+    (tmp_path / "run.toml").write_text(code)
+    data = dict.fromkeys(["data", "eval_data"], tiny.EPISODES)
+    assert train(config=tmp_path / "run.toml", **data, steps=6).metrics["stage"] == 2
 
 
 def test_the_settings_page_is_current():
