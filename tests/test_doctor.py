@@ -5,11 +5,14 @@ from pathlib import Path
 
 import pytest
 import tiny
+from scipy import stats
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import read_history
+from afterword.doctor.history import History, read_history
 from afterword.doctor.learning import verdict
 from afterword.policy.policy import Policy
+from afterword.rollouts.summary import reward_interval
+from afterword.trajectory import Trajectory
 
 
 def letters(completions):
@@ -114,6 +117,33 @@ def test_healthy_runs_raise_at_most_one_false_alarm(train, capsys):
         verdicts.append(verdict(read_history(run.folder))[0])
     assert capsys.readouterr().err.count("Warning") <= 1
     assert verdicts.count(True) >= 17
+
+
+@pytest.mark.parametrize(("method", "kinds"), [("rl", ["entropy_collapse"]), ("supervised", [])])
+def test_entropy_may_fall_in_a_supervised_stage(method, kinds):
+    settings = {"memory": True, "stages": [{"method": "rl"}, {"method": method}]}
+    lines = [{"step": i, "stage": 2, "entropy": 0.5**i, "reward/mean": 0.2} for i in range(1, 16)]
+    assert [x.kind for x in findings(History(Path(), settings, lines, []))] == kinds
+
+
+def interval(rewards):
+    return reward_interval(
+        [
+            Trajectory(prompt_ids=(1,), response_ids=(2,), reward=reward, group=group)
+            for group, reward in enumerate(rewards)
+        ]
+    )
+
+
+@pytest.mark.parametrize("right", [0, 1, 100, 199, 200])
+def test_the_interval_of_a_success_rate_is_wilsons(right):
+    expected = stats.binomtest(right, 200).proportion_ci(method="wilson")
+    assert interval([float(i < right) for i in range(200)]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_the_interval_of_other_rewards_is_students():
+    rewards = [-1.0, 0.5, 3.0, 0.25]
+    assert interval(rewards) == pytest.approx(stats.ttest_1samp(rewards, 0).confidence_interval())
 
 
 def test_the_command(cli):

@@ -71,7 +71,8 @@ def _tied_groups(history: History) -> Found:
 
 def _entropy_collapse(history: History) -> Found:
     start = _start(history, "entropy")
-    bad = history.samples_online and _since(history, "entropy", lambda x: x < 0.1 * start)
+    explores = history.samples_online and not history.is_in_supervised_stage
+    bad = explores and _since(history, "entropy", lambda x: x < 0.1 * start)
     # A fact has one right answer, so a model that learns to recall it should grow certain.
     change = history.settings.get("memory") and change_in(history.series("reward/mean"))
     if not bad or (change and change.rose):

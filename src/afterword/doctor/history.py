@@ -43,6 +43,11 @@ class History:
             "sft",
         )
 
+    @property
+    def is_in_supervised_stage(self) -> bool:
+        stages, number = self.settings.get("stages"), self.lines and self.lines[-1].get("stage")
+        return bool(stages and number and stages[number - 1].get("method") == "supervised")
+
     def latest_stage(self) -> "History":
         """The stages of a curriculum differ in data and loss, so their metrics do not compare."""
         stage = self.lines[-1].get("stage") if self.lines else None

@@ -54,9 +54,13 @@ def held_out_change(history: History) -> Change | None:
     scored = [line for line in history.evaluations if line.get("reward/interval")]
     if len(scored) < 2:
         return change_in(history.series("eval/reward/mean"))
-    ends = scored[0], scored[-1]
-    margin = math.hypot(*(line["reward/interval"][1] - line["reward/mean"] for line in ends))
-    return Change(ends[0]["reward/mean"], ends[1]["reward/mean"], margin)
+    low, high = sorted((scored[0], scored[-1]), key=lambda line: line["reward/mean"])
+    # The intervals may be lopsided, and it is the sides facing each other that decide.
+    margin = math.hypot(
+        low["reward/interval"][1] - low["reward/mean"],
+        high["reward/mean"] - high["reward/interval"][0],
+    )
+    return Change(scored[0]["reward/mean"], scored[-1]["reward/mean"], margin)
 
 
 def verdict(history: History) -> tuple[bool | None, str]:

@@ -61,8 +61,16 @@ def reward_interval(rows: Sequence[Trajectory]) -> list[float] | None:
     centre = sum(map(sum, groups)) / len(scored)
     squares = sum((sum(group) - centre * len(group)) ** 2 for group in groups)
     error = math.sqrt(squares * len(groups) / (len(groups) - 1)) / len(scored)
-    margin = float(stdtrit(len(groups) - 1, 0.975)) * error
-    return [centre - margin, centre + margin]
+    quantile = float(stdtrit(len(groups) - 1, 0.975))
+    if not all(0 <= reward <= 1 for group in groups for reward in group):
+        return [centre - quantile * error, centre + quantile * error]
+    # Wilson's interval, at the effective number of samples. It stays within 0 and 1, and has a
+    # width even where every answer is right or every answer is wrong.
+    spread = centre * (1 - centre)
+    weight = quantile**2 * (error**2 / spread if spread else 1 / len(groups))
+    margin = math.sqrt(weight * spread + weight**2 / 4)
+    low, high = ((centre + weight / 2 + side * margin) / (1 + weight) for side in (-1, 1))
+    return [max(low, 0.0), min(high, 1.0)]
 
 
 def sample_line(row: Trajectory) -> dict[str, Any]:
