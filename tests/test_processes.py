@@ -3,12 +3,16 @@
 import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import methods
 import pytest
 import tiny
 import torch
 import worker
+
+from afterword.processes import agreed_attempt
 
 TORCHRUN = [
     sys.executable,
@@ -58,6 +62,20 @@ def test_checkpoints_move_between_one_process_and_two(root, tmp_path, mode):
     moved = shutil.copytree(root / mode / "ppo", tmp_path / "moved")
     worker.run_case("ppo", moved, resume=True, steps=3)
     assert_alike(moved, tmp_path / "whole")
+
+
+def test_restarted_processes_agree_on_an_attempt_that_is_new():
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+
+    def join(rank):
+        time.sleep(0.2 * (rank == 0))  # the others find what the last attempt left
+        return agreed_attempt(torch.distributed.TCPStore("127.0.0.1", store.port), rank, 3)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(join, range(3))) == [1, 1, 1]
+        assert list(pool.map(join, range(3))) == [2, 2, 2]
+        store.add(f"joined/{store.add('attempts', 1)}/1", 1)  # these died while they were joining
+        assert list(pool.map(join, range(3))) == [4, 4, 4]
 
 
 def test_torchrun_restarts_from_the_checkpoint_when_a_process_is_killed(

@@ -69,7 +69,7 @@ def test_tied_groups_are_skipped_and_still_counted(train):
 )
 def test_no_needless_pass(train, monkeypatch, settings, passes):
     calls, forward = [], Policy.forward
-    monkeypatch.setattr(Policy, "forward", lambda *a: calls.append(1) or forward(*a))
+    monkeypatch.setattr(Policy, "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
     train(steps=1, **settings)
     assert len(calls) == passes
 

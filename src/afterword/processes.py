@@ -1,6 +1,7 @@
 """The processes that share a run. One process is the same code, with nothing to exchange."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -56,9 +57,36 @@ def joined(device: torch.device) -> Iterator[Processes]:
     if is_ours:
         if device.type == "cuda":
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        store, rank, size = next(dist.rendezvous("env://"))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore(f"attempt {agreed_attempt(store, rank, size)}", store),
+            rank=rank,
+            world_size=size,
+        )
     yield (
         Processes(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Processes()
     )
     if is_ours:
         dist.destroy_process_group()
+
+
+def agreed_attempt(store: dist.Store, rank: int, size: int) -> int:
+    """A number that these processes share, and that no earlier ones have used.
+
+    torchrun keeps its store through a restart, with the addresses of the dead processes in it.
+    Its own count of restarts will not do, as that differs from one machine to another.
+    """
+    if rank == 0:
+        attempt = store.add("attempts", 1)
+        store.wait([f"joined/{attempt}/{other}" for other in range(1, size)])
+        store.set(f"agreed/{attempt}", "")
+        return attempt
+    is_new: dict[int, bool] = {}
+    while True:
+        attempt = store.add("attempts", 0)
+        if attempt not in is_new:
+            is_new[attempt] = store.add(f"joined/{attempt}/{rank}", 1) == 1
+        if is_new[attempt] and store.check([f"agreed/{attempt}"]):
+            return attempt
+        time.sleep(0.05)
