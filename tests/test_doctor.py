@@ -126,6 +126,14 @@ def test_entropy_may_fall_in_a_supervised_stage(method, kinds):
     assert [x.kind for x in findings(History(Path(), settings, lines, []))] == kinds
 
 
+@pytest.mark.parametrize(("level", "kinds"), [(0.5, ["held_out_gap"]), (0.99, [])])
+def test_held_out_reward_that_is_already_high_need_not_rise(level, kinds):
+    lines = [{"step": i, "reward/mean": i / 30} for i in range(1, 31)]
+    score = {"reward/mean": level, "reward/interval": [level - 0.01, level + 0.01]}
+    history = History(Path(), {}, lines, [{"step": step} | score for step in (0, 30)])
+    assert [x.kind for x in findings(history)] == kinds
+
+
 def interval(rewards):
     return reward_interval(
         [

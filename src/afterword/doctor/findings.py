@@ -166,6 +166,8 @@ def _held_out_gap(history: History) -> Found:
     training, held_out = change_in(history.series("reward/mean")), held_out_change(history)
     if not (history.samples_online and training and held_out and training.rose) or held_out.rose:
         return None
+    if held_out.after + held_out.margin >= training.after:  # training has only caught up with it
+        return None
     last = history.evaluations[-1]["step"]
     if held_out.size + held_out.margin > training.size / 2 or 3 * last < 2 * len(history.lines):
         return None
