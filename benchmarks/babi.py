@@ -22,9 +22,12 @@ SUPERVISED = {
     "memory_banks": 1,
     "memory_width": 64,
     "prompts_per_step": 24,
-    "stages": [{"method": "supervised", "turns": 1, "steps": 250}],
+    "stages": [
+        {"method": "supervised", "turns": 1, "steps": 200},
+        {"method": "supervised", "steps": 300},
+    ],
 }
-RL = {"prompts_per_step": 16, "stages": [{"steps": 60, "lr": 3e-4}]}
+RL = {"prompts_per_step": 16, "stages": [{"steps": 60, "lr": 1e-4}]}
 READINGS = [
     ("sampled", "intact", 1),
     ("greedy", "intact", 0),
