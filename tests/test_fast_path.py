@@ -4,17 +4,18 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import methods
 import peft
 import pytest
 import tiny
 import torch
+from comparing import assert_same, assert_sampler_matches, scored
 from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword.policy import head
 from afterword.policy.fast import FastPath
 from afterword.policy.policy import Policy
-from afterword.policy.sampler import Request, Sampling
 from afterword.policy.stream import Stream, micro_batches
 from afterword.trajectory import Trajectory
 
@@ -57,35 +58,6 @@ def policies(kind, lora=False, dtype=torch.float32):
             model = peft.get_peft_model(model, config)
         pair.append(Policy(model, tiny.tokenizer(), dtype if fast else torch.float32, fast=fast))
     return pair
-
-
-def scored(policy, rows):
-    policy.zero_grad()
-    scores = policy(rows, entropy=True)
-    weights = torch.randn(2, len(scores.logprobs), generator=torch.Generator().manual_seed(1))
-    (scores.logprobs @ weights[0] + scores.entropies @ weights[1]).backward()
-    return scores, {n: p.grad for n, p in policy.named_parameters() if p.requires_grad}
-
-
-def assert_same(fast, plain, rows):
-    (ours, our_grads), (theirs, their_grads) = scored(fast, rows), scored(plain, rows)
-    torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=1e-4, rtol=0)
-    torch.testing.assert_close(ours.entropies, theirs.entropies, atol=1e-4, rtol=0)
-    whole = torch.cat([grad.flatten() for grad in their_grads.values()]).norm()
-    for name, grad in their_grads.items():
-        # A key's bias has a gradient of zero, but for rounding.
-        assert (our_grads[name] - grad).norm() <= 1e-4 * max(grad.norm(), 1e-3 * whole), name
-
-
-def assert_sampler_matches(policy, plain):
-    requests = [Request(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
-    rows = policy.sample(requests, Sampling(20, temperature=0.8))
-    expected = plain(rows, entropy=True)
-    reported = [x for row in rows for x in row.sampler_logprobs]
-    entropies = [x for row in rows for x in row.sampler_entropies]
-    torch.testing.assert_close(torch.tensor(reported), expected.logprobs, atol=1e-4, rtol=0)
-    torch.testing.assert_close(torch.tensor(entropies), expected.entropies, atol=1e-4, rtol=0)
-    return rows
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -179,6 +151,25 @@ def test_the_model_is_left_as_it_was():
     fast(tiny.ragged_rows())
     tokens = torch.tensor([[8, 9, 10]])
     assert torch.equal(fast.model(tokens).logits, plain.model(tokens).logits)
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [(name, {}) for name in ("ppo", "dapo-lora", "klpo", "ilql", "memory")]
+    + [("grpo", {"fast_path": False}), ("grpo", {"precision": "bf16"})],
+)
+def test_activation_checkpointing_runs_layers_again_for_the_same_gradient(
+    tmp_path, method, settings
+):
+    def train(name, **options):
+        model, calls = tiny.model(tie_word_embeddings=True), []
+        model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
+        run = methods.train(method, tmp_path / name, model=model, steps=2, **settings | options)
+        return torch.cat(run.watch.gradients), len(calls)
+
+    (kept, once), (again, twice) = train("kept"), train("again", activation_checkpointing=True)
+    assert twice > once
+    assert tiny.relative_gap(again, kept) < 1e-5
 
 
 def test_shared_text_is_in_the_stream_once():

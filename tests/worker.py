@@ -19,6 +19,7 @@ CASES = {
     "one dialogue": ("memory", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
     "plain path": ("grpo", {"fast_path": False}),
+    "checkpointed": ("grpo", {"activation_checkpointing": True}),
 }
 
 

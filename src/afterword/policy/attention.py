@@ -1,6 +1,7 @@
 """Attention over a stream, plugged into transformers' own model code."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from afterword.policy.kernels import attention as kernel
 from afterword.policy.stream import Block, Stream
 
 IMPLEMENTATION = "afterword"
@@ -27,6 +29,11 @@ class Layer:
     cap: float | None
     window: int | None
 
+    def has_kernel(self, key: Tensor, value: Tensor, reach: int) -> bool:
+        """`reach` is the most keys that a query could see."""
+        is_simple = self.cap is None and reach <= (self.window or reach) and self.scale > 0
+        return is_simple and kernel.fits(key, value)
+
 
 class Layout(Protocol):
     """Which keys each query sees. It reaches the attention function as a forward argument."""
@@ -41,8 +48,17 @@ class StreamLayout:
         self.lengths = [block.length for block in stream.blocks]
         self.positions = torch.tensor(stream.positions, device=device)
         self._masks: dict[tuple[int, int | None], Tensor] = {}  # shared by all layers
+        self._reach = max(stream.positions) + 1
+
+    @cached_property
+    def _tiles(self) -> Tensor:
+        return kernel.tiles_of(self.blocks)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if key.shape[::2] != (1, len(self.positions)) or query.shape[::2] != key.shape[::2]:
+            raise NoFastPath("its attention does not have one key for each token")
+        if layer.has_kernel(key, value, self._reach):
+            return kernel.attend(query, key, value, self._tiles, layer.scale)
         # One split has one backward; a slice for each block would fill a whole gradient each.
         queries, keys, values = (part.split(self.lengths, dim=2) for part in (query, key, value))
         outputs = []
@@ -126,7 +142,7 @@ def _attention(
         raise NoFastPath("its attention has a bias of its own")
     index: Any = module.layer_idx if any(afterword_windows) else 0
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = Layer(module, scale, softcap, afterword_windows[index])
+    layer = Layer(module, float(scale), softcap, afterword_windows[index])
     # On a CPU, attention is no faster in bfloat16, so it may as well be precise.
     dtype = torch.promote_types(value.dtype, torch.float32) if value.is_cpu else value.dtype
     with torch.autocast(value.device.type, enabled=False):

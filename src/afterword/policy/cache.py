@@ -1,18 +1,18 @@
 """Keys and values while sampling: one copy of each prompt's, and a cache for each row's own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from afterword.policy.attention import HIDDEN, Layer, StreamLayout, attend_by_hand
+from afterword.policy.kernels import attention as kernel
 from afterword.policy.stream import Stream
 
 
-@dataclass
-class _Entries:
+class _Entries(NamedTuple):
     prompt_keys: Tensor  # [prompts, key heads, longest prompt, d]
     prompt_values: Tensor
     keys: Tensor  # [rows, key heads, token limit, d]
@@ -57,6 +57,9 @@ class SamplingLayout:
             self._entries[layer.module] = self._allocate(key, value)
             return self._prefill.attend(layer, query, key, value)
         entries, now = self._entries[layer.module], self._written
+        if layer.has_kernel(key, value, self._paths.shape[1] + now + 1):
+            where = self.prompt_of_row, self._lengths, now
+            return kernel.decode(query, key, value, entries, *where, layer.scale)
         rows, key_heads = key.shape[:2]
         entries.keys[:rows, :, now : now + 1] = key
         entries.values[:rows, :, now : now + 1] = value

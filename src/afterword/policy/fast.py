@@ -14,6 +14,7 @@ from afterword.policy import products
 from afterword.policy.attention import IMPLEMENTATION, Layout, StreamLayout, sliding_windows
 from afterword.policy.cache import SamplingLayout
 from afterword.policy.head import Head, HeadShape
+from afterword.policy.kernels import layers, library
 from afterword.policy.paths import Outputs, Prediction, Scores, Tap, tapped
 from afterword.policy.stream import Ids, Stream
 from afterword.trajectory import Row
@@ -40,17 +41,11 @@ class FastPath:
         head_layer = self.model.get_output_embeddings()
         with ExitStack() as stack:
             stack.enter_context(attention_implementation(self.model, IMPLEMENTATION))
-            for module in self.model.modules():
-                stand_in: Callable[[Tensor], Tensor]
-                if module is head_layer:
-                    stand_in = self._capture
-                elif products.is_linear(module):
-                    stand_in = products.Linear(module, self.dtype, sampling, keep)
-                elif isinstance(module, NewGELUActivation):  # the same formula, in one pass
-                    stand_in = partial(F.gelu, approximate="tanh")
-                else:
-                    continue
-                stack.enter_context(replaced_forward(module, stand_in))
+            for module, stand_in in self._stand_ins(sampling, keep).items():
+                stack.enter_context(replaced(module, "forward", stand_in))
+            if library.serve(head_layer.weight):
+                for file, name, function in layers.fused_functions(self.model):
+                    stack.enter_context(replaced(file, name, function))
             self.head = Head(head_layer, self.shape, self.vocabulary, self.dtype)
             stack.callback(delattr, self, "head")
             yield
@@ -107,6 +102,22 @@ class FastPath:
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)
 
+    def _stand_ins(self, sampling: bool, keep: bool) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+        head_layer, cast = self.model.get_output_embeddings(), products.Cast(self.dtype)
+        found: dict[nn.Module, Callable[[Tensor], Tensor]] = {head_layer: self._capture}
+        has_kernels = library.serve(head_layer.weight)
+        for module in self.model.modules():
+            if products.is_linear(module):
+                found.setdefault(module, products.Linear(module, cast, sampling, keep))
+            elif isinstance(module, NewGELUActivation):  # the same formula, in one pass
+                found[module] = partial(F.gelu, approximate="tanh")
+            elif has_kernels and (fused := layers.fused_forward(module)):
+                found[module] = fused
+            if sampling and keep and (siblings := products.mergeable(module)):
+                merged = products.Merged(siblings, cast)
+                found |= {layer: partial(merged, index) for index, layer in enumerate(siblings)}
+        return found
+
     def _capture(self, hidden: Tensor) -> Tensor:
         self._captured.append(hidden)
         return hidden.detach()[..., :1].clone()
@@ -140,15 +151,16 @@ class _Decoder:
 
 
 @contextmanager
-def replaced_forward(module: nn.Module, forward: Callable[..., Tensor]) -> Iterator[None]:
-    earlier = vars(module).get("forward")
-    vars(module)["forward"] = forward
+def replaced(owner: Any, name: str, function: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(owner).get(name)
+    vars(owner)[name] = function
     try:
         yield
     finally:
-        del vars(module)["forward"]
-        if earlier is not None:
-            vars(module)["forward"] = earlier
+        if earlier is None:
+            del vars(owner)[name]
+        else:
+            vars(owner)[name] = earlier
 
 
 @contextmanager

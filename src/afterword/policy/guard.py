@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from afterword.policy.attention import NoFastPath
-from afterword.policy.fast import FastPath, replaced_forward
+from afterword.policy.fast import FastPath, replaced
 from afterword.policy.head import HeadShape
 from afterword.policy.paths import Path, score_actions
 from afterword.policy.plain import PlainPath
@@ -91,7 +91,7 @@ def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:
 
     def logits_of(raw: Tensor) -> Tensor:
         outputs = raw.to(head.weight)[None, :, None].repeat(1, 1, head.out_features)
-        with replaced_forward(head, lambda _: outputs):
+        with replaced(head, "forward", lambda _: outputs):
             output, _ = oracle.forward(torch.zeros(1, len(raw), dtype=torch.long), use_cache=False)
         return oracle.restricted(output.logits[0]).cpu().double()
 

@@ -153,7 +153,7 @@ class _Score(torch.autograd.Function):
             to_hidden[chunk] = product(raw, head.weight.t())
             if to_weight is not None:
                 for words in _slices(vocabulary, 4096):
-                    to_weight[words] += raw[:, words].t() @ hidden[chunk]
+                    to_weight[words] += product(raw[:, words].t(), hidden[chunk].t())
             if to_bias is not None:
                 to_bias[:vocabulary] += raw.sum(0)
         return to_hidden, to_weight, to_bias, *[None] * 5

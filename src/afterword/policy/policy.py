@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from afterword.errors import UsageError
+from afterword.policy.fast import replaced
 from afterword.policy.guard import choose_path
 from afterword.policy.paths import Outputs, Path, Scores, Tap, score_actions
 from afterword.policy.plain import PlainPath
@@ -40,6 +42,9 @@ class Policy(nn.Module):
         self.version = 0
         self.shards: Any = None
         self.max_batch_tokens = max_batch_tokens
+        self.recomputed: list[
+            nn.Module
+        ] = []  # blocks that keep no activations for the backward pass
         self.replay: Callable[[Sequence[Trajectory]], Tap] | None = None  # of a memory
         network = self.network
         self.path: Path = (
@@ -76,6 +81,9 @@ class Policy(nn.Module):
                 # A working copy of sharded weights would be whole on every device.
                 keep = stack.enter_context(self.shards.whole(sampling)) if self.shards else True
                 stack.enter_context(self.path.fixed_weights(sampling, keep))
+                for block in () if sampling else self.recomputed:
+                    again = partial(checkpoint, block.forward, use_reentrant=False)
+                    stack.enter_context(replaced(block, "forward", again))
             yield
 
     def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:

@@ -35,17 +35,33 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) in (nn.Linear, Conv1D)
 
 
+class Cast:
+    """Layers that read the same tensor, as queries, keys and values do, share one copy of it."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._last: tuple[Tensor, tuple[int, bool], Tensor] | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.dtype == self.dtype or inputs.is_inference():  # which has no version
+            return inputs.to(self.dtype)
+        state = inputs._version, torch.is_grad_enabled()
+        if self._last is None or self._last[0] is not inputs or self._last[1] != state:
+            self._last = inputs, state, inputs.to(self.dtype)
+        return self._last[2]
+
+
 class Linear:
     """Stands in for a linear layer's `forward` for as long as its weights do not change."""
 
-    def __init__(self, layer: nn.Module, dtype: torch.dtype, sampling: bool, keep: bool) -> None:
-        self.layer, self.dtype, self.sampling, self.keep = layer, dtype, sampling, keep
+    def __init__(self, layer: nn.Module, cast: Cast, sampling: bool, keep: bool) -> None:
+        self.layer, self.cast, self.sampling, self.keep = layer, cast, sampling, keep
         self.transposed = isinstance(layer, Conv1D)
         self._working: tuple[Tensor, Tensor | None] | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = self._working or self._working_copy()
-        inputs = inputs.to(self.dtype)
+        inputs = self.cast(inputs)
         if not torch.is_grad_enabled():
             return product(inputs, weight, bias)
         return LinearProduct.apply(
@@ -55,12 +71,43 @@ class Linear:
     def _working_copy(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.layer.weight, self.layer.bias
         assert isinstance(weight, Tensor) and isinstance(bias, Tensor | None)
-        weight = weight.detach().to(self.dtype)
+        weight = weight.detach().to(self.cast.dtype)
         weight = weight.t() if self.transposed else weight
-        bias = None if bias is None else bias.detach().to(self.dtype)
+        bias = None if bias is None else bias.detach().to(self.cast.dtype)
         if self.keep:
             self._working = packed(weight) if self.sampling else weight, bias
         return self._working or (weight, bias)
+
+
+class Merged:
+    """While sampling, layers that read the same tensor are one product, as few rows prefer."""
+
+    def __init__(self, layers: list[Any], cast: Cast) -> None:
+        self.cast, self.sizes = cast, [layer.out_features for layer in layers]
+        self.weight = packed(torch.cat([x.weight.detach().to(cast.dtype) for x in layers]))
+        biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
+        self.bias = torch.cat(biases).to(cast.dtype) if biases else None
+        self._source: Tensor | None = None
+        self._unread: dict[int, Tensor] = {}
+
+    def __call__(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._source or index not in self._unread:
+            outputs = product(self.cast(inputs), self.weight, self.bias)
+            self._source = inputs
+            self._unread = dict(enumerate(outputs.split_with_sizes(self.sizes, -1)))
+        return self._unread.pop(index)
+
+
+def mergeable(module: nn.Module) -> list[Any]:
+    """Its layers that, by their names, read the same tensor."""
+    children = dict(module.named_children())
+    for names in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
+        layers: list[Any] = [children.get(name) for name in names]
+        layers = [getattr(layer, "base_layer", layer) for layer in layers]  # under LoRA
+        is_plain = all(type(layer) is nn.Linear for layer in layers)
+        if is_plain and len({(x.in_features, x.bias is None) for x in layers}) == 1:
+            return layers
+    return []
 
 
 class LinearProduct(torch.autograd.Function):
@@ -89,7 +136,8 @@ class LinearProduct(torch.autograd.Function):
         grad = grad.flatten(0, -2)
         if ctx.needs_input_grad[1]:
             inputs = inputs.flatten(0, -2)
-            to_weight = inputs.t() @ grad if ctx.transposed else grad.t() @ inputs
+            left, right = (inputs, grad) if ctx.transposed else (grad, inputs)
+            to_weight = product(left.t(), right.t())
         if ctx.needs_input_grad[2]:
             to_bias = grad.sum(0)
         return to_inputs, to_weight, to_bias, None, None, None

@@ -40,6 +40,8 @@ class RunSettings(Settings):
     """Keep report.html up to date."""
     quiet: bool = False
     """Print warnings only."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass: less memory, more time."""
     shard: bool = False
     """Under torchrun, divide the weights and the optimiser among the processes (FSDP2)."""
     gather_for_sampling: bool | None = None

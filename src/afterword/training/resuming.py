@@ -22,6 +22,7 @@ _MAY_CHANGE = frozenset(
         "report",
         "device",
         "max_batch_tokens",
+        "activation_checkpointing",
         "fast_path",
         "shard",
         "gather_for_sampling",

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from afterword import atomic
 from afterword.errors import UsageError, explained_failures
+from afterword.policy.blocks import blocks_of
 from afterword.policy.loading import choose_device, choose_precision, load_policy, load_tokenizer
 from afterword.policy.policy import Policy
 from afterword.processes import joined
@@ -30,6 +31,7 @@ from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.settings.train import PolicyGradientSettings, TrainSettings
 from afterword.terminal import messages
 from afterword.training import klpo_method, memory_method, offline_learners, pg_method, resuming
+from afterword.training.heap import kept_heap
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop, seed_globals
 from afterword.training.method import Context, Method
@@ -98,7 +100,8 @@ def train(
             for callback in loop.callbacks:
                 callback.on_start(loop.run)
                 endings.callback(callback.on_end, loop.run)
-            loop.train(endings.enter_context(Interrupts()))
+            with kept_heap() if device.type == "cpu" else nullcontext():
+                loop.train(endings.enter_context(Interrupts()))
             _finish(loop)
         report = ", and its report in report.html beside it" if parsed.report else ""
         log.info("The trained model is in %s%s.", folder.path / "model", report)
@@ -133,7 +136,10 @@ def _load_policy(settings: TrainSettings) -> Policy:
         }
     if settings.shard:  # a model that does not fit one device reaches it a shard at a time
         settings = settings.model_copy(update={"device": "cpu"})
-    return load_policy(settings, load_tokenizer(settings), lora)
+    policy = load_policy(settings, load_tokenizer(settings), lora)
+    if settings.activation_checkpointing:
+        policy.recomputed = blocks_of(policy.network, "activation_checkpointing")
+    return policy
 
 
 def _loop(

@@ -1,0 +1,1 @@
+"""C++ for what a CPU step spends outside matrix products. Each has its twin in torch."""

@@ -1,0 +1,35 @@
+"""Comparing a policy with one on the plain path."""
+
+import tiny
+import torch
+
+from afterword.policy.sampler import Request, Sampling
+
+
+def scored(policy, rows):
+    policy.zero_grad()
+    scores = policy(rows, entropy=True)
+    weights = torch.randn(2, len(scores.logprobs), generator=torch.Generator().manual_seed(1))
+    (scores.logprobs @ weights[0] + scores.entropies @ weights[1]).backward()
+    return scores, {n: p.grad for n, p in policy.named_parameters() if p.requires_grad}
+
+
+def assert_same(fast, plain, rows):
+    (ours, our_grads), (theirs, their_grads) = scored(fast, rows), scored(plain, rows)
+    torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(ours.entropies, theirs.entropies, atol=1e-4, rtol=0)
+    whole = torch.cat([grad.flatten() for grad in their_grads.values()]).norm()
+    for name, grad in their_grads.items():
+        # A key's bias has a gradient of zero, but for rounding.
+        assert (our_grads[name] - grad).norm() <= 1e-4 * max(grad.norm(), 1e-3 * whole), name
+
+
+def assert_sampler_matches(policy, plain):
+    requests = [Request(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
+    rows = policy.sample(requests, Sampling(20, temperature=0.8))
+    expected = plain(rows, entropy=True)
+    reported = [x for row in rows for x in row.sampler_logprobs]
+    entropies = [x for row in rows for x in row.sampler_entropies]
+    torch.testing.assert_close(torch.tensor(reported), expected.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor(entropies), expected.entropies, atol=1e-4, rtol=0)
+    return rows
