@@ -13,7 +13,7 @@ from comparing import assert_same, assert_sampler_matches, scored
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterword.policy import head
+from afterword.policy import head, products
 from afterword.policy.fast import FastPath
 from afterword.policy.policy import Policy
 from afterword.policy.stream import Stream, micro_batches
@@ -129,6 +129,13 @@ def test_any_ragged_batch(gemmas, prefix, groups):
         for response in responses
     ]
     assert_same(*gemmas, rows)
+
+
+@pytest.mark.skipif(not products._ONEDNN, reason="needs oneDNN")
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_other_vendors_products_are_right_too(kind, monkeypatch):
+    monkeypatch.setattr(products, "_AVOID_MKL", not products._AVOID_MKL)
+    assert_same(*policies(kind), tiny.ragged_rows())
 
 
 def test_head_chunks_and_tiles_change_nothing(monkeypatch):

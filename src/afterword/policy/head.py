@@ -119,6 +119,7 @@ class _Score(torch.autograd.Function):
                     entropies[chunk][tile] = -(logprobs.exp() * logprobs).sum(-1)
             if len(ctx.kept) < keep:
                 ctx.kept.append(raw)
+            del raw  # or it would still be held while the next is made
         ctx.save_for_backward(hidden, ids, entropies)
         ctx.set_materialize_grads(False)  # an entropy that is only logged costs nothing there
         ctx.head, ctx.temperature, ctx.entropy = head, temperature, entropy
@@ -156,6 +157,7 @@ class _Score(torch.autograd.Function):
                     to_weight[words] += product(raw[:, words].t(), hidden[chunk].t())
             if to_bias is not None:
                 to_bias[:vocabulary] += raw.sum(0)
+            del raw
         return to_hidden, to_weight, to_bias, *[None] * 5
 
 

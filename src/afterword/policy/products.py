@@ -7,16 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-# On AMD processors oneDNN's float32 is well ahead of MKL's, and on Intel's it is no worse.
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
     "AVX2",
     "AVX512",
 )
+# In float32 MKL is well behind oneDNN on AMD's processors. On Intel's it is ahead, by up to twice
+# where a factor is transposed, as in every backward pass.
+_AVOID_MKL = _ONEDNN and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, without autograd. The weight may be packed."""
-    if weight.is_mkldnn or (_ONEDNN and weight.is_cpu and weight.dtype == torch.float32):
+    if weight.is_mkldnn or (_AVOID_MKL and weight.is_cpu and weight.dtype == torch.float32):
         return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return F.linear(inputs, weight, bias)
 
