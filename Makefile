@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint
+WORKLOADS ?= $(wildcard ../shared/bench)
+
+.PHONY: demo test lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
@@ -17,6 +19,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -B benchmarks/speed.py $(if $(WORKLOADS),--folder $(WORKLOADS)) $(ARGS)
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no GPU, ask for the CPU build by name:
 # first where pip already looks, then at PyTorch's own index.

@@ -1,77 +1,115 @@
-"""Time a step of afterword beside one of TRL's GRPOTrainer, each in a process of its own.
+"""Time afterword beside TRL's GRPOTrainer on the CPU; docs/performance.md has the method.
 
-FOLDER holds `workloads.py`, which fixes the models, prompts and reward, and `peer_trl.py`, which
-times TRL on them. Both sides train all weights with AdamW and no KL term. The first step is
-warm-up; the figure is the median of the rest.
+Each measurement replaces its entry in results/speed.json, which the tables and the chart are
+made from.
 """
 
 import argparse
 import json
-import resource
-import statistics
-import subprocess
-import sys
+import time
 from pathlib import Path
 
+import torch
+from common import RESULTS
+from timing import arithmetic, tables
+from timing.child import Child, Failed, once
+from timing.workloads import SHAPES
 
-def time_afterword(folder, name, precision, steps):
-    import afterword  # isort: skip - before torch, as the command does
+from afterword.policy.loading import choose_precision
 
-    from common import train
-
-    sys.path.insert(0, str(folder))
-    import workloads
-
-    class Collect(afterword.Callback):
-        def on_step(self, run, metrics):
-            lines.append(metrics)
-
-    workload, lines = workloads.WORKLOADS[name], []
-    train(
-        model=workload.model,
-        data=workloads.prompts(workload),
-        reward=workloads.reward,
-        steps=steps,
-        prompts_per_step=workload.prompts_per_step,
-        group_size=workload.group_size,
-        max_new_tokens=workload.max_new_tokens,
-        lr=1e-6,  # TRL's default
-        shuffle=False,
-        precision=precision,
-        callbacks=[Collect()],
-    )
-    names = {"step_seconds": "time/step", "sample_seconds": "time/sample", "gap": "mismatch/mean"}
-    result = {
-        key: statistics.median(line[name] for line in lines[1:]) for key, name in names.items()
-    }
-    return result | {"peak_rss_gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20}
+PARTS = ("steps", "race", "logits", "bf16")
+STORE = RESULTS / "speed.json"
+START_UP = 30  # seconds, at most, for TRL to reach its first step
 
 
-def last_line(*command):
-    output = subprocess.check_output([sys.executable, "-B", *map(str, command)], text=True)
-    return json.loads(output.splitlines()[-1])
+def stored():
+    return json.loads(STORE.read_text()) if STORE.exists() else {}
+
+
+def store(key, result):
+    print(key, json.dumps(result), flush=True)
+    machine = {"processor": torch.cpu.get_capabilities().get("cpu_name")}
+    machine["threads"] = torch.get_num_threads()
+    STORE.write_text(json.dumps(stored() | {key: result | machine}, indent=1) + "\n")
+
+
+def tuned_peer(task):
+    """The micro-batch decides the time to train, and the way of batching the time to sample."""
+    sizes, trials = [8, 16, 32] if task["workload"] == "reviews" else [2, 4, 8], []
+
+    def attempt(micro_batch, continuous=False, limit=None):
+        settings = {"micro_batch": micro_batch, "continuous": continuous}
+        try:
+            trials.append(settings | once("peer.steps", limit, **task, **settings))
+        except Failed as error:
+            trials.append(settings | {"failed": str(error).splitlines()[-1]})
+            print(error)
+        print("  TRL", trials[-1], flush=True)
+
+    def best(cost):
+        return min((trial for trial in trials if "failed" not in trial), key=cost)
+
+    def quickest():
+        return best(lambda x: (x["seconds"] - x["sampling"]) / x["tokens"])
+
+    for size in sizes:
+        attempt(size)
+    if quickest()["micro_batch"] == sizes[0]:
+        attempt(sizes[0] // 2)
+    size = quickest()["micro_batch"]
+    attempt(size, continuous=True, limit=quickest()["seconds"] + START_UP)
+    continuous = best(lambda x: x["sampling"] / x["tokens"])["continuous"]
+    return {"micro_batch": size, "continuous": continuous}, trials
+
+
+def time_steps(task, steps):
+    settings, trials = tuned_peer(task)
+    result = {"peer": settings, "trials": trials, "afterword": [], "trl": [], "rates": []}
+    with Child("ours.steps", **task) as ours, Child("peer.steps", **task, **settings) as peer:
+        for _ in range(steps):
+            result["afterword"].append(ours.next())
+            result["rates"].append(arithmetic.best_rate(task["precision"]))
+            result["trl"].append(peer.next())
+    return result | {"built_in": not task["folder"]}
+
+
+def race(precision):
+    peer = stored()[f"steps/reviews/{precision}"]["peer"]
+    result = {"afterword": [], "trl": []}
+    for seed in range(3):
+        for side, function, settings in (("afterword", "ours", {}), ("trl", "peer", peer)):
+            began = time.perf_counter()
+            with Child(f"{function}.race", seed=seed, precision=precision, **settings) as child:
+                run = child.next()
+                run["seconds"] = time.perf_counter() - began - run["judging"]
+            result[side].append(run)
+    return result
 
 
 def main():
+    precisions = list(dict.fromkeys(["fp32", choose_precision("auto", torch.device("cpu"))]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, metavar="FOLDER")
-    parser.add_argument("--workloads", nargs="+", default=["reviews", "math", "fewshot"])
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--alone", action="store_true", help="time afterword only, in this process")
+    parser.add_argument("--folder", type=Path, help="with a workloads.py, in place of the built-in")
+    parser.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
+    parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--precisions", nargs="+", default=precisions, choices=["fp32", "bf16"])
+    parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
     given = parser.parse_args()
-    for name in given.workloads:
-        if given.alone:
-            print(json.dumps(time_afterword(given.folder, name, given.precision, given.steps)))
-            continue
-        shared = ["--precision", given.precision, "--steps", given.steps]
-        ours = last_line(__file__, given.folder, "--alone", "--workloads", name, *shared)
-        theirs = last_line(given.folder / "peer_trl.py", name, *shared)
-        result = {"workload": name, "precision": given.precision, "afterword": ours, "trl": theirs}
-        print(
-            json.dumps(result | {"speed_up": theirs["step_seconds"] / ours["step_seconds"]}),
-            flush=True,
-        )
+    folder = given.folder and str(given.folder.resolve())
+    for precision in given.precisions if "steps" in given.parts else ():
+        for name in given.workloads:
+            task = {"workload": name, "folder": folder, "precision": precision}
+            store(f"steps/{name}/{precision}", time_steps(task, given.steps))
+    if "race" in given.parts:
+        store("race", race(given.precisions[-1]) | {"precision": given.precisions[-1]})
+    if "logits" in given.parts:
+        store("logits", {"runs": [once("ours.large_vocabulary", length=n) for n in (128, 1280)]})
+    if "bf16" in given.parts:
+        task = {"folder": folder, "precision": "bf16"}
+        gaps = {name: once("ours.steps", workload=name, **task)["gap"] for name in given.workloads}
+        demos = {each: once("ours.demo", precision=each)["rewards"] for each in ("fp32", "bf16")}
+        store("bf16", {"gaps": gaps, "demo": demos})
+    tables.show(stored())
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_ca
 )
 # In float32 MKL is well behind oneDNN on AMD's processors. On Intel's it is ahead, by up to twice
 # where a factor is transposed, as in every backward pass.
-_AVOID_MKL = _ONEDNN and "Intel" not in torch.cpu.get_capabilities()["cpu_name"]
+_AVOID_MKL = _ONEDNN and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
