@@ -36,7 +36,7 @@ def with_history(model, queries):
     for ids in queries:
         pending += ids
         for _ in range(ANSWER):
-            output = model(torch.tensor([pending]), past_key_values=cache, logits_to_keep=1)
+            output = model(torch.tensor([pending]), cache=cache, logits_to_keep=1)
             pending = (int(output.logits.argmax()),)
         yield sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
 
@@ -54,6 +54,7 @@ def main():
             began = time.process_time()
             held = next(side)
             costs[name].append((time.process_time() - began, held))
+    sides["memory"].close()
     for start in (0, 28, 56):
         result = {"turns": f"{start + 1}-{start + 8}"}
         for name, all_costs in costs.items():
