@@ -2,8 +2,27 @@
 
 import tiny
 import torch
+from hypothesis import strategies as st
 
 from afterword.policy.sampler import Request, Sampling
+from afterword.trajectory import Trajectory
+
+
+@st.composite
+def ragged_batches(draw, longest):
+    """Groups of rows after a common prefix, each part of any length up to `longest`."""
+
+    def ids(shortest):
+        length, token = draw(st.integers(shortest, longest)), st.integers(0, tiny.VOCABULARY - 1)
+        return tuple(draw(st.lists(token, min_size=length, max_size=length)))
+
+    prefix = ids(1)
+    prompts = [prefix + ids(0) for _ in range(draw(st.integers(1, 3)))]
+    return [
+        Trajectory(prompt_ids=prompt, response_ids=ids(1))
+        for prompt in prompts
+        for _ in range(draw(st.integers(1, 3)))
+    ]
 
 
 def scored(policy, rows):

@@ -9,7 +9,7 @@ import peft
 import pytest
 import tiny
 import torch
-from comparing import assert_same, assert_sampler_matches, scored
+from comparing import assert_same, assert_sampler_matches, ragged_batches, scored
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -110,24 +110,13 @@ def test_any_module_with_logits_trains(train):
     assert run.metrics["mismatch/max"] < 1e-5 and run.metrics["grad_norm"] > 0
 
 
-ids = st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=1, max_size=12).map(tuple)
-
-
 @pytest.fixture(scope="module")
 def gemmas():
     return policies("gemma2")
 
 
-@given(
-    prefix=ids,
-    groups=st.lists(st.tuples(ids, st.lists(ids, min_size=1, max_size=3)), min_size=1, max_size=3),
-)
-def test_any_ragged_batch(gemmas, prefix, groups):
-    rows = [
-        Trajectory(prompt_ids=prefix + prompt[1:], response_ids=response)
-        for prompt, responses in groups
-        for response in responses
-    ]
+@given(rows=ragged_batches(longest=12))
+def test_any_ragged_batch(gemmas, rows):
     assert_same(*gemmas, rows)
 
 

@@ -8,15 +8,13 @@ import peft
 import pytest
 import tiny
 import torch
-from comparing import assert_same, assert_sampler_matches, scored
+from comparing import assert_same, assert_sampler_matches, ragged_batches, scored
 from hypothesis import given
-from hypothesis import strategies as st
 from transformers.models.llama import modeling_llama
 
 from afterword.policy.fast import FastPath
 from afterword.policy.kernels import attention, layers, library
 from afterword.policy.policy import Policy
-from afterword.trajectory import Trajectory
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
@@ -87,28 +85,14 @@ def test_kernels_equal_the_plain_path_and_serve_only_what_they_compute(name, lor
     assert kernels_used() == MODELS[name][2] - unreached
 
 
-# Lengths on both sides of a tile of 32 queries.
-ids = st.integers(1, 70).flatmap(
-    lambda n: st.lists(st.integers(0, tiny.VOCABULARY - 1), min_size=n, max_size=n).map(tuple)
-)
-
-
 @pytest.fixture(scope="module")
 def llamas():
     return policies("grouped keys")
 
 
 @needs_compiler
-@given(
-    prefix=ids,
-    groups=st.lists(st.tuples(ids, st.lists(ids, min_size=1, max_size=3)), min_size=1, max_size=3),
-)
-def test_any_ragged_batch(llamas, prefix, groups):
-    rows = [
-        Trajectory(prompt_ids=prefix + prompt[1:], response_ids=response)
-        for prompt, responses in groups
-        for response in responses
-    ]
+@given(rows=ragged_batches(longest=70))  # on both sides of a tile of 32 queries
+def test_any_ragged_batch(llamas, rows):
     assert_same(*llamas, rows)
 
 
