@@ -79,7 +79,8 @@ def cell(start, method, updates):
     runs = [best, *again]
     samples = ", ".join(str(x.get("samples", f">{x['tried']}")) for x in runs)
     seconds, kl = (median(x.get(name, math.inf) for x in runs) for name in ("seconds", "kl"))
-    return f"| {method} | {updates} | {best['lr']:g} | {samples} | {seconds:.0f} | {kl:.0f} |"
+    arrival = f"{seconds:.0f} | {kl:.0f}" if seconds < math.inf else "|"
+    return f"| {method} | {updates} | {best['lr']:g} | {samples} | {arrival} |"
 
 
 def main():
