@@ -56,6 +56,8 @@ def tuned_peer(task):
         attempt(size)
     if quickest()["micro_batch"] == sizes[0]:
         attempt(sizes[0] // 2)
+    elif quickest()["micro_batch"] == sizes[-1] == 8:  # 32 is the whole batch of `reviews`
+        attempt(16)
     size = quickest()["micro_batch"]
     attempt(size, continuous=True, limit=quickest()["seconds"] + START_UP)
     continuous = best(lambda x: x["sampling"] / x["tokens"])["continuous"]

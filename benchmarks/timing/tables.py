@@ -67,7 +67,7 @@ def _memory(result):
     return {
         "afterword": f"{ours:.1f} GiB",
         "TRL at its fastest": compared(fastest),
-        "TRL with micro-batches of 8": compared(eight),
+        "TRL's first step with micro-batches of 8": compared(eight),
     }
 
 
