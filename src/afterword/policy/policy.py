@@ -42,9 +42,7 @@ class Policy(nn.Module):
         self.version = 0
         self.shards: Any = None
         self.max_batch_tokens = max_batch_tokens
-        self.recomputed: list[
-            nn.Module
-        ] = []  # blocks that keep no activations for the backward pass
+        self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
         self.replay: Callable[[Sequence[Trajectory]], Tap] | None = None  # of a memory
         network = self.network
         self.path: Path = (

@@ -3,7 +3,8 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from transformers.models.llama import modeling_llama as llama
 from afterword.policy.kernels.library import call, serve
 
 _NORM_PARTS = 16
+# Taken now, before any stand-in.
+_ROTARY = {name: getattr(llama, name) for name in ("apply_rotary_pos_emb", "rotate_half")}
 
 
 def fused_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
@@ -30,25 +33,18 @@ def fused_functions(model: nn.Module) -> Iterator[tuple[Any, str, Callable[..., 
     """The rotary embedding is no layer, but a function in the file that defines the model."""
     name = "apply_rotary_pos_emb"
     for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-        if all(_is_copy(getattr(file, x, None), _LLAMAS[x]) for x in (name, "rotate_half")):
+        if all(_is_copy(getattr(file, x, None), llamas) for x, llamas in _ROTARY.items()):
             yield file, name, partial(_rotary, getattr(file, name))
 
 
-_LLAMAS = dict(vars(llama))  # as they are before any stand-in
-
-
-@cache
 def _is_copy(function: Any, original: Any) -> bool:
     """transformers copies these from family to family, so the same code means the same formula."""
-    codes = [getattr(_unwrapped(each), "__code__", None) for each in (function, original)]
-    if None in codes:
-        return False
-    ours, theirs = (
-        (code.co_code, code.co_names, [x for x in code.co_consts if not isinstance(x, str)])
-        for code in codes
-        if code
-    )
-    return ours == theirs
+    ours, theirs = (getattr(_unwrapped(each), "__code__", None) for each in (function, original))
+    return ours is not None and theirs is not None and _formula(ours) == _formula(theirs)
+
+
+def _formula(code: CodeType) -> tuple[Any, ...]:
+    return code.co_code, code.co_names, [x for x in code.co_consts if not isinstance(x, str)]
 
 
 def _unwrapped(function: Any) -> Any:
@@ -130,10 +126,8 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        to_inputs, (rows, length, *vectors) = (
-            grad.new_empty(grad.shape, dtype=ctx.dtype),
-            grad.shape,
-        )
+        to_inputs = grad.new_empty(grad.shape, dtype=ctx.dtype)
+        rows, length, *vectors = grad.shape
         tensors = grad.contiguous(), *ctx.angles, to_inputs
         call(_typed("rotate_back", ctx.dtype), *tensors, rows * length, *vectors)
         return to_inputs, None, None
