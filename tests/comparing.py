@@ -1,9 +1,11 @@
 """Comparing a policy with one on the plain path."""
 
+import peft
 import tiny
 import torch
 from hypothesis import strategies as st
 
+from afterword.policy.policy import Policy
 from afterword.policy.sampler import Request, Sampling
 from afterword.trajectory import Trajectory
 
@@ -23,6 +25,22 @@ def ragged_batches(draw, longest):
         for prompt in prompts
         for _ in range(draw(st.integers(1, 3)))
     ]
+
+
+def fast_and_plain(new_model, lora, dtype):
+    pair = []
+    for fast in (True, False):
+        model = new_model()
+        if lora:
+            config = peft.LoraConfig(
+                r=4,
+                target_modules="all-linear",
+                init_lora_weights=False,
+                fan_in_fan_out=model.config.model_type == "gpt2",
+            )
+            model = peft.get_peft_model(model, config)
+        pair.append(Policy(model, tiny.tokenizer(), dtype if fast else torch.float32, fast=fast))
+    return pair
 
 
 def scored(policy, rows):

@@ -5,11 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import methods
-import peft
 import pytest
 import tiny
 import torch
-from comparing import assert_same, assert_sampler_matches, ragged_batches, scored
+from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragged_batches, scored
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -45,19 +44,7 @@ SLOW = {
 
 
 def policies(kind, lora=False, dtype=torch.float32):
-    pair = []
-    for fast in (True, False):
-        model = tiny.model(kind, **(FAST | SLOW)[kind])
-        if lora:
-            config = peft.LoraConfig(
-                r=4,
-                target_modules="all-linear",
-                init_lora_weights=False,
-                fan_in_fan_out=kind == "gpt2",
-            )
-            model = peft.get_peft_model(model, config)
-        pair.append(Policy(model, tiny.tokenizer(), dtype if fast else torch.float32, fast=fast))
-    return pair
+    return fast_and_plain(lambda: tiny.model(kind, **(FAST | SLOW)[kind]), lora, dtype)
 
 
 @pytest.mark.parametrize("lora", [False, True])

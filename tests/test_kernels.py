@@ -4,17 +4,15 @@ import logging
 import shutil
 from unittest import mock
 
-import peft
 import pytest
 import tiny
 import torch
-from comparing import assert_same, assert_sampler_matches, ragged_batches, scored
+from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragged_batches, scored
 from hypothesis import given
 from transformers.models.llama import modeling_llama
 
 from afterword.policy.fast import FastPath
 from afterword.policy.kernels import attention, layers, library
-from afterword.policy.policy import Policy
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 
@@ -43,16 +41,15 @@ MODELS = {
 
 def policies(name, lora=False, dtype=torch.float32):
     kind, options, _ = MODELS[name]
-    pair = []
-    for fast in (True, False):
+
+    def new_model():
         model = tiny.model(kind, **options)
         for part, weight in model.named_parameters():
             if "norm" in part or "bias" in part:  # they start at 1 and 0, which hides mistakes
                 weight.data += 0.2 * torch.randn_like(weight)
-        if lora:
-            config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-            model = peft.get_peft_model(model, config)
-        pair.append(Policy(model, tiny.tokenizer(), dtype if fast else torch.float32, fast=fast))
+        return model
+
+    pair = fast_and_plain(new_model, lora, dtype)
     assert isinstance(pair[0].path, FastPath)
     return pair
 
