@@ -7,14 +7,23 @@ from unittest import mock
 import pytest
 import tiny
 import torch
+import torch.nn.functional as F
 from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragged_batches, scored
 from hypothesis import given
+from hypothesis import strategies as st
 from transformers.models.llama import modeling_llama
 
+from afterword.policy import products
 from afterword.policy.fast import FastPath
-from afterword.policy.kernels import attention, layers, library
+from afterword.policy.fused_block import is_fusable
+from afterword.policy.kernels import decoding, library
+from afterword.policy.sampler import Request, Sampling
+from afterword.trajectory import Trajectory
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+needs_product = pytest.mark.skipif(
+    not (shutil.which("c++") and decoding._IS_TUNED), reason="needs a C++ compiler and AVX2"
+)
 
 ATTENTION = {"attend", "attend_back", "decode"}
 NORM = {"norm", "norm_back"}
@@ -57,13 +66,12 @@ def policies(name, lora=False, dtype=torch.float32):
 @pytest.fixture
 def kernels_used(monkeypatch):
     """Gives the names of the kernels that were called since it was last asked."""
-    spy = mock.Mock(wraps=library.call)
-    monkeypatch.setattr(attention, "call", spy)
-    monkeypatch.setattr(layers, "call", spy)
+    seen, run = set(), library.Call.__call__
+    monkeypatch.setattr(library.Call, "__call__", lambda call: seen.add(call.name) or run(call))
 
     def names():
-        found = {call.args[0] for call in spy.call_args_list}
-        spy.reset_mock()
+        found = set(seen)
+        seen.clear()
         return found
 
     return names
@@ -79,7 +87,7 @@ def test_kernels_equal_the_plain_path_and_serve_only_what_they_compute(name, lor
     assert_same(fast, plain, tiny.ragged_rows())
     assert_sampler_matches(fast, plain)
     unreached = {"attend_back"} if name == "window reached in sampling" else set()
-    assert kernels_used() == MODELS[name][2] - unreached
+    assert kernels_used() - {"product"} == MODELS[name][2] - unreached
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +99,94 @@ def llamas():
 @given(rows=ragged_batches(longest=70))  # on both sides of a tile of 32 queries
 def test_any_ragged_batch(llamas, rows):
     assert_same(*llamas, rows)
+
+
+@needs_product
+@given(
+    rows=st.integers(1, 40),
+    columns=st.integers(1, 70),
+    depth=st.sampled_from([16, 48, 768, 800, 1552]),  # on both sides of a block of 768
+    has_bias=st.booleans(),
+    add=st.booleans(),
+)
+def test_the_product_of_a_few_rows(rows, columns, depth, has_bias, add):
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(rows, depth), torch.randn(columns, depth) / depth**0.5
+    bias, outputs = torch.randn(columns) if has_bias else None, torch.randn(rows, columns)
+    expected = F.linear(inputs, weight, bias) + add * outputs
+    decoding.product(inputs, weight, bias, outputs, add)()
+    torch.testing.assert_close(outputs, expected, atol=2e-5, rtol=0)
+
+
+@needs_product
+@pytest.mark.parametrize(
+    ("name", "lora", "fuses"),
+    [
+        *((name, False, True) for name in ("wide heads", "normed queries", "biased queries")),
+        ("window out of reach", False, True),
+        ("window", False, False),
+        ("narrow heads", False, False),
+        ("another activation", False, False),
+        ("biased queries", True, False),
+    ],
+)
+def test_known_blocks_decode_without_their_own_python(name, lora, fuses, monkeypatch):
+    fast, _ = policies(name, lora)
+    kind = type(fast.network.model.layers[0].self_attn)
+    monkeypatch.setattr(
+        kind, "forward", mock.create_autospec(kind.forward, side_effect=kind.forward)
+    )
+    (row,) = fast.sample([Request((8, 9, 10, 11, 12, 13, 14), (0,))], Sampling(4))
+    assert len(row.response_ids) > 1
+    assert kind.forward.call_count == 2 * (1 if fuses else len(row.response_ids))
+
+
+@needs_product
+def test_a_hook_inside_a_block_still_acts_in_decoding():
+    fast, plain = policies("grouped keys")
+    for policy in (fast, plain):
+        policy.model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *call: call[-1] * 2)
+    assert list(map(is_fusable, fast.model.model.layers)) == [False, True]
+    assert_sampler_matches(fast, plain)
+
+
+@needs_compiler
+def test_large_groups_decode_as_their_rows_would_alone(llamas):
+    prompts = [(8, 9, 10) * 5] * 19 + [(11,)] * 2 + [(8, 9, 10) * 5]
+    requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
+    together, alone = (policy.sample(requests, Sampling(12, stop=("a",))) for policy in llamas)
+    assert len({len(row.response_ids) for row in together}) > 2
+    for ours, theirs in zip(together, alone, strict=True):
+        assert ours.response_ids == theirs.response_ids
+        assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)
+
+
+@needs_compiler
+def test_what_is_cheap_to_make_again_is_not_kept(llamas, monkeypatch):
+    def kept():
+        tensors = {}
+
+        def keep(tensor):
+            tensors[tensor.data_ptr()] = tensor
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            llamas[0]([Trajectory(prompt_ids=(8, 9, 10), response_ids=(11, 12, 13))])
+        return sum(tensor.numel() for tensor in tensors.values())
+
+    with_recipes = kept()
+    monkeypatch.setattr(products, "recipe_of", lambda _: None)
+    layers, tokens, two_norms_and_a_gate = 2, 5, 2 * 32 + 48
+    assert kept() - with_recipes == layers * tokens * two_norms_and_a_gate
+
+
+@needs_compiler
+def test_a_tensor_changed_in_place_is_not_made_again():
+    fast, plain = policies("grouped keys")
+    for policy in (fast, plain):
+        norm = policy.model.model.layers[0].input_layernorm
+        norm.register_forward_hook(lambda *call: call[-1].mul_(2))
+    assert_same(fast, plain, tiny.ragged_rows())
 
 
 @needs_compiler

@@ -1,14 +1,15 @@
 """Keys and values while sampling: one copy of each prompt's, and a cache for each row's own."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from afterword.policy.attention import HIDDEN, Layer, StreamLayout, attend_by_hand
-from afterword.policy.kernels import attention as kernel
+from afterword.policy.kernels import decoding
+from afterword.policy.kernels.library import Call
 from afterword.policy.stream import Stream
 
 
@@ -29,6 +30,8 @@ class SamplingLayout:
         self._entries: dict[nn.Module, _Entries] = {}
         self._masks: dict[int | None, Tensor] = {}
         self._limit, self._written = limit, -1
+        self._now = torch.tensor(self._written)  # where kernel calls read it
+        self.plans: dict[Any, Any] = {}  # for whatever holds until a row leaves
         paths = [torch.tensor(path) for path in stream.paths]
         self._paths = pad_sequence(paths, batch_first=True).to(device)
         self._lengths = torch.tensor([len(path) for path in paths], device=device)
@@ -37,12 +40,19 @@ class SamplingLayout:
         places = [(prompt, seat) for prompt, count in enumerate(counts) for seat in range(count)]
         self.prompt_of_row, self._seat_of_row = torch.tensor(places, device=device).unbind(1)
 
+    @property
+    def is_decoding(self) -> bool:
+        return self._prefill is None
+
     def advance(self, survivors: Sequence[int]) -> Tensor:
         """Make row `survivors[i]` row i, and return the position of each row's next token."""
         self._prefill = None
         self._written += 1
+        assert self._written < self._limit
+        self._now.fill_(self._written)
         self._masks = {None: self._masks[None]} if None in self._masks else {}
         if list(survivors) != list(range(len(self.prompt_of_row))):
+            self.plans.clear()
             self.prompt_of_row = self.prompt_of_row[list(survivors)]
             self._seat_of_row = self._seat_of_row[list(survivors)]
             new = [place for place, row in enumerate(survivors) if place != row]
@@ -56,10 +66,11 @@ class SamplingLayout:
         if self._prefill is not None:
             self._entries[layer.module] = self._allocate(key, value)
             return self._prefill.attend(layer, query, key, value)
+        if self.has_kernel(layer):
+            query, key, value = (part[:, :, 0].contiguous() for part in (query, key, value))
+            self.kernel_call(layer, query, key, value, output := torch.empty_like(query))()
+            return output[:, None]
         entries, now = self._entries[layer.module], self._written
-        if layer.has_kernel(key, value, self._paths.shape[1] + now + 1):
-            where = self.prompt_of_row, self._lengths, now
-            return kernel.decode(query, key, value, entries, *where, layer.scale)
         rows, key_heads = key.shape[:2]
         entries.keys[:rows, :, now : now + 1] = key
         entries.values[:rows, :, now : now + 1] = value
@@ -72,6 +83,18 @@ class SamplingLayout:
         shared, shared_norm = self._attend_to_prompts(layer, query, entries)
         own_share = (own_norm - shared_norm).sigmoid_().unsqueeze(-1).to(own.dtype)
         return shared.lerp_(own, own_share).reshape(rows, 1, -1, own.shape[-1])
+
+    def has_kernel(self, layer: Layer) -> bool:
+        entries = self._entries[layer.module]
+        reach = self._paths.shape[1] + self._written + 1
+        return layer.has_kernel(entries.keys, entries.values, reach)
+
+    def kernel_call(
+        self, layer: Layer, query: Tensor, key: Tensor, value: Tensor, output: Tensor
+    ) -> Call:
+        """It serves at every token, until a row leaves."""
+        where = self._entries[layer.module], self.prompt_of_row, self._lengths, self._now
+        return decoding.attention(query, key, value, output, *where, layer.scale)
 
     def _attend_to_prompts(
         self, layer: Layer, query: Tensor, entries: _Entries

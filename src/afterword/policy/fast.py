@@ -13,6 +13,7 @@ from transformers.activations import NewGELUActivation
 from afterword.policy import products
 from afterword.policy.attention import IMPLEMENTATION, Layout, StreamLayout, sliding_windows
 from afterword.policy.cache import SamplingLayout
+from afterword.policy.fused_block import FusedBlock, is_fusable
 from afterword.policy.head import Head, HeadShape
 from afterword.policy.kernels import layers, library
 from afterword.policy.paths import Outputs, Prediction, Scores, Tap, tapped
@@ -41,11 +42,8 @@ class FastPath:
         head_layer = self.model.get_output_embeddings()
         with ExitStack() as stack:
             stack.enter_context(attention_implementation(self.model, IMPLEMENTATION))
-            for module, stand_in in self._stand_ins(sampling, keep).items():
-                stack.enter_context(replaced(module, "forward", stand_in))
-            if library.serve(head_layer.weight):
-                for file, name, function in layers.fused_functions(self.model):
-                    stack.enter_context(replaced(file, name, function))
+            for stand_in in self._stand_ins(sampling, keep):
+                stack.enter_context(replaced(*stand_in))
             self.head = Head(head_layer, self.shape, self.vocabulary, self.dtype)
             stack.callback(delattr, self, "head")
             yield
@@ -102,9 +100,12 @@ class FastPath:
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self.device)
 
-    def _stand_ins(self, sampling: bool, keep: bool) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    def _stand_ins(
+        self, sampling: bool, keep: bool
+    ) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+        """Each with the layer or file, and the name there, whose place it takes."""
         head_layer, cast = self.model.get_output_embeddings(), products.Cast(self.dtype)
-        found: dict[nn.Module, Callable[[Tensor], Tensor]] = {head_layer: self._capture}
+        found: dict[nn.Module, Callable[..., Any]] = {head_layer: self._capture}
         has_kernels = library.serve(head_layer.weight)
         for module in self.model.modules():
             if products.is_linear(module):
@@ -113,10 +114,16 @@ class FastPath:
                 found[module] = partial(F.gelu, approximate="tanh")
             elif has_kernels and (fused := layers.fused_forward(module)):
                 found[module] = fused
-            if sampling and keep and (siblings := products.mergeable(module)):
+            if not (sampling and keep):
+                continue
+            if self.dtype == torch.float32 and is_fusable(module):
+                found[module] = FusedBlock(module)
+            elif siblings := products.mergeable(module, self.dtype):
                 merged = products.Merged(siblings, cast)
                 found |= {layer: partial(merged, index) for index, layer in enumerate(siblings)}
-        return found
+        yield from ((module, "forward", stand_in) for module, stand_in in found.items())
+        if has_kernels:
+            yield from layers.fused_functions(self.model)
 
     def _capture(self, hidden: Tensor) -> Tensor:
         self._captured.append(hidden)

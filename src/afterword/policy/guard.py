@@ -68,6 +68,8 @@ def _compare(path: Path, oracle: PlainPath, rows: list[Trajectory]) -> None:
     expected = score_actions(oracle, rows).logprobs.view(len(rows), -1)
     with path.fixed_weights(sampling=False):
         scored = score_actions(path, rows).logprobs.view(len(rows), -1)
+    # Only a CPU decodes by other code when sampling. Elsewhere, spare the weights' working copy.
+    with path.fixed_weights(sampling=path.device.type == "cpu"):
         prompts = [row.prompt_ids for row in rows[::2]]
         decoder = path.decoder(prompts, [2] * len(prompts), limit=3)
         logits, decoded = decoder.start().logits, []

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword.policy.products import LinearProduct, packed, product
+from afterword.policy.products import (
+    LinearProduct,
+    add_product,
+    for_sampling,
+    product,
+    sampling_product,
+)
 
 CHUNK_LOGITS = 2**25  # per matrix product
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
@@ -37,7 +43,8 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, vocabulary], without gradient: for sampling, where N is the number of rows."""
-        return self.shaped(product(hidden.to(self.dtype), self._packed, self.bias), 1.0)
+        raw = sampling_product(hidden.to(self.dtype), self._sampling_weight, self.bias)
+        return self.shaped(raw, 1.0)
 
     def score(
         self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
@@ -59,7 +66,7 @@ class Head:
                 None if bias is None else bias[: self.vocabulary],
             )
         raw = LinearProduct.apply(
-            hidden.to(self.dtype), weight, bias, self.weight, self.bias, False
+            hidden.to(self.dtype), weight, bias, self.weight, self.bias, False, None
         )
         return self.shaped(raw, 1.0)
 
@@ -79,8 +86,8 @@ class Head:
         return None if bias is None else bias.detach()[: self.vocabulary].to(self.dtype)
 
     @cached_property
-    def _packed(self) -> Tensor:
-        return packed(self._working_weight())
+    def _sampling_weight(self) -> Tensor:
+        return for_sampling(self._working_weight())
 
     def _working_weight(self) -> Tensor:
         weight = self.layer.weight.detach()[: self.vocabulary]
@@ -154,7 +161,7 @@ class _Score(torch.autograd.Function):
             to_hidden[chunk] = product(raw, head.weight.t())
             if to_weight is not None:
                 for words in _slices(vocabulary, 4096):
-                    to_weight[words] += product(raw[:, words].t(), hidden[chunk].t())
+                    add_product(to_weight[words], raw[:, words].t(), hidden[chunk].t())
             if to_bias is not None:
                 to_bias[:vocabulary] += raw.sum(0)
             del raw

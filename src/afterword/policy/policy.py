@@ -134,7 +134,7 @@ class Policy(nn.Module):
 
     @property
     def _default_tokens(self) -> int:
-        return 1024 if self.device.type == "cpu" else 8192
+        return 1536 if self.device.type == "cpu" else 8192
 
 
 def _shifted(tap: Tap, start: int, rows: Sequence[int], lengths: Sequence[int]) -> Any:

@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from afterword.policy.kernels import decoding
+from afterword.policy.recipes import Recipe, recipe_of
+
 _ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in (
     "AVX2",
     "AVX512",
@@ -21,6 +24,28 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     if weight.is_mkldnn or (_AVOID_MKL and weight.is_cpu and weight.dtype == torch.float32):
         return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
     return F.linear(inputs, weight, bias)
+
+
+def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+    if total.dtype == weight.dtype and not (_AVOID_MKL and weight.is_cpu):
+        total.addmm_(inputs, weight.t())
+    else:
+        total += product(inputs, weight)
+
+
+def sampling_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`product`, with a weight from `for_sampling`."""
+    is_few = inputs.numel() <= decoding.MOST_ROWS * inputs.shape[-1]
+    if weight.is_mkldnn or not (is_few and decoding.multiplies(weight)):
+        return product(inputs, weight, bias)
+    outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
+    decoding.product(inputs.contiguous(), weight, bias, outputs)()
+    return outputs
+
+
+def for_sampling(weight: Tensor) -> Tensor:
+    """The weight in the layout that is fastest on a few rows."""
+    return weight.contiguous() if decoding.multiplies(weight) else packed(weight)
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -57,18 +82,19 @@ class Linear:
     """Stands in for a linear layer's `forward` for as long as its weights do not change."""
 
     def __init__(self, layer: nn.Module, cast: Cast, sampling: bool, keep: bool) -> None:
-        self.layer, self.cast, self.sampling, self.keep = layer, cast, sampling, keep
+        self.layer, self.cast, self.sampling, self.keep = layer, cast, sampling and keep, keep
         self.transposed = isinstance(layer, Conv1D)
         self._working: tuple[Tensor, Tensor | None] | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
         weight, bias = self._working or self._working_copy()
-        inputs = self.cast(inputs)
         if not torch.is_grad_enabled():
-            return product(inputs, weight, bias)
-        return LinearProduct.apply(
-            inputs, self.layer.weight, self.layer.bias, weight, bias, self.transposed
+            return (sampling_product if self.sampling else product)(self.cast(inputs), weight, bias)
+        masters, options = (
+            (self.layer.weight, self.layer.bias),
+            (self.transposed, recipe_of(inputs)),
         )
+        return LinearProduct.apply(self.cast(inputs), *masters, weight, bias, *options)
 
     def _working_copy(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.layer.weight, self.layer.bias
@@ -77,7 +103,7 @@ class Linear:
         weight = weight.t() if self.transposed else weight
         bias = None if bias is None else bias.detach().to(self.cast.dtype)
         if self.keep:
-            self._working = packed(weight) if self.sampling else weight, bias
+            self._working = for_sampling(weight) if self.sampling else weight, bias
         return self._working or (weight, bias)
 
 
@@ -100,15 +126,16 @@ class Merged:
         return self._unread.pop(index)
 
 
-def mergeable(module: nn.Module) -> list[Any]:
-    """Its layers that, by their names, read the same tensor."""
+def mergeable(module: nn.Module, dtype: torch.dtype) -> list[Any]:
+    """Its layers that, by their names, read the same tensor, and that sampling must copy anyway."""
     children = dict(module.named_children())
     for names in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
         layers: list[Any] = [children.get(name) for name in names]
         layers = [getattr(layer, "base_layer", layer) for layer in layers]  # under LoRA
         is_plain = all(type(layer) is nn.Linear for layer in layers)
         if is_plain and len({(x.in_features, x.bias is None) for x in layers}) == 1:
-            return layers
+            is_in_place = dtype == torch.float32 and decoding.multiplies(layers[0].weight)
+            return [] if is_in_place else layers
     return []
 
 
@@ -124,22 +151,24 @@ class LinearProduct(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         transposed: bool,
+        recipe: Recipe | None,
     ) -> Tensor:
-        ctx.save_for_backward(inputs if master_weight.requires_grad else None, weight)
+        ctx.make, sources = recipe or (Tensor.detach, (inputs,))
+        ctx.save_for_backward(weight, *(sources if master_weight.requires_grad else ()))
         ctx.transposed = transposed
         return product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
+        weight, *sources = ctx.saved_tensors
         to_inputs = to_weight = to_bias = None
         if ctx.needs_input_grad[0]:
             to_inputs = product(grad, weight.t())
         grad = grad.flatten(0, -2)
         if ctx.needs_input_grad[1]:
-            inputs = inputs.flatten(0, -2)
+            inputs = ctx.make(*sources).to(weight.dtype).flatten(0, -2)
             left, right = (inputs, grad) if ctx.transposed else (grad, inputs)
             to_weight = product(left.t(), right.t())
         if ctx.needs_input_grad[2]:
             to_bias = grad.sum(0)
-        return to_inputs, to_weight, to_bias, None, None, None
+        return to_inputs, to_weight, to_bias, *[None] * 4

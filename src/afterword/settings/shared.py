@@ -36,7 +36,7 @@ class ModelSettings(Settings):
     """Of matrix products; weights stay float32. `auto` is bf16 where the hardware has it."""
     max_batch_tokens: PositiveInt | None = None
     """Tokens in one pass. It limits memory and, rounding aside, never changes the result. By
-    default 1024 on a CPU and 8192 on a GPU, or twice the longest prompt."""
+    default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt."""
     fast_path: bool = True
     """Switch off to run only the model's own forward, with no cache."""
     seed: NonNegativeInt = 0

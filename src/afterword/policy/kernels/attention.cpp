@@ -1,34 +1,10 @@
-// Attention over a stream, which computes no masked block and copies no key; and for decoding.
-#include "numbers.h"
+// Attention over a stream, which computes no masked block and copies no key.
+#include "products.h"
 
 namespace {
 
-constexpr Size LANES = 32;  // queries in a tile; a head's width is a multiple of it
+constexpr Size LANES = PANEL;  // queries in a tile; a head's width is a multiple of it
 using Buffer = std::vector<float>;
-
-// C[m, n] += A[m, k] B[k, n], where A[i, j] is a[i * a_row + j * a_column].
-template <Size ROWS = VECTOR == 16 ? 8 : 3>  // as many as the registers hold sums for
-void multiply(Size m, Size n, Size k, const float* a, Size a_row, Size a_column, const float* b,
-              Size b_row, float* c, Size c_row) {
-  constexpr Size PARTS = LANES / VECTOR;
-  Size top = 0;
-  for (; top + ROWS <= m; top += ROWS)
-    for (Size left = 0; left < n; left += LANES) {
-      Vector sums[ROWS][PARTS] = {};
-      for (Size j = 0; j < k; j++)
-        for (Size i = 0; i < ROWS; i++)
-          for (Size part = 0; part < PARTS; part++)
-            sums[i][part] += a[(top + i) * a_row + j * a_column] *
-                             ((const Vector*)(b + j * b_row + left))[part];
-      for (Size i = 0; i < ROWS; i++)
-        for (Size part = 0; part < PARTS; part++)
-          ((Vector*)(c + (top + i) * c_row + left))[part] += sums[i][part];
-    }
-  if constexpr (ROWS > 1)
-    if (top < m)
-      multiply<ROWS - 1>(m - top, n, k, a + top * a_row, a_row, a_column, b, b_row,
-                         c + top * c_row, c_row);
-}
 
 struct Span {
   Size start, length;
@@ -107,39 +83,6 @@ void scatter(const Tile& tile, const Buffer& weights, Head of_queries, Head resu
   }
 }
 
-struct Cached {
-  const float *keys, *values;
-  Size length;
-};
-
-// The queries are those of one token that share a key head.
-void attend_once(const float* queries, const Cached (&parts)[2], float* output, Size repeats,
-                 Size width, float scale) {
-  Size seen = parts[0].length + parts[1].length;
-  Buffer scores(repeats * seen);
-  float* next = scores.data();
-  for (auto part : parts)
-    for (Size j = 0; j < part.length; j++, next++) {
-      for (Size i = 0; i < width; i += 16) __builtin_prefetch(part.values + j * width + i, 0, 2);
-      for (Size i = 0; i < repeats; i++)
-        next[i * seen] = dot(queries + i * width, part.keys + j * width, width);
-    }
-  for (float* row = scores.data(); row < scores.data() + scores.size(); row += seen) {
-    float top = row[0], total = 0;
-#pragma omp simd reduction(max : top)
-    for (Size j = 0; j < seen; j++) top = row[j] > top ? row[j] : top;
-#pragma omp simd reduction(+ : total)
-    for (Size j = 0; j < seen; j++) total += row[j] = exponential((row[j] - top) * scale);
-    for (Size j = 0; j < seen; j++) row[j] /= total;
-  }
-  std::fill_n(output, repeats * width, 0);
-  next = scores.data();
-  for (auto part : parts) {
-    multiply(repeats, width, part.length, next, seen, 1, part.values, width, output, width);
-    next += part.length;
-  }
-}
-
 }  // namespace
 
 extern "C" void attend(float* query, float* key, float* value, float* output, const Tile* tiles,
@@ -177,25 +120,5 @@ extern "C" void attend_back(float* query, float* key, float* value, float* grad,
       scatter(tile, weights, own(grad), own(to_value));
       scatter(tile, to_scores, own(query), own(to_key));
       gather(tile, to_scores, shared(key), own(to_query));
-    }
-}
-
-// Each row's new key and value go into its cache at `now`; its query reads its prompt's and that.
-extern "C" void decode(const float* query, const float* key, const float* value, float* output,
-                       const float* prompt_keys, const float* prompt_values, float* keys,
-                       float* values, const Size* prompt_of_row, const Size* lengths, Size longest,
-                       Size limit, Size now, Size rows, Size heads, Size key_heads, Size width,
-                       float scale) {
-#pragma omp parallel for collapse(2)
-  for (Size head = 0; head < key_heads; head++)
-    for (Size row = 0; row < rows; row++) {
-      Size index = row * key_heads + head, prompt = prompt_of_row[row], repeats = heads / key_heads;
-      Size shared = (prompt * key_heads + head) * longest * width, own = index * limit * width;
-      std::copy_n(key + index * width, width, keys + own + now * width);
-      std::copy_n(value + index * width, width, values + own + now * width);
-      Cached parts[] = {{prompt_keys + shared, prompt_values + shared, lengths[prompt]},
-                        {keys + own, values + own, now + 1}};
-      Size at = index * repeats * width;
-      attend_once(query + at, parts, output + at, repeats, width, scale);
     }
 }

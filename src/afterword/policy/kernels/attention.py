@@ -1,4 +1,4 @@
-"""Attention in float32, with no window and no cap: over a stream, and for one new token a row."""
+"""Attention over a stream, in float32, with no window and no cap."""
 
 from typing import Any
 
@@ -34,27 +34,6 @@ def attend(query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, scale: floa
     """[1, heads, T, d] in; [1, T, heads, d] out."""
     parts = (part.transpose(1, 2).contiguous() for part in (query, key, value))
     return _Attend.apply(*parts, tiles, scale)
-
-
-def decode(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    caches: tuple[Tensor, Tensor, Tensor, Tensor],
-    prompt_of_row: Tensor,
-    lengths: Tensor,
-    now: int,
-    scale: float,
-) -> Tensor:
-    """[rows, heads, 1, d] in; [rows, 1, heads, d] out. The key and the value join the caches."""
-    rows, heads, _, width = query.shape
-    longest, limit = caches[0].shape[2], caches[2].shape[2]
-    assert now < limit and rows == len(prompt_of_row)
-    output = query.new_empty(rows, 1, heads, width)
-    tensors = query.contiguous(), key.contiguous(), value.contiguous(), output, *caches
-    sizes = longest, limit, now, rows, heads, key.shape[1], width
-    call("decode", *tensors, prompt_of_row.contiguous(), lengths, *sizes, scale)
-    return output
 
 
 class _Attend(torch.autograd.Function):

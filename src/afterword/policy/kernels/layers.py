@@ -13,6 +13,7 @@ from transformers.activations import SiLUActivation
 from transformers.models.llama import modeling_llama as llama
 
 from afterword.policy.kernels.library import call, serve
+from afterword.policy.recipes import with_recipe
 
 _NORM_PARTS = 16
 # Taken now, before any stand-in.
@@ -58,12 +59,15 @@ def _norm(module: Any, inputs: Tensor) -> Tensor:
     weight = module.weight
     if weight.dtype != torch.float32 or weight.shape != inputs.shape[-1:]:
         return type(module).forward(module, inputs)
-    return _applied(_Norm, inputs.float().contiguous(), weight, float(module.variance_epsilon))
+    inputs, epsilon = inputs.float().contiguous(), float(module.variance_epsilon)
+    outputs = _applied(_Norm, inputs, weight, epsilon)
+    return with_recipe(outputs, partial(_Norm.compute, epsilon=epsilon), inputs, weight)
 
 
 def _mlp(module: Any, inputs: Tensor) -> Tensor:
-    gate, up = module.gate_proj(inputs), module.up_proj(inputs)
-    return module.down_proj(_applied(_Gated, gate.contiguous(), up.to(gate.dtype).contiguous()))
+    gate = module.gate_proj(inputs).contiguous()
+    up = module.up_proj(inputs).to(gate.dtype).contiguous()
+    return module.down_proj(with_recipe(_applied(_Gated, gate, up), _Gated.compute, gate, up))
 
 
 def _rotary(

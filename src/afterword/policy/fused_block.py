@@ -1,0 +1,112 @@
+"""While decoding on a CPU, a Llama-like block as a list of kernel calls that is made once.
+
+With so few rows, the block's own Python would take about as long as its arithmetic.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from afterword.policy.attention import Layer
+from afterword.policy.cache import SamplingLayout
+from afterword.policy.kernels import decoding, layers
+from afterword.policy.kernels.library import Call
+
+_BLOCKS = {
+    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
+    for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
+}
+
+
+def is_fusable(block: Any) -> bool:
+    """It is one that we know, and nobody has replaced or hooked a part of it."""
+    if f"{type(block).__module__}.{type(block).__name__}" not in _BLOCKS:
+        return False
+    attention, mlp, parts = block.self_attn, block.mlp, list(block.modules())[1:]
+    others = [x for x in parts if x not in (attention, mlp.act_fn) and type(x) is not nn.Linear]
+    return (
+        type(attention).__module__ == type(block).__module__
+        and all(layers.fused_forward(part) for part in others)
+        and all(decoding.multiplies(part.weight) for part in parts if type(part) is nn.Linear)
+        and all(x.dtype == torch.float32 and x.is_contiguous() for x in block.parameters())
+        and not any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in parts)
+    )
+
+
+class FusedBlock:
+    """Stands in for the block's `forward`, and leaves all but decoding to it."""
+
+    def __init__(self, block: Any) -> None:
+        self.block, self.own_forward = block, block.forward
+
+    def __call__(self, hidden: Tensor, *rest: Any, **options: Any) -> Tensor:
+        layout = options.get("afterword_layout")
+        if not (isinstance(layout, SamplingLayout) and layout.is_decoding):
+            return self.own_forward(hidden, *rest, **options)
+        if self not in layout.plans:
+            layout.plans[self] = _Plan(self.block, layout, options["afterword_windows"])
+        plan = layout.plans[self]
+        if not layout.has_kernel(plan.layer) or options.get("attention_mask") is not None:
+            return self.own_forward(hidden, *rest, **options)
+        return plan.run(hidden, *options["position_embeddings"])
+
+
+class _Plan:
+    def __init__(self, block: Any, layout: SamplingLayout, windows: list[int | None]) -> None:
+        attention, self.layout = block.self_attn, layout
+        self.layer = Layer(attention, float(attention.scaling), None, windows[attention.layer_idx])
+        self.hidden = self._space("hidden", 1, attention.q_proj.in_features)
+        self.cos, self.sin = (self._space(name, 1, attention.head_dim) for name in ("cos", "sin"))
+        self.calls = [*self._attention(block), *self._mlp(block)]
+        del self.layout  # which holds the plan: a cycle would keep its caches alive
+
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        self.hidden.copy_(hidden)
+        self.cos.copy_(cos)
+        self.sin.copy_(sin)
+        for call in self.calls:
+            call()
+        return self.hidden.clone()
+
+    def _attention(self, block: Any) -> Iterator[Call]:
+        attention, normed = block.self_attn, self._space("normed", self.hidden.shape[-1])
+        yield _norm(block.input_layernorm, self.hidden, normed)
+        vectors, width = [], attention.head_dim
+        for name in "qkv":
+            layer = getattr(attention, f"{name}_proj")
+            vectors.append(part := self._space(name, layer.out_features // width, width))
+            yield decoding.product(normed, layer.weight, layer.bias, part)
+            if norm := getattr(attention, f"{name}_norm", None):
+                yield _norm(norm, part, part)
+            if name != "v":
+                yield Call("rotate_float32", part, self.cos, self.sin, part, *part.shape)
+        query, key, value = vectors
+        found, layer = self._space("found", *query.shape[1:]), attention.o_proj
+        yield self.layout.kernel_call(self.layer, query, key, value, found)
+        yield decoding.product(found.flatten(1), layer.weight, layer.bias, self.hidden, add=True)
+
+    def _mlp(self, block: Any) -> Iterator[Call]:
+        mlp, normed = block.mlp, self._space("normed", self.hidden.shape[-1])
+        yield _norm(block.post_attention_layernorm, self.hidden, normed)
+        gate, up = (self._space(name, mlp.up_proj.out_features) for name in ("gate", "up"))
+        yield decoding.product(normed, mlp.gate_proj.weight, mlp.gate_proj.bias, gate)
+        yield decoding.product(normed, mlp.up_proj.weight, mlp.up_proj.bias, up)
+        yield Call("gated_float32", gate, up, gate, gate.numel())
+        yield decoding.product(
+            gate, mlp.down_proj.weight, mlp.down_proj.bias, self.hidden, add=True
+        )
+
+    def _space(self, name: str, *shape: int) -> Tensor:
+        """All blocks work in the same tensors, which so stay in the processor's cache."""
+        plans, key = self.layout.plans, (name, shape)
+        if key not in plans:
+            plans[key] = torch.empty(len(self.layout.prompt_of_row), *shape, dtype=torch.float32)
+        return plans[key]
+
+
+def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> Call:
+    width = len(module.weight)
+    sizes = inputs.numel() // width, width, float(module.variance_epsilon)
+    return Call("norm", inputs, module.weight, outputs, *sizes)
