@@ -4,6 +4,12 @@ import ctypes
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from afterword import native
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
@@ -14,7 +20,9 @@ def kept_heap() -> Iterator[None]:
     if platform.libc_ver()[0] != "glibc":
         yield
         return
-    libc = ctypes.CDLL(None)
+    libc, allocator = ctypes.CDLL(None), _allocator()
+    if allocator:
+        allocator.reuse_holes(True)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     try:
@@ -24,3 +32,12 @@ def kept_heap() -> Iterator[None]:
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         libc.malloc_trim(0)
+        if allocator:
+            allocator.reuse_holes(False)
+
+
+@cache
+def _allocator() -> ctypes.CDLL | None:
+    root = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-O2", f"-I{root / 'include'}", f"-L{root / 'lib'}", "-lc10"]
+    return native.load("allocator", Path(__file__).parent, flags)
