@@ -4,7 +4,7 @@
 namespace {
 
 constexpr Size LANES = PANEL;  // queries in a tile; a head's width is a multiple of it
-using Buffer = std::vector<float>;
+constexpr Size BLOCK = 64;     // so many keys' weights and vectors stay in the nearest cache
 
 struct Span {
   Size start, length;
@@ -28,13 +28,14 @@ struct Head {
 // [keys, LANES]: each key that the tile sees, times each of its queries.
 Buffer products(const Tile& tile, Head keys, Head queries) {
   Buffer columns(queries.width * LANES), result(tile.seen() * LANES);
+  columns.clear();
   for (Size lane = 0; lane < tile.queries.length; lane++)
     for (Size i = 0; i < queries.width; i++)
       columns[i * LANES + lane] = queries[tile.queries.start + lane][i];
   float* next = result.data();
   for (auto [start, length] : tile.keys) {
-    multiply(length, LANES, keys.width, keys[start], keys.stride, 1, columns.data(), LANES, next,
-             LANES);
+    multiply<false>(length, LANES, keys.width, keys[start], keys.stride, 1, columns.data(), LANES,
+                    next, LANES);
     next += length * LANES;
   }
   return result;
@@ -42,7 +43,7 @@ Buffer products(const Tile& tile, Head keys, Head queries) {
 
 Buffer probabilities(const Tile& tile, Head keys, Head queries, float scale) {
   Buffer scores = products(tile, keys, queries);
-  float *first = scores.data(), *end = first + scores.size(), top[LANES], total[LANES] = {};
+  float *first = scores.data(), *end = first + scores.length, top[LANES], total[LANES] = {};
   for (Size own = 1; own < tile.queries.length; own++)  // hidden from the queries before it
     std::fill_n(end - (tile.queries.length - own) * LANES, own, -INFINITY);
   std::copy_n(first, LANES, top);
@@ -62,12 +63,15 @@ Buffer probabilities(const Tile& tile, Head keys, Head queries, float scale) {
 // Each query's result is its weighted sum of the keys' vectors.
 void gather(const Tile& tile, const Buffer& weights, Head of_keys, Head result) {
   Buffer columns(result.width * LANES);
+  columns.clear();
   const float* next = weights.data();
-  for (auto [start, length] : tile.keys) {
-    multiply(result.width, LANES, length, of_keys[start], 1, of_keys.stride, next, LANES,
-             columns.data(), LANES);
-    next += length * LANES;
-  }
+  for (auto [start, length] : tile.keys)
+    for (Size done = 0; done < length; done += BLOCK) {
+      Size count = std::min(BLOCK, length - done);
+      multiply(result.width, LANES, count, of_keys[start + done], 1, of_keys.stride, next, LANES,
+               columns.data(), LANES);
+      next += count * LANES;
+    }
   for (Size lane = 0; lane < tile.queries.length; lane++)
     for (Size i = 0; i < result.width; i++)
       result[tile.queries.start + lane][i] = columns[i * LANES + lane];

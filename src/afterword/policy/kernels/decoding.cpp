@@ -36,13 +36,15 @@ void softmax(float* row, Size seen, float scale) {
 void attend_together(const float* queries, Cached prompt, const Cached* own, float* results,
                      Size rows, Size repeats, Size width, float scale) {
   Size count = rows * repeats, seen = prompt.length + own[0].length;
-  std::vector<float> scores(count * seen);
+  Buffer scores(count * seen);
+  scores.clear();
   auto own_scores = [&](Size row) { return scores.data() + row * repeats * seen + prompt.length; };
   score(count, queries, prompt, width, scores.data(), seen);
   for (Size row = 0; row < rows; row++)
     score(repeats, queries + row * repeats * width, own[row], width, own_scores(row), seen);
   for (Size query = 0; query < count; query++) softmax(scores.data() + query * seen, seen, scale);
-  multiply(count, width, prompt.length, scores.data(), seen, 1, prompt.values, width, results, width);
+  multiply<false>(count, width, prompt.length, scores.data(), seen, 1, prompt.values, width,
+                  results, width);
   for (Size row = 0; row < rows; row++)
     multiply(repeats, width, own[row].length, own_scores(row), seen, 1, own[row].values, width,
              results + row * repeats * width, width);
@@ -66,6 +68,7 @@ std::vector<std::vector<Size>> sharers(const Size* prompt_of_row, Size rows) {
 // residual. The weight is read where it lies; libraries need a copy of it to be as fast.
 extern "C" void product(const float* x, const float* weight, const float* bias,
                         const float* residual, float* y, Size m, Size n, Size k) {
+#pragma omp parallel for if (m * n > WORTH_THREADS)
   for (Size row = 0; row < m; row++)
     for (Size i = 0; i < n; i++)
       y[row * n + i] = (bias ? bias[i] : 0) + (residual ? residual[row * n + i] : 0);
@@ -91,7 +94,7 @@ extern "C" void decode(const float* query, const float* key, const float* value,
     for (Size head = 0; head < key_heads; head++) {
       const std::vector<Size>& members = groups[group];
       Size count = members.size(), prompt = prompt_of_row[members[0]];
-      std::vector<float> queries(count * span), results(count * span);
+      Buffer queries(count * span), results(count * span);
       Cached own[SHARERS];
       for (Size i = 0; i < count; i++) {
         Size index = members[i] * key_heads + head, start = index * limit * width;

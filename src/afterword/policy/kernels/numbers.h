@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <vector>
 
 using Size = int64_t;
@@ -17,6 +18,16 @@ constexpr Size VECTOR = 4;
 #endif
 typedef float Vector __attribute__((vector_size(4 * VECTOR), aligned(4), may_alias));
 typedef float Four __attribute__((vector_size(16)));
+
+// Not cleared, and aligned, as a vector that straddles two cache lines is read twice.
+struct Buffer {
+  std::unique_ptr<float[]> memory;
+  Size length;
+  explicit Buffer(Size length) : memory(new float[length + 16]), length(length) {}
+  float* data() const { return (float*)((uintptr_t(memory.get()) + 63) / 64 * 64); }
+  float& operator[](Size index) const { return data()[index]; }
+  void clear() { std::fill_n(data(), length, 0); }
+};
 
 template <class To, class From>
 inline To reinterpret(From from) {

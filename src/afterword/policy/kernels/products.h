@@ -5,8 +5,8 @@
 
 constexpr Size PANEL = 32;  // `multiply` takes a multiple of so many columns
 
-// C[m, n] += A[m, k] B[k, n], where A[i, j] is a[i * a_row + j * a_column].
-template <Size ROWS = VECTOR == 16 ? 8 : 3>  // as many as the registers hold sums for
+// C[m, n] gains A[m, k] B[k, n], or without ADD becomes it. A[i, j] is a[i * a_row + j * a_column].
+template <bool ADD = true, Size ROWS = VECTOR == 16 ? 8 : 3>  // as many as the registers hold sums for
 void multiply(Size m, Size n, Size k, const float* a, Size a_row, Size a_column, const float* b,
               Size b_row, float* c, Size c_row) {
   constexpr Size PARTS = PANEL / VECTOR;
@@ -20,12 +20,14 @@ void multiply(Size m, Size n, Size k, const float* a, Size a_row, Size a_column,
             sums[i][part] += a[(top + i) * a_row + j * a_column] *
                              ((const Vector*)(b + j * b_row + left))[part];
       for (Size i = 0; i < ROWS; i++)
-        for (Size part = 0; part < PARTS; part++)
-          ((Vector*)(c + (top + i) * c_row + left))[part] += sums[i][part];
+        for (Size part = 0; part < PARTS; part++) {
+          Vector& result = ((Vector*)(c + (top + i) * c_row + left))[part];
+          result = ADD ? result + sums[i][part] : sums[i][part];
+        }
     }
   if constexpr (ROWS > 1)
     if (top < m)
-      multiply<ROWS - 1>(m - top, n, k, a + top * a_row, a_row, a_column, b, b_row,
+      multiply<ADD, ROWS - 1>(m - top, n, k, a + top * a_row, a_row, a_column, b, b_row,
                          c + top * c_row, c_row);
 }
 
