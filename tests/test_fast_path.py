@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from afterword.policy import head, products
 from afterword.policy.fast import FastPath
 from afterword.policy.policy import Policy
+from afterword.policy.sampler import Request, Sampling
 from afterword.policy.stream import Stream, micro_batches
 from afterword.trajectory import Trajectory
 
@@ -123,10 +124,28 @@ def test_head_chunks_and_tiles_change_nothing(monkeypatch):
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_bfloat16_is_close_and_its_gradient_is_float32(kind):
     fast, plain = policies(kind, dtype=torch.bfloat16)
+    assert isinstance(fast.path, FastPath)
     ours, theirs = (scored(policy, tiny.ragged_rows())[0] for policy in (fast, plain))
     assert 0 < (ours.logprobs - theirs.logprobs).abs().mean() < 0.05
     assert tiny.flat_gradient(fast).dtype == torch.float32
     assert tiny.relative_gap(tiny.flat_gradient(fast), tiny.flat_gradient(plain)) < 0.1
+
+
+def test_bfloat16_tells_apart_likely_tokens_whose_logits_are_large():
+    logits = torch.tensor([40.1, 40.0, 39.9, *[0.0] * (tiny.VOCABULARY - 3)])  # in steps of 0.25
+    model = tiny.model("gpt2", tie_word_embeddings=False)
+    with torch.no_grad():
+        model.transformer.ln_f.weight.zero_()
+        model.transformer.ln_f.bias.fill_(1.0)
+        model.lm_head.weight.zero_()
+        model.lm_head.weight[:3, 0] = 40.0
+        model.lm_head.weight[:3, 1] = logits[:3] - 40
+    policy, expected = Policy(model, tiny.tokenizer(), torch.bfloat16), logits.log_softmax(0)
+    scores = policy([Trajectory(prompt_ids=(8,), response_ids=(0, 1, 2))])
+    torch.testing.assert_close(scores.logprobs, expected[:3], atol=0.005, rtol=0)
+    for row in policy.sample([Request((8,), (seed,)) for seed in range(6)], Sampling(1)):
+        wanted = expected[row.response_ids].item()
+        assert row.sampler_logprobs[0] == pytest.approx(wanted, abs=0.005)
 
 
 def test_the_model_is_left_as_it_was():

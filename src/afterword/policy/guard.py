@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from afterword.policy.fast import FastPath, replaced
 from afterword.policy.head import HeadShape
 from afterword.policy.paths import Path, score_actions
 from afterword.policy.plain import PlainPath
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Row, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,10 @@ def choose_path(model: Any, vocabulary: int, dtype: torch.dtype) -> Path:
         shape = _head_shape(model, oracle)
         with _short_window(model.config.get_text_config()):
             _compare(FastPath(model, shape, vocabulary, exact), oracle, rows)
-        return FastPath(model, shape, vocabulary, dtype)
+        path = FastPath(model, shape, vocabulary, dtype)
+        if dtype == torch.bfloat16 and shape.cap is None:
+            path.shape = replace(shape, level=_likely_logit(path, rows[0].prompt_ids[:4]))
+        return path
     except Exception as error:
         reason = str(error) if isinstance(error, NoFastPath) else "its forward is not standard"
         log.debug("The fast path's probe failed.", exc_info=True)
@@ -83,6 +87,16 @@ def _compare(path: Path, oracle: PlainPath, rows: list[Trajectory]) -> None:
         gap = float((result - expected).abs().max())
         if not gap <= tolerance:
             raise NoFastPath(f"the fast path's log-probs were {gap:.1g} away from its own")
+
+
+def _likely_logit(path: FastPath, ids: tuple[int, ...]) -> float:
+    """A likely token's raw logit is often near 20, where bfloat16 moves in steps of 1/8.
+
+    Repeating a few tokens makes any trained model about as sure as it is in ordinary text.
+    """
+    with path.fixed_weights(sampling=False, keep=False):
+        outputs = path.outputs([Row(ids * 2, ids * 2)])
+        return round(float(outputs.logits(slice(None)).amax(-1).median()) / path.shape.scale)
 
 
 def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:

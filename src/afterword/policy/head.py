@@ -27,6 +27,7 @@ class HeadShape:
 
     scale: float = 1.0
     cap: float | None = None
+    level: float = 0.0  # taken off every raw logit, before it is rounded
 
 
 class Head:
@@ -82,8 +83,11 @@ class Head:
 
     @cached_property
     def bias(self) -> Tensor | None:
-        bias = self.layer.bias
-        return None if bias is None else bias.detach()[: self.vocabulary].to(self.dtype)
+        if (bias := self.layer.bias) is not None:
+            return bias.detach()[: self.vocabulary].to(self.dtype)
+        options: dict[str, Any] = {"dtype": self.dtype, "device": self.layer.weight.device}
+        level = self.shape.level
+        return torch.full((self.vocabulary,), -level, **options) if level else None
 
     @cached_property
     def _sampling_weight(self) -> Tensor:
