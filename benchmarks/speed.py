@@ -35,7 +35,8 @@ def store(key, result):
 
 def tuned_peer(task):
     """The micro-batch decides the time to train, and the way of batching the time to sample."""
-    sizes, trials = [8, 16, 32] if task["workload"] == "reviews" else [2, 4, 8], []
+    _, prompts, samples, *_ = SHAPES[task["workload"]]
+    trials = []
 
     def attempt(micro_batch, continuous=False, limit=None):
         settings = {"micro_batch": micro_batch, "continuous": continuous}
@@ -52,20 +53,21 @@ def tuned_peer(task):
     def quickest():
         return best(lambda x: (x["seconds"] - x["sampling"]) / x["tokens"])
 
-    for size in sizes:
-        attempt(size)
-    if quickest()["micro_batch"] == sizes[0]:
-        attempt(sizes[0] // 2)
-    elif quickest()["micro_batch"] == sizes[-1] == 8:  # 32 is the whole batch of `reviews`
-        attempt(16)
-    size = quickest()["micro_batch"]
+    untried = [4, 8]
+    while untried:  # until both neighbours of the quickest have been tried
+        for size in untried:
+            attempt(size)
+        size, tried = quickest()["micro_batch"], [trial["micro_batch"] for trial in trials]
+        untried = [
+            n for n in (size // 2, size * 2) if 0 < n <= prompts * samples and n not in tried
+        ]
     attempt(size, continuous=True, limit=quickest()["seconds"] + START_UP)
     continuous = best(lambda x: x["sampling"] / x["tokens"])["continuous"]
     return {"micro_batch": size, "continuous": continuous}, trials
 
 
-def time_steps(task, steps):
-    settings, trials = tuned_peer(task)
+def time_steps(task, steps, earlier):
+    settings, trials = (earlier["peer"], earlier["trials"]) if earlier else tuned_peer(task)
     result = {"peer": settings, "trials": trials, "afterword": [], "trl": [], "rates": []}
     with Child("ours.steps", **task) as ours, Child("peer.steps", **task, **settings) as peer:
         for _ in range(steps):
@@ -77,9 +79,14 @@ def time_steps(task, steps):
 
 def race(precision):
     peer = stored()[f"steps/reviews/{precision}"]["peer"]
-    result = {"afterword": [], "trl": []}
+    sides = {
+        "afterword": ("ours", {}),
+        "TRL": ("peer", peer),
+        "TRL with position ids": ("peer", peer | {"positions": True}),
+    }
+    result = {side: [] for side in sides}
     for seed in range(3):
-        for side, function, settings in (("afterword", "ours", {}), ("trl", "peer", peer)):
+        for side, (function, settings) in sides.items():
             began = time.perf_counter()
             with Child(f"{function}.race", seed=seed, precision=precision, **settings) as child:
                 run = child.next()
@@ -96,14 +103,16 @@ def main():
     parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=SHAPES)
     parser.add_argument("--precisions", nargs="+", default=precisions, choices=["fp32", "bf16"])
     parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
+    parser.add_argument("--keep-tuning", action="store_true", help="TRL's, from the stored results")
     given = parser.parse_args()
     folder = given.folder and str(given.folder.resolve())
     for precision in given.precisions if "steps" in given.parts else ():
         for name in given.workloads:
             task = {"workload": name, "folder": folder, "precision": precision}
-            store(f"steps/{name}/{precision}", time_steps(task, given.steps))
+            key = f"steps/{name}/{precision}"
+            store(key, time_steps(task, given.steps, given.keep_tuning and stored().get(key)))
     if "race" in given.parts:
-        store("race", race(given.precisions[-1]) | {"precision": given.precisions[-1]})
+        store("race", {"runs": race(given.precisions[-1]), "precision": given.precisions[-1]})
     if "logits" in given.parts:
         store("logits", {"runs": [once("ours.large_vocabulary", length=n) for n in (128, 1280)]})
     if "bf16" in given.parts:

@@ -88,4 +88,4 @@ def race(report, seed, precision):
     line = FinishLine(report, SETTINGS)
     settings = {name: value for name, value in SETTINGS.items() if not name.startswith("eval_")}
     settings |= {"steps": MOST_STEPS, "seed": seed, "precision": precision, "device": "cpu"}
-    train(**settings, callbacks=[Judge()])
+    train(**settings, kl_estimator="k3", callbacks=[Judge()])  # TRL has no other

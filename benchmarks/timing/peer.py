@@ -58,7 +58,22 @@ def steps(report, workload, folder, precision, micro_batch, continuous):
     train(task | {"reward": reward}, precision, micro_batch, continuous, Timer(), **options)
 
 
-def race(report, seed, precision, micro_batch, continuous):
+def pass_positions():
+    """TRL trains on left-padded rows without position ids, so not at the positions it sampled at."""
+    forward = transformers.GPT2Model.forward
+
+    def with_positions(model, *inputs, attention_mask=None, position_ids=None, **options):
+        if position_ids is None and attention_mask is not None:
+            position_ids = (attention_mask.cumsum(1) - 1).clamp(min=0)
+        given = {"attention_mask": attention_mask, "position_ids": position_ids}
+        return forward(model, *inputs, **given, **options)
+
+    transformers.GPT2Model.forward = with_positions
+
+
+def race(report, seed, precision, micro_batch, continuous, positions=False):
+    if positions:
+        pass_positions()
     line, scores = FinishLine(report, SETTINGS), classifier(SETTINGS["reward"])
 
     def reward(prompts, completions, **_):

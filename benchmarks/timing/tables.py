@@ -19,9 +19,9 @@ def show(results):
         _table({name: _memory(result) for name, result in steps.items()})
         _chart(steps)
     if race := results.get("race"):
-        _table({side: _race(race[side]) for side in ("afterword", "trl")}, race["precision"])
-        ours, theirs = (sum(run["seconds"] for run in race[x]) for x in ("afterword", "trl"))
-        print(f"\nTo held-out reward 0.85, in all: {theirs / ours:.1f} times as fast")
+        ours = race["runs"]["afterword"]
+        rows = {side: _race(runs, ours) for side, runs in race["runs"].items()}
+        _table(rows, f"To held-out reward 0.85, {race['precision']}")
     for run in results.get("logits", {}).get("runs", ()):
         print(f"\n150,000 words, {run['tokens']} tokens in a pass: {run['peak_gib']:.2f} GiB")
     if bf16 := results.get("bf16"):
@@ -71,11 +71,13 @@ def _memory(result):
     }
 
 
-def _race(runs):
+def _race(runs, ours):
+    theirs, own = (sum(run["seconds"] for run in each) for each in (runs, ours))
     return {
         "Seconds": ", ".join(f"{run['seconds']:.0f}" for run in runs),
         "Steps": ", ".join(">" * (not run["reached"]) + str(run["steps"]) for run in runs),
         "Reward there": f"{mean(run['curve'][-1] for run in runs):.2f}",
+        "Times ours": f"{theirs / own:.1f}",
     }
 
 

@@ -25,7 +25,8 @@ def draw(logits: Tensor, uniforms: Tensor) -> Draw:
     rows, vocabulary = logits.shape
     shifted = (logits - logits.amax(-1, keepdim=True)).clamp_(min=_FAR_BELOW)
     weights = shifted.exp()
-    blocks = F.pad(weights, (0, -vocabulary % _BLOCK)).view(rows, -1, _BLOCK)
+    padding = -vocabulary % _BLOCK
+    blocks = (F.pad(weights, (0, padding)) if padding else weights).reshape(rows, -1, _BLOCK)
     block_sums = blocks.sum(-1)
     block = _invert(block_sums, uniforms[:, :1])
     within = _invert(blocks[torch.arange(rows, device=logits.device), block], uniforms[:, 1:])
