@@ -103,7 +103,7 @@ def test_any_ragged_batch(llamas, rows):
 
 @needs_product
 @given(
-    rows=st.integers(1, 40),
+    rows=st.integers(1, 70),
     columns=st.integers(1, 70),
     depth=st.sampled_from([16, 48, 768, 800, 1552]),  # on both sides of a block of 768
     has_bias=st.booleans(),
@@ -152,10 +152,11 @@ def test_a_hook_inside_a_block_still_acts_in_decoding():
 
 @needs_compiler
 def test_large_groups_decode_as_their_rows_would_alone(llamas):
-    prompts = [(8, 9, 10) * 5] * 19 + [(11,)] * 2 + [(8, 9, 10) * 5]
+    """They begin as too many for the kernels' product, and thin out."""
+    prompts = [(8, 9, 10) * 5] * decoding.MOST_ROWS + [(11,)] * 2 + [(8, 9, 10) * 5]
     requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
     together, alone = (policy.sample(requests, Sampling(12, stop=("a",))) for policy in llamas)
-    assert len({len(row.response_ids) for row in together}) > 2
+    assert 8 < sum(len(row.response_ids) > 8 for row in together) < decoding.MOST_ROWS
     for ours, theirs in zip(together, alone, strict=True):
         assert ours.response_ids == theirs.response_ids
         assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)

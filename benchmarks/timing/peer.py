@@ -59,7 +59,7 @@ def steps(report, workload, folder, precision, micro_batch, continuous):
 
 
 def pass_positions():
-    """TRL trains on left-padded rows without position ids, so not at the positions it sampled at."""
+    """TRL trains left-padded rows without position ids, so at other positions than it sampled."""
     forward = transformers.GPT2Model.forward
 
     def with_positions(model, *inputs, attention_mask=None, position_ids=None, **options):

@@ -31,7 +31,8 @@ class SamplingLayout:
         self._masks: dict[int | None, Tensor] = {}
         self._limit, self._written = limit, -1
         self._now = torch.tensor(self._written)  # where kernel calls read it
-        self.plans: dict[Any, Any] = {}  # for whatever holds until a row leaves
+        self.plans: dict[Any, Any] = {}  # lists of kernel calls, which hold until a row leaves
+        self._scratch: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         paths = [torch.tensor(path) for path in stream.paths]
         self._paths = pad_sequence(paths, batch_first=True).to(device)
         self._lengths = torch.tensor([len(path) for path in paths], device=device)
@@ -95,6 +96,13 @@ class SamplingLayout:
         """It serves at every token, until a row leaves."""
         where = self._entries[layer.module], self.prompt_of_row, self._lengths, self._now
         return decoding.attention(query, key, value, output, *where, layer.scale)
+
+    def scratch(self, name: str, *shape: int) -> Tensor:
+        """[rows, *shape]. All blocks work in the same tensors, which so stay in the cache."""
+        rows = len(self.prompt_of_row)
+        if (name, shape) not in self._scratch:
+            self._scratch[name, shape] = torch.empty(rows, *shape, dtype=torch.float32)
+        return self._scratch[name, shape][:rows]
 
     def _attend_to_prompts(
         self, layer: Layer, query: Tensor, entries: _Entries

@@ -43,24 +43,22 @@ class FusedBlock:
 
     def __call__(self, hidden: Tensor, *rest: Any, **options: Any) -> Tensor:
         layout = options.get("afterword_layout")
-        if not (isinstance(layout, SamplingLayout) and layout.is_decoding):
-            return self.own_forward(hidden, *rest, **options)
-        if self not in layout.plans:
-            layout.plans[self] = _Plan(self.block, layout, options["afterword_windows"])
-        plan = layout.plans[self]
-        if not layout.has_kernel(plan.layer) or options.get("attention_mask") is not None:
-            return self.own_forward(hidden, *rest, **options)
-        return plan.run(hidden, *options["position_embeddings"])
+        fits = len(hidden) <= decoding.MOST_ROWS and options.get("attention_mask") is None
+        if fits and isinstance(layout, SamplingLayout) and layout.is_decoding:
+            if self not in layout.plans:
+                layout.plans[self] = _Plan(self.block, layout, options["afterword_windows"])
+            if layout.has_kernel((plan := layout.plans[self]).layer):
+                return plan.run(hidden, *options["position_embeddings"])
+        return self.own_forward(hidden, *rest, **options)
 
 
 class _Plan:
     def __init__(self, block: Any, layout: SamplingLayout, windows: list[int | None]) -> None:
-        attention, self.layout = block.self_attn, layout
+        attention, space = block.self_attn, layout.scratch
         self.layer = Layer(attention, float(attention.scaling), None, windows[attention.layer_idx])
-        self.hidden = self._space("hidden", 1, attention.q_proj.in_features)
-        self.cos, self.sin = (self._space(name, 1, attention.head_dim) for name in ("cos", "sin"))
-        self.calls = [*self._attention(block), *self._mlp(block)]
-        del self.layout  # which holds the plan: a cycle would keep its caches alive
+        self.hidden = space("hidden", 1, attention.q_proj.in_features)
+        self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
+        self.calls = [*self._attention(block, layout), *self._mlp(block, layout)]
 
     def run(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         self.hidden.copy_(hidden)
@@ -70,40 +68,33 @@ class _Plan:
             call()
         return self.hidden.clone()
 
-    def _attention(self, block: Any) -> Iterator[Call]:
-        attention, normed = block.self_attn, self._space("normed", self.hidden.shape[-1])
+    def _attention(self, block: Any, layout: SamplingLayout) -> Iterator[Call]:
+        attention, normed = block.self_attn, layout.scratch("normed", self.hidden.shape[-1])
         yield _norm(block.input_layernorm, self.hidden, normed)
         vectors, width = [], attention.head_dim
         for name in "qkv":
             layer = getattr(attention, f"{name}_proj")
-            vectors.append(part := self._space(name, layer.out_features // width, width))
+            vectors.append(part := layout.scratch(name, layer.out_features // width, width))
             yield decoding.product(normed, layer.weight, layer.bias, part)
             if norm := getattr(attention, f"{name}_norm", None):
                 yield _norm(norm, part, part)
             if name != "v":
                 yield Call("rotate_float32", part, self.cos, self.sin, part, *part.shape)
         query, key, value = vectors
-        found, layer = self._space("found", *query.shape[1:]), attention.o_proj
-        yield self.layout.kernel_call(self.layer, query, key, value, found)
+        found, layer = layout.scratch("found", *query.shape[1:]), attention.o_proj
+        yield layout.kernel_call(self.layer, query, key, value, found)
         yield decoding.product(found.flatten(1), layer.weight, layer.bias, self.hidden, add=True)
 
-    def _mlp(self, block: Any) -> Iterator[Call]:
-        mlp, normed = block.mlp, self._space("normed", self.hidden.shape[-1])
+    def _mlp(self, block: Any, layout: SamplingLayout) -> Iterator[Call]:
+        mlp, normed = block.mlp, layout.scratch("normed", self.hidden.shape[-1])
         yield _norm(block.post_attention_layernorm, self.hidden, normed)
-        gate, up = (self._space(name, mlp.up_proj.out_features) for name in ("gate", "up"))
+        gate, up = (layout.scratch(name, mlp.up_proj.out_features) for name in ("gate", "up"))
         yield decoding.product(normed, mlp.gate_proj.weight, mlp.gate_proj.bias, gate)
         yield decoding.product(normed, mlp.up_proj.weight, mlp.up_proj.bias, up)
         yield Call("gated_float32", gate, up, gate, gate.numel())
         yield decoding.product(
             gate, mlp.down_proj.weight, mlp.down_proj.bias, self.hidden, add=True
         )
-
-    def _space(self, name: str, *shape: int) -> Tensor:
-        """All blocks work in the same tensors, which so stay in the processor's cache."""
-        plans, key = self.layout.plans, (name, shape)
-        if key not in plans:
-            plans[key] = torch.empty(len(self.layout.prompt_of_row), *shape, dtype=torch.float32)
-        return plans[key]
 
 
 def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> Call:

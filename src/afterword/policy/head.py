@@ -8,13 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword.policy.products import (
-    LinearProduct,
-    add_product,
-    for_sampling,
-    product,
-    sampling_product,
-)
+from afterword.policy.products import LinearProduct, SamplingWeight, add_product, product
 
 CHUNK_LOGITS = 2**25  # per matrix product
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
@@ -44,8 +38,7 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[N, vocabulary], without gradient: for sampling, where N is the number of rows."""
-        raw = sampling_product(hidden.to(self.dtype), self._sampling_weight, self.bias)
-        return self.shaped(raw, 1.0)
+        return self.shaped(self._for_sampling(hidden.to(self.dtype), self.bias), 1.0)
 
     def score(
         self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
@@ -90,8 +83,8 @@ class Head:
         return torch.full((self.vocabulary,), -level, **options) if level else None
 
     @cached_property
-    def _sampling_weight(self) -> Tensor:
-        return for_sampling(self._working_weight())
+    def _for_sampling(self) -> SamplingWeight:
+        return SamplingWeight(self._working_weight())
 
     def _working_weight(self) -> Tensor:
         weight = self.layer.weight.detach()[: self.vocabulary]

@@ -1,5 +1,6 @@
 """Matrix products, in the chosen precision and on the best back end for the device."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -33,19 +34,26 @@ def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> None:
         total += product(inputs, weight)
 
 
-def sampling_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`product`, with a weight from `for_sampling`."""
-    is_few = inputs.numel() <= decoding.MOST_ROWS * inputs.shape[-1]
-    if weight.is_mkldnn or not (is_few and decoding.multiplies(weight)):
-        return product(inputs, weight, bias)
-    outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
-    decoding.product(inputs.contiguous(), weight, bias, outputs)()
-    return outputs
+class SamplingWeight:
+    """Multiplies by the layout of a weight that is fastest for the rows being decoded."""
 
+    def __init__(self, weight: Tensor) -> None:
+        self.has_kernel = decoding.multiplies(weight)
+        self.weight = weight.contiguous() if self.has_kernel else packed(weight)
 
-def for_sampling(weight: Tensor) -> Tensor:
-    """The weight in the layout that is fastest on a few rows."""
-    return weight.contiguous() if decoding.multiplies(weight) else packed(weight)
+    def __call__(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        if not self.has_kernel:
+            return product(inputs, self.weight, bias)
+        if inputs.numel() > decoding.MOST_ROWS * inputs.shape[-1]:
+            is_prompt = inputs.ndim == 3 and len(inputs) == 1  # read once, so not worth a copy
+            return product(inputs, self.weight if is_prompt else self._packed, bias)
+        outputs = inputs.new_empty(*inputs.shape[:-1], len(self.weight))
+        decoding.product(inputs.contiguous(), self.weight, bias, outputs)()
+        return outputs
+
+    @cached_property
+    def _packed(self) -> Tensor:
+        return packed(self.weight)
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -82,29 +90,35 @@ class Linear:
     """Stands in for a linear layer's `forward` for as long as its weights do not change."""
 
     def __init__(self, layer: nn.Module, cast: Cast, sampling: bool, keep: bool) -> None:
-        self.layer, self.cast, self.sampling, self.keep = layer, cast, sampling and keep, keep
+        self.layer, self.cast, self.sampling, self.keep = layer, cast, sampling, keep
         self.transposed = isinstance(layer, Conv1D)
-        self._working: tuple[Tensor, Tensor | None] | None = None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        weight, bias = self._working or self._working_copy()
+        if self.sampling and self.keep and not torch.is_grad_enabled():
+            multiply, bias = self._for_sampling
+            return multiply(self.cast(inputs), bias)
+        weight, bias = self._kept if self.keep else self._working_copy()
         if not torch.is_grad_enabled():
-            return (sampling_product if self.sampling else product)(self.cast(inputs), weight, bias)
-        masters, options = (
-            (self.layer.weight, self.layer.bias),
-            (self.transposed, recipe_of(inputs)),
-        )
+            return product(self.cast(inputs), weight, bias)
+        masters = self.layer.weight, self.layer.bias
+        options = self.transposed, recipe_of(inputs)
         return LinearProduct.apply(self.cast(inputs), *masters, weight, bias, *options)
+
+    @cached_property
+    def _kept(self) -> tuple[Tensor, Tensor | None]:
+        return self._working_copy()
+
+    @cached_property
+    def _for_sampling(self) -> tuple[SamplingWeight, Tensor | None]:
+        weight, bias = self._working_copy()
+        return SamplingWeight(weight), bias
 
     def _working_copy(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = self.layer.weight, self.layer.bias
         assert isinstance(weight, Tensor) and isinstance(bias, Tensor | None)
         weight = weight.detach().to(self.cast.dtype)
-        weight = weight.t() if self.transposed else weight
         bias = None if bias is None else bias.detach().to(self.cast.dtype)
-        if self.keep:
-            self._working = for_sampling(weight) if self.sampling else weight, bias
-        return self._working or (weight, bias)
+        return weight.t() if self.transposed else weight, bias
 
 
 class Merged:

@@ -20,4 +20,4 @@ def with_recipe(tensor: Tensor, make: Callable[..., Tensor], *sources: Tensor) -
 def recipe_of(tensor: Tensor) -> Recipe | None:
     """None too if the tensor has been changed in place since."""
     version, recipe = vars(tensor).get("afterword_recipe", (None, None))
-    return recipe if version == tensor._version else None
+    return recipe if recipe and version == tensor._version else None

@@ -4,6 +4,7 @@
 namespace {
 
 constexpr Size DEPTH = 768;  // so much of a strip stays in the nearest cache
+constexpr Size CACHED_ROWS = 128;  // and so many rows of x, each that deep, in the next one
 constexpr Size FEW = 16;     // so few rows wait for memory, which is fastest read in several places
 constexpr Size SHARERS = 8;  // rows that read their prompt's keys together
 
@@ -73,11 +74,14 @@ extern "C" void product(const float* x, const float* weight, const float* bias,
     for (Size i = 0; i < n; i++)
       y[row * n + i] = (bias ? bias[i] : 0) + (residual ? residual[row * n + i] : 0);
   Size strips = n / STRIP, gap = m <= FEW ? strips : 1, next = m <= FEW ? 1 : STRIP;
-#pragma omp parallel for if (n * k > WORTH_THREADS)
-  for (Size strip = 0; strip < strips; strip++)
-    for (Size from = 0; from < k; from += DEPTH)
-      dots<STRIP>(m, k, std::min(DEPTH, k - from), x + from,
-                  {weight + strip * next * k + from, gap, next}, y + strip * next, n);
+  Size span = DEPTH * std::max<Size>(1, CACHED_ROWS / std::max<Size>(m, 1));
+#pragma omp parallel if (n * k > WORTH_THREADS)
+  for (Size start = 0; start < k; start += span)
+#pragma omp for schedule(static) nowait  // so each thread keeps its own columns of y
+    for (Size strip = 0; strip < strips; strip++)
+      for (Size from = start; from < std::min(k, start + span); from += DEPTH)
+        dots<STRIP>(m, k, std::min(DEPTH, k - from), x + from,
+                    {weight + strip * next * k + from, gap, next}, y + strip * next, n);
   for (Size i = strips * STRIP; i < n; i++) dots<1>(m, k, k, x, {weight + i * k, 1, 0}, y + i, n);
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from afterword.policy.kernels.library import Call, serve
 
-MOST_ROWS = 128  # with more, a library's packing pays for itself
+MOST_ROWS = 32  # with more, packing the weights for oneDNN pays for itself
 _VECTOR = 16  # the widest in numbers.h
 _IS_TUNED = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
@@ -15,7 +15,8 @@ _IS_TUNED = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 def multiplies(weight: Tensor) -> bool:
     """Whether `product` takes this weight, once it is contiguous."""
     fits = weight.dtype == torch.float32 and weight.shape[1] % _VECTOR == 0
-    return fits and _IS_TUNED and serve(weight)
+    is_plain = type(weight) in (Tensor, torch.nn.Parameter)  # a quantised one has no such address
+    return fits and is_plain and _IS_TUNED and serve(weight)
 
 
 def product(
