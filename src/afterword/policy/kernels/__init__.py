@@ -1,1 +1,1 @@
-"""C++ for what a CPU step spends outside matrix products. Each has its twin in torch."""
+"""C++ for what libraries do slowly in a CPU step. Each has its twin in torch."""
