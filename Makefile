@@ -12,7 +12,7 @@ demo: $(VENV)/.installed
 	$(BIN)/afterword demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -7,12 +7,21 @@ import tiny
 import torch
 
 from afterword.cli.main import main
+from afterword.policy.kernels import library
+from afterword.training.heap import kept_heap
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None
 )
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from more
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled():
+    """Or whichever test trains first on a new machine would find the compiling in its output."""
+    with kept_heap():
+        library.serve(torch.empty(0))
 
 
 @pytest.fixture(scope="session")
