@@ -25,7 +25,8 @@ def is_fusable(block: Any) -> bool:
     if f"{type(block).__module__}.{type(block).__name__}" not in _BLOCKS:
         return False
     attention, mlp, parts = block.self_attn, block.mlp, list(block.modules())[1:]
-    others = [x for x in parts if x not in (attention, mlp.act_fn) and type(x) is not nn.Linear]
+    exempt = attention, getattr(mlp, "act_fn", None)  # the MLP's own check covers the second
+    others = [x for x in parts if x not in exempt and type(x) is not nn.Linear]
     return (
         type(attention).__module__ == type(block).__module__
         and all(layers.fused_forward(part) for part in others)

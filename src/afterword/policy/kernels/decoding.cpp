@@ -3,10 +3,10 @@
 
 namespace {
 
-constexpr Size DEPTH = 768;  // so much of a strip stays in the nearest cache
+constexpr Size DEPTH = 768;        // so much of a strip stays in the nearest cache,
 constexpr Size CACHED_ROWS = 128;  // and so many rows of x, each that deep, in the next one
-constexpr Size FEW = 16;     // so few rows wait for memory, which is fastest read in several places
-constexpr Size SHARERS = 8;  // rows that read their prompt's keys together
+constexpr Size FEW = 16;           // so few rows wait for memory, best read in several places
+constexpr Size SHARERS = 8;        // rows that read their prompt's keys together
 
 struct Cached {
   const float *keys, *values;
@@ -16,7 +16,8 @@ struct Cached {
 void score(Size count, const float* queries, Cached part, Size width, float* scores, Size seen) {
   Size j = 0;
   for (; j + STRIP <= part.length; j += STRIP) {
-    for (Size i = 0; i < STRIP * width; i += 16) __builtin_prefetch(part.values + j * width + i, 0, 2);
+    for (Size i = 0; i < STRIP * width; i += 16)
+      __builtin_prefetch(part.values + j * width + i, 0, 2);
     dots<STRIP>(count, width, width, queries, {part.keys + j * width, 1, STRIP}, scores + j, seen);
   }
   for (; j < part.length; j++)

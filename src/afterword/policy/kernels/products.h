@@ -5,8 +5,9 @@
 
 constexpr Size PANEL = 32;  // `multiply` takes a multiple of so many columns
 
-// C[m, n] gains A[m, k] B[k, n], or without ADD becomes it. A[i, j] is a[i * a_row + j * a_column].
-template <bool ADD = true, Size ROWS = VECTOR == 16 ? 8 : 3>  // as many as the registers hold sums for
+// C[m, n] gains A[m, k] B[k, n], or without ADD becomes it.
+// A[i, j] is a[i * a_row + j * a_column].
+template <bool ADD = true, Size ROWS = VECTOR == 16 ? 8 : 3>  // as many as the registers hold
 void multiply(Size m, Size n, Size k, const float* a, Size a_row, Size a_column, const float* b,
               Size b_row, float* c, Size c_row) {
   constexpr Size PARTS = PANEL / VECTOR;
@@ -35,10 +36,12 @@ void multiply(Size m, Size n, Size k, const float* a, Size a_row, Size a_column,
 template <int... lane>
 Vector pairs(Vector a, Vector b, std::integer_sequence<int, lane...>) {
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, 2 * lane...) + __builtin_shufflevector(a, b, 2 * lane + 1 ...);
+  return __builtin_shufflevector(a, b, 2 * lane...) +
+         __builtin_shufflevector(a, b, 2 * lane + 1 ...);
 #else
   typedef int Lanes __attribute__((vector_size(4 * VECTOR)));
-  return __builtin_shuffle(a, b, Lanes{2 * lane...}) + __builtin_shuffle(a, b, Lanes{2 * lane + 1 ...});
+  return __builtin_shuffle(a, b, Lanes{2 * lane...}) +
+         __builtin_shuffle(a, b, Lanes{2 * lane + 1 ...});
 #endif
 }
 
