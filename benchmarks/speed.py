@@ -118,7 +118,10 @@ def main():
     if "bf16" in given.parts:
         task = {"folder": folder, "precision": "bf16"}
         gaps = {name: once("ours.steps", workload=name, **task)["gap"] for name in given.workloads}
-        demos = {each: once("ours.demo", precision=each)["rewards"] for each in ("fp32", "bf16")}
+        demos = {
+            each: [once("ours.demo", precision=each, seed=seed)["rewards"] for seed in range(3)]
+            for each in ("fp32", "bf16")
+        }
         store("bf16", {"gaps": gaps, "demo": demos})
     tables.show(stored())
 

@@ -75,8 +75,8 @@ def large_vocabulary(report, length):
     )
 
 
-def demo(report, precision):
-    run = train(**SETTINGS, precision=precision, device="cpu")
+def demo(report, precision, seed):
+    run = train(**SETTINGS, seed=seed, precision=precision, device="cpu")
     report(rewards=[line["reward/mean"] for line in run.evaluations])
 
 

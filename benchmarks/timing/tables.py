@@ -26,7 +26,7 @@ def show(results):
         print(f"\n150,000 words, {run['tokens']} tokens in a pass: {run['peak_gib']:.2f} GiB")
     if bf16 := results.get("bf16"):
         print("\nLog-prob gap in bfloat16:", {k: round(x, 4) for k, x in bf16["gaps"].items()})
-        print("The demo's held-out reward, before and after:", bf16["demo"])
+        print("The demo's held-out reward, before and after, by seed:", bf16["demo"])
 
 
 def _timed(steps, key="seconds"):
