@@ -23,7 +23,8 @@ def score(reward, texts=("a", "b", "c", "d"), row=None, **settings):
     parsed = RewardSettings.parse({"reward": reward, **settings})
     scorer = Rewards(parsed, torch.device("cpu")).scorer(table)
     completions = [
-        Completion(table.rows[i], table.where(i), t, t, (i,)) for i, t in enumerate(texts)
+        Completion(table.rows[i], table.where(i), t, t, (i,), (t,), (t,))
+        for i, t in enumerate(texts)
     ]
     return scorer.score(Batch(completions))
 

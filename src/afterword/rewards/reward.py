@@ -12,6 +12,8 @@ class Completion:
     text: str
     answer: str  # the text without its thinking
     ids: tuple[int, ...]
+    replies: tuple[str, ...]  # the model's own part of `text`, a turn each
+    answers: tuple[str, ...]  # the replies without their thinking
 
 
 @dataclass(frozen=True)

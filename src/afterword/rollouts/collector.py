@@ -73,4 +73,4 @@ def completion_of(
     # Where the template opened a thinking span, a format check needs to see its tag.
     text = thinking.opening(row.rows[0].prompt_ids) + row.completion
     answer = thinking.answer(text, cut_off=row.finish == "length")
-    return Completion(columns, where, text, answer, row.action_ids)
+    return Completion(columns, where, text, answer, row.action_ids, (text,), (answer,))

@@ -96,6 +96,8 @@ class RewardSettings(Settings):
     """The column that `math` and `exact` compare with. By default `answer`."""
     reward_timeout: PositiveFloat = 600.0
     """Seconds that one reward may take on one batch."""
+    reward_workers: NonNegativeInt = 0
+    """Score in this many processes, which are killed at reward_timeout. 0 scores in this one."""
     think_tags: Annotated[list[tuple[NonEmpty, NonEmpty]], BeforeValidator(_pairs)] = list(
         THINK_TAGS
     )
