@@ -44,3 +44,18 @@ def test_tensors_are_aligned_and_outlive_the_allocator():
     assert all(tensor.data_ptr() % 64 == 0 for tensor in inside)
     assert [x.resize_(2 * len(x))[: len(x) // 2].sum() for x in inside] == [2 * n for n in sizes]
     assert [x.to_dense().sum() for x in packed] == [2 * n for n in sizes[1:]]
+
+
+def test_a_cut_off_library_is_built_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "seven.cpp").write_text('extern "C" int seven() { return 7; }')
+    script = f"""
+from pathlib import Path
+from afterword import native
+native.ctypes.CDLL, load = (lambda path: Path(path)), native.ctypes.CDLL
+file = native.load("seven", Path({str(tmp_path)!r}), [])
+file.write_bytes(file.read_bytes()[:1000])
+native.ctypes.CDLL = load
+assert native.load("seven", Path({str(tmp_path)!r}), []).seven() == 7
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

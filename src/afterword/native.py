@@ -29,11 +29,14 @@ def load(name: str, folder: Path, flags: list[str]) -> ctypes.CDLL | None:
     files = sorted(folder.glob("*.cpp"))
     sources = [path.read_text() for path in (*files, *sorted(folder.glob("*.h")))]
     identity = compiler(), flags, sources, platform.platform(), torch.__version__
-    path = cache_folder() / f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.so"
+    stem = f"{name}-{_digest(repr(identity).encode())}"
     try:
-        if not path.exists():
+        # Loading a library that was cut off kills the process, so its name has its checksum.
+        cached = cache_folder().glob(f"{stem}-*.so")
+        path = next((x for x in cached if x.stem.endswith(_digest(x.read_bytes()))), None)
+        if path is None:
             began = time.monotonic()
-            _compile([*shlex.split(compiler()), *map(str, files), *flags], path)
+            path = _compile([*shlex.split(compiler()), *map(str, files), *flags], stem)
             seconds = time.monotonic() - began
             log.info("Compiled the CPU %s in %.1f s, into %s.", name, seconds, path.parent)
         return ctypes.CDLL(str(path))
@@ -42,9 +45,15 @@ def load(name: str, folder: Path, flags: list[str]) -> ctypes.CDLL | None:
         return None
 
 
-def _compile(command: list[str], path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        built = Path(scratch, path.name)
+def _compile(command: list[str], stem: str) -> Path:
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, f"{stem}.so")
         subprocess.run([*command, "-shared", "-fPIC", "-o", built], check=True, capture_output=True)
-        built.replace(path)  # other processes may be building it too
+        # Renamed into place, since other processes may be building it too.
+        return built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
