@@ -5,7 +5,6 @@ The public interface is the names below, and the modules `objectives`, `diagnost
 """
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from afterword.errors import RunError, UsageError
@@ -21,9 +20,6 @@ if TYPE_CHECKING:
     from afterword.training.collect import collect
     from afterword.training.train import train
     from afterword.trajectory import Trajectory
-
-# Huge pages spare a CPU step most of its page faults. torch reads this at its first allocation.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 __version__ = "0.1.0"
 __all__ = [

@@ -79,6 +79,8 @@ def build_parser() -> Parser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if "torch" not in sys.modules:  # it reads this once, at its first allocation
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: far fewer page faults
     try:
         values = vars(build_parser().parse_args(arguments))
         from afterword.terminal import messages

@@ -9,6 +9,12 @@ namespace {
 constexpr size_t ALIGNMENT = 64, HEADER = 8, PAGE = 4096, SMALL = 1 << 16, HUGE_PAGE = 1 << 21;
 c10::Allocator* torchs;
 
+// Huge pages spare a step most of its page faults.
+c10::DataPtr in_huge_pages(c10::DataPtr block, size_t size) {
+  if (size >= HUGE_PAGE) madvise((void*)(uintptr_t(block.get()) / PAGE * PAGE), size, MADV_HUGEPAGE);
+  return block;
+}
+
 struct Reusing : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (size < SMALL || size > PTRDIFF_MAX) return torchs->allocate(size);
@@ -18,10 +24,9 @@ struct Reusing : c10::Allocator {
     uintptr_t address = uintptr_t(block);
     if (!block || address % ALIGNMENT) {
       free(block);
-      return torchs->allocate(size);
+      return in_huge_pages(torchs->allocate(size), size);
     }
-    if (size >= HUGE_PAGE) madvise((void*)(address / PAGE * PAGE), size, MADV_HUGEPAGE);
-    return {block, block, raw_deleter(), c10::DeviceType::CPU};
+    return in_huge_pages({block, block, raw_deleter(), c10::DeviceType::CPU}, size);
   }
   c10::DeleterFnPtr raw_deleter() const override { return torchs->raw_deleter(); }
   void copy_data(void* to, const void* from, size_t size) const override {
