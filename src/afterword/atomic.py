@@ -1,6 +1,7 @@
 """Writes that leave either the old thing or the whole new one, whenever the process dies."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,12 @@ import filelock
 
 from afterword.errors import UsageError
 
+# What a killed writer can leave in a run or a store. Other programs' files end in .partial too.
+_OUR_PARTIAL = re.compile(
+    r"\.(model|adapter|step-\d+|config\.toml|report\.html|(store|model|trackers)\.json"
+    r"|(q_heads|memory|shard-\d+|head-\w+)\.safetensors)(\.old)?\.partial"
+)
+
 
 def partial(path: Path) -> Path:
     """Where to build `path` before `publish`. Readers ignore this name."""
@@ -17,11 +24,19 @@ def partial(path: Path) -> Path:
 
 
 def publish(path: Path) -> None:
+    """Move `partial(path)` to `path`. A file never replaces a folder, nor a folder a file.
+
+    A symbolic link is replaced itself: what it leads to is left alone.
+    """
     built = partial(path)
+    if path.exists() and path.is_dir() != built.is_dir():
+        _remove(built)
+        kind = "folder" if path.is_dir() else "file"
+        raise UsageError(f"Cannot write {path}: a {kind} has that name. Move it, or use another.")
     for file in [built, *built.rglob("*")]:
         if file.is_file():
             sync(file)
-    if path.is_dir():
+    if built.is_dir() and os.path.lexists(path):
         discard(path)
     built.replace(path)
     if os.name == "posix":
@@ -36,13 +51,24 @@ def write_text(path: Path, text: str) -> None:
 def discard(folder: Path) -> None:
     """Rename first, so that a half-deleted folder is never taken for a whole one."""
     doomed = folder.with_name(f".{folder.name}.old.partial")
-    shutil.rmtree(doomed, ignore_errors=True)
-    shutil.rmtree(folder.replace(doomed))
+    _remove(doomed)
+    _remove(folder.replace(doomed))
+
+
+def is_partial(path: Path) -> bool:
+    return bool(_OUR_PARTIAL.fullmatch(path.name))
 
 
 def clear_partials(folder: Path) -> None:
-    for path in folder.glob(".*.partial"):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in filter(is_partial, folder.glob(".*.partial")):
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:
