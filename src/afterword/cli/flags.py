@@ -8,7 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from afterword.errors import UsageError, suggestion
-from afterword.settings.base import OTHER_NAMES, Settings
+from afterword.settings.base import ADVICE, OTHER_NAMES, Settings
 
 _FIRST = [
     "Model",
@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
             given = rest[0].partition("=")[0]
             name = given.lstrip("-").replace("-", "_")
             hint = suggestion(flag(OTHER_NAMES.get(name, name)), self._option_string_actions)
-            self.error(f"unknown flag {given}. {hint}")
+            self.error(f"unknown flag {given}. {ADVICE.get(name, hint)}")
         return parsed, rest
 
     def error(self, message: str) -> NoReturn:

@@ -15,16 +15,35 @@ OTHER_NAMES = {
     "beta": "kl_coef",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
+    "eval_dataset": "eval_data",
+    "eval_steps": "eval_every",
+    "gradient_checkpointing": "activation_checkpointing",
     "learning_rate": "lr",
+    "lora_r": "lora_rank",
     "loss_type": "algorithm",
     "max_completion_length": "max_new_tokens",
     "max_steps": "steps",
     "num_generations": "group_size",
     "num_iterations": "update_epochs",
     "output_dir": "out",
+    "report_to": "trackers",
     "reward_funcs": "reward",
     "save_steps": "checkpoint_every",
+    "save_total_limit": "keep_checkpoints",
     "train_dataset": "data",
+}
+# Their settings that have no counterpart here, though one of ours is spelled much like them.
+ADVICE = {
+    **dict.fromkeys(
+        ["epochs", "num_epochs", "num_train_epochs"],
+        "A run's length is steps: for E passes over N rows, give E x N / prompts_per_step.",
+    ),
+    **dict.fromkeys(
+        ["gradient_accumulation_steps", "per_device_train_batch_size"],
+        "A batch is prompts_per_step x group_size, and max_batch_tokens limits memory.",
+    ),
+    "logging_steps": "Every step is logged.",
+    "warmup_ratio": "Give warmup_steps, as a number of steps.",
 }
 
 
@@ -56,7 +75,7 @@ class Settings(pydantic.BaseModel):
         for name in values:
             if name not in cls.model_fields:
                 hint = suggestion(OTHER_NAMES.get(name, name), cls.model_fields)
-                raise UsageError(f"Unknown setting {name!r}. {hint}")
+                raise UsageError(f"Unknown setting {name!r}. {ADVICE.get(name, hint)}")
         given = {name: value for name, value in values.items() if value is not None}
         try:
             settings = cls(**given)
