@@ -129,7 +129,9 @@ def test_another_algorithm_on_a_runs_config_is_that_algorithm(cli, training):
         == 0
     )
     config = tomllib.loads(Path("next/config.toml").read_text())
-    assert (config["kl_coef"], config["aggregation"], config["clip_low"]) == (0.04, "row_mean", 0.1)
+    derived = config["derived"]
+    assert (derived["kl_coef"], derived["aggregation"]) == (0.04, "row_mean")
+    assert config["clip_low"] == 0.1
 
 
 def test_a_model_with_no_tokenizer_is_refused(cli):

@@ -18,8 +18,15 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 @pytest.fixture(params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "stored"))
-    return json.loads(Path("expected.json").read_text())
+    """A version's folder holds only what changed in it, and is laid over the earlier ones."""
+    monkeypatch.chdir(tmp_path)
+    expected = {}
+    for version in sorted(x for x in FIXTURES.iterdir() if x <= request.param):
+        for item in version.iterdir():
+            shutil.rmtree(item.name, ignore_errors=True)
+        shutil.copytree(version, tmp_path, dirs_exist_ok=True)
+        expected |= json.loads(Path("expected.json").read_text())
+    return expected
 
 
 @pytest.mark.parametrize("run", ["ppo", "klpo", "ilql", "memory"])

@@ -64,6 +64,14 @@ def test_checkpoints_move_between_one_process_and_two(root, tmp_path, mode):
     assert_alike(moved, tmp_path / "whole")
 
 
+@pytest.mark.parametrize("mode", ["replicated", "sharded"])
+def test_a_failure_in_one_process_saves_the_last_finished_step(root, tmp_path, mode):
+    broken = shutil.copytree(root / f"broken, {mode}", tmp_path / "broken")
+    assert [path.name for path in broken.glob("checkpoints/*")] == ["step-000001"]
+    worker.run_case("ppo", broken, resume=True)
+    assert_alike(broken, root / mode / "ppo")
+
+
 def test_restarted_processes_agree_on_an_attempt_that_is_new():
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
 
@@ -95,7 +103,7 @@ def test_torchrun_restarts_from_the_checkpoint_when_a_process_is_killed(
         "--data prompts.jsonl --reward fatal.py:score --steps 4 --max-new-tokens 5 --device cpu"
     )
     command = ["-m", "afterword", "train", "--model", model_folder, *settings.split()]
-    command += ["--out", "run", "--resume", "--checkpoint-every", "1"]
+    command += ["--out", "run", "--resume", "--checkpoint-every", "0"]
     result = subprocess.run(
         [*TORCHRUN, "--max-restarts", "1", *command], capture_output=True, text=True, timeout=300
     )

@@ -1,5 +1,6 @@
 """Started by torchrun: runs each case of test_processes, in every process."""
 
+import contextlib
 import sys
 from pathlib import Path
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+import afterword
 from afterword.training.optimizer import Optimizer
 
 CASES = {
@@ -40,6 +42,17 @@ def run_case(case, folder, **settings):
     return gradients
 
 
+class FailAlone(afterword.Callback):
+    """In the second process only, between the two updates of step 2."""
+
+    gradients = 0
+
+    def on_gradient(self, run):
+        self.gradients += 1
+        if self.gradients == 4 and dist.get_rank() == 1:
+            raise afterword.RunError("on purpose")
+
+
 if __name__ == "__main__":
     root = Path(sys.argv[1])
     tiny.Watch.on_gradient = lambda *_: None
@@ -54,4 +67,7 @@ if __name__ == "__main__":
                 torch.save(gradients, root / mode / case / "gradients.pt")
     for mode, settings in modes.items():
         run_case("ppo", root / f"begun alone, {mode}", resume=True, steps=3, **settings)
+        with contextlib.suppress(afterword.RunError):
+            broken = {"checkpoint_every": 0, "callbacks": [FailAlone()]}
+            run_case("ppo", root / f"broken, {mode}", **broken, **settings)
     dist.destroy_process_group()

@@ -22,6 +22,11 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}."
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    text = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+
+
 @contextmanager
 def explained_failures() -> Iterator[None]:
     try:
@@ -30,7 +35,7 @@ def explained_failures() -> Iterator[None]:
         text = str(error).lower()
         if isinstance(error, UsageError | RunError):
             raise
-        if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
+        if is_out_of_memory(error):
             raise RunError(
                 "Out of memory. Lower max_batch_tokens, which does not change the result, and "
                 "continue with --resume; or start again with --lora-rank."

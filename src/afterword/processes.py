@@ -12,7 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from afterword.errors import RunError
+
 T = TypeVar("T")
+
+
+class OtherProcessFailed(RunError):
+    """Raised in every process that is still well, at its next exchange with the others."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,15 @@ class Processes:
             return list(items)
         parts: list[Any] = [None] * self.size
         dist.all_gather_object(parts, list(items))
+        for rank, part in enumerate(parts):
+            if isinstance(part, str):
+                raise OtherProcessFailed(f"Process {rank} has stopped: {part}.")
         return [item for part in parts for item in part]
+
+    def announce_failure(self, cause: str) -> None:
+        """Take this process's part in the others' next `gather`, and make that raise."""
+        if self.size > 1:
+            dist.all_gather_object([None] * self.size, cause)
 
     def any(self, flag: bool) -> bool:
         return any(self.gather([flag]))
@@ -43,6 +57,7 @@ class Processes:
     def sum(self, tensors: Sequence[Tensor]) -> None:
         """Replace each tensor, in place, by its sum over the processes."""
         if self.size > 1:
+            self.wait()  # only there can a process that has failed say so
             for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 

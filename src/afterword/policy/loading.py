@@ -1,15 +1,19 @@
 """From a name, a folder or a live model to a policy on the right device."""
 
 import logging
+import weakref
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from afterword.errors import UsageError
+from afterword.caller_state import kept_generators
+from afterword.errors import UsageError, suggestion
 from afterword.policy.policy import Policy
 from afterword.pretrained import from_pretrained
+from afterword.run_folder import RunFolder
 from afterword.settings.shared import ModelSettings, Precision
 
 log = logging.getLogger(__name__)
@@ -48,11 +52,16 @@ def load_tokenizer(settings: ModelSettings) -> Any:
 
 
 def load_policy(
-    settings: ModelSettings, tokenizer: Any, lora: dict[str, Any] | None = None
+    settings: ModelSettings,
+    tokenizer: Any,
+    lora: dict[str, Any] | None = None,
+    is_resume: bool = False,
 ) -> Policy:
     """A live model is used in place: it is moved to the device and its weights become float32."""
     model = _load_model(settings.model) if isinstance(settings.model, str) else settings.model
     device = choose_device(settings.device)
+    if lora and not is_resume:  # a run that has begun goes on as it began
+        _check_targets(model, lora["target_modules"])
     # An update of lr x 1 vanishes in a bfloat16 weight, so the master weights are float32.
     model = model.to(device, torch.float32)
     is_standard = isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
@@ -61,12 +70,40 @@ def load_policy(
     if lora:
         model = _with_lora(model, lora)
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}
-    return Policy(
+    policy = Policy(
         model,
         tokenizer,
         dtype[choose_precision(settings.precision, device)],
         fast=settings.fast_path,
         max_batch_tokens=settings.max_batch_tokens,
+    )
+    _guard_embeddings(policy, tokenizer)
+    return policy
+
+
+def _guard_embeddings(policy: Policy, tokenizer: Any) -> None:
+    """Tokens that the model lacks are refused once used: some published tokenizers have spares."""
+    layer: Any = getattr(policy.network, "get_input_embeddings", lambda: None)()
+    if not hasattr(layer, "weight"):
+        return
+    size = len(layer.weight)
+    extra = {index: token for token, index in tokenizer.get_vocab().items() if index >= size}
+    if tokenizer.eos_token_id in extra:
+        raise _no_embedding(tokenizer.eos_token)
+    if extra:
+        hook = layer.register_forward_pre_hook(partial(_check_ids, size, extra))
+        weakref.finalize(policy, hook.remove)
+
+
+def _check_ids(size: int, extra: dict[int, str], layer: Any, inputs: tuple[Any, ...]) -> None:
+    if inputs and (largest := int(inputs[0].max())) >= max(size, len(layer.weight)):
+        raise _no_embedding(extra.get(largest, str(largest)))
+
+
+def _no_embedding(token: str) -> UsageError:
+    return UsageError(
+        f"The tokenizer has the token {token!r}, and the model has no embedding for it. Call "
+        "model.resize_token_embeddings(len(tokenizer)) and save it, or use its own tokenizer."
     )
 
 
@@ -79,8 +116,23 @@ def _model_folder(name: str) -> str:
     return str(folder) if folder.exists() else name
 
 
+def _warn_if_stale(folder: Path) -> None:
+    run = RunFolder(folder.parent)
+    exported = run.model_step() if folder.name in ("model", "adapter") else None
+    if exported is not None and (reached := run.last_step()) > exported:
+        log.warning(
+            "%s is older than its run: it is from step %d, and the run went on to step %d. For the "
+            "newer weights, finish the run with train --resume.",
+            folder,
+            exported,
+            reached,
+        )
+
+
+@kept_generators()
 def _load_model(name: str) -> Any:
     name = _model_folder(name)
+    _warn_if_stale(Path(name))
     if (Path(name) / "adapter_config.json").exists():
         import peft  # slow to import, and most runs do without
 
@@ -88,6 +140,16 @@ def _load_model(name: str) -> Any:
         model = from_pretrained(peft.AutoPeftModelForCausalLM, name, dtype=torch.float32)
         return model.merge_and_unload().requires_grad_(True)
     return from_pretrained(transformers.AutoModelForCausalLM, name, dtype=torch.float32)
+
+
+def _check_targets(model: Any, targets: list[str] | str) -> None:
+    """peft is content if any one of the names matches."""
+    names = [name for name, _ in model.named_modules()]
+    for target in targets if isinstance(targets, list) else ():
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            layers = (n for n, m in model.named_modules() if getattr(m, "weight", None) is not None)
+            hint = suggestion(target, sorted({name.rpartition(".")[2] for name in layers}))
+            raise UsageError(f"lora_targets has {target!r}, which names no layer. {hint}")
 
 
 def _with_lora(model: Any, options: dict[str, Any]) -> Any:

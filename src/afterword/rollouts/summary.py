@@ -38,6 +38,10 @@ def summarise(rows: Sequence[Trajectory]) -> Metrics:
         "reward/std": pstdev(rewards) if rewards else None,
         "reward/unscored": len(rows) - len(rewards),
         **{f"rewards/{name}": mean(row.reward_parts.get(name) for row in rows) for name in parts},
+        **{
+            f"reward/{name}/abstained": sum(row.reward_parts.get(name, 0) is None for row in rows)
+            for name in parts
+        },
         "entropy": mean(entropy for row in rows for entropy in row.sampler_entropies),
         "length/mean": mean(len(row.action_ids) for row in rows),
         "length/truncated": mean(row.finish == "length" for row in rows),

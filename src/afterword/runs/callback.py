@@ -13,7 +13,7 @@ class Run:
     """A run as callbacks see it, and as `train` returns it."""
 
     folder: Path
-    settings: dict[str, Any]  # as in config.toml
+    settings: dict[str, Any]  # every one in effect, given or derived
     model: Any
     tokenizer: Any
     step: int = 0  # the step under way, or the last one done

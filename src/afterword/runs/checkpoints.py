@@ -2,7 +2,9 @@
 
 import json
 import warnings
+import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +18,20 @@ from afterword.processes import Processes
 Files = Callable[[Path], None]
 
 
+@dataclass
 class Checkpoints:
-    def __init__(self, run_folder: Path, processes: Processes) -> None:
-        self.path, self.processes = run_folder / "checkpoints", processes
+    run_folder: Path
+    processes: Processes
+
+    @property
+    def path(self) -> Path:
+        return self.run_folder / "checkpoints"
 
     def newest(self) -> Path | None:
         return max(self._all(), key=_step, default=None)
 
     def state(self) -> dict[str, Any] | None:
-        """The newest checkpoint's JSON part."""
+        """The newest checkpoint's JSON part, once its files have matched their checksums."""
         if (newest := self.newest()) is None:
             return None
         try:
@@ -32,6 +39,10 @@ class Checkpoints:
         except (OSError, ValueError) as error:
             raise _damaged(newest, error) from None
         check_version("checkpoint", state.get("format_version"), newest)
+        expected = state.get("checksums", {})  # format 1 has none
+        for name, checksum in self._checksums(newest, list(expected)).items():
+            if checksum != expected[name]:
+                raise _damaged(newest, f"{name} does not match its checksum")
         return state
 
     def save(
@@ -39,18 +50,23 @@ class Checkpoints:
     ) -> None:
         """Each process writes its own shards. Old checkpoints go once the new one is safe."""
         target = self.path / f"step-{state['step']:06d}"
+        built = atomic.partial(target)
         if self.processes.is_first:
             atomic.clear_partials(self.path)
-            atomic.partial(target).mkdir(parents=True)
+            built.mkdir(parents=True)
         self.processes.wait()
         try:
-            _write_tensors(tensors, atomic.partial(target), self.processes)
+            _write_tensors(tensors, built, self.processes)
+            names = []
             if self.processes.is_first:
-                text = json.dumps({"format_version": VERSIONS["checkpoint"], **state})
-                (atomic.partial(target) / "state.json").write_text(text, encoding="utf-8")
-                add_files(atomic.partial(target))
+                add_files(built)
+                names = [x.relative_to(built).as_posix() for x in built.rglob("*") if x.is_file()]
+            checksums = self._checksums(built, self.processes.gather(sorted(names)))
+            if self.processes.is_first:
+                state = {"format_version": VERSIONS["checkpoint"], **state, "checksums": checksums}
+                (built / "state.json").write_text(json.dumps(state), encoding="utf-8")
                 atomic.publish(target)
-                for old in sorted(self._all(), key=_step)[:-keep]:
+                for old in filter(_is_all_ours, sorted(self._all(), key=_step)[:-keep]):
                     atomic.discard(old)
         finally:
             if self.processes.is_first:
@@ -74,6 +90,26 @@ class Checkpoints:
     def _all(self) -> list[Path]:
         return [path for path in self.path.glob("step-*") if path.name[5:].isdecimal()]
 
+    def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | None]:
+        own = self.processes.shares(names)[self.processes.rank]
+        return dict(self.processes.gather([(name, _crc32(folder / name)) for name in own]))
+
+
+def _crc32(path: Path) -> int | None:
+    if not path.is_file():
+        return None
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _is_all_ours(checkpoint: Path) -> bool:
+    """A checkpoint that someone has put files of their own into is not deleted."""
+    ours = ("state.json", "buffer", "shard-*.safetensors", ".*")
+    return all(any(map(path.match, ours)) for path in checkpoint.glob("*"))
+
 
 def _write_tensors(tensors: dict[str, Tensor], folder: Path, processes: Processes) -> None:
     import torch.distributed.checkpoint as dcp  # slow to import
@@ -91,7 +127,7 @@ def _cause(error: Any) -> BaseException:
     return next(iter(error.failures.values()))[0]
 
 
-def _damaged(checkpoint: Path | None, error: BaseException) -> UsageError:
+def _damaged(checkpoint: Path | None, error: object) -> UsageError:
     return UsageError(
         f"The checkpoint {checkpoint} is damaged or is for another model ({error}). "
         "Remove it to resume from the one before."

@@ -38,7 +38,7 @@ class Display(Callback):
         status = "  ".join(shown)
         self.bar.update(self.task, completed=run.step, status=status)
         if not console.is_terminal and run.step % max(1, self.steps // 25) == 0:
-            pace = (time.monotonic() - self.began) / (run.step - self.first)
+            pace = (time.monotonic() - self.began) / max(run.step - self.first, 1)
             left = timedelta(seconds=round(pace * (self.steps - run.step)))
             say(f"step {run.step}/{self.steps}  {status}  {left} left")
 

@@ -1,24 +1,31 @@
 """The trained model, in the form that plain transformers loads."""
 
 import copy
+import logging
+import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import transformers
 from torch import nn
 
 from afterword import atomic
+from afterword.pretrained import no_progress_bars
+
+log = logging.getLogger(__name__)
+
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 
 
+@no_progress_bars()
 def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -> Any:
     """Write `model/`, and `adapter/` after LoRA. Returns the model, merged unless asked not to."""
-    transformers.logging.disable_progress_bar()
     merged = model
     if hasattr(model, "merge_and_unload"):
         model.save_pretrained(atomic.partial(folder / "adapter"))
         tokenizer.save_pretrained(atomic.partial(folder / "adapter"))
-        atomic.publish(folder / "adapter")
+        _publish(folder / "adapter")
         merged = _merged(copy.deepcopy(model) if keep_adapter else model)
     target = atomic.partial(folder / "model")
     tokenizer.save_pretrained(target)
@@ -27,8 +34,28 @@ def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -
         merged.save_pretrained(target)
     else:
         safetensors.torch.save_model(merged, str(target / "model.safetensors"))
-    atomic.publish(folder / "model")
+    _publish(folder / "model")
     return model if keep_adapter else merged
+
+
+def _publish(target: Path) -> None:
+    """Replace an earlier export, and keep whatever the user has added to it."""
+    built = atomic.partial(target)
+    if target.is_symlink():
+        log.warning(
+            "%s was a link to %s, which is left as it is. A new folder takes the link's place.",
+            target,
+            target.readlink(),
+        )
+    elif target.is_dir():
+        for old in target.iterdir():
+            if os.path.lexists(built / old.name) or any(map(old.match, _WEIGHTS)):
+                continue
+            if old.is_dir() and not old.is_symlink():
+                shutil.copytree(old, built / old.name, symlinks=True)
+            else:
+                shutil.copy2(old, built / old.name, follow_symlinks=False)
+    atomic.publish(target)
 
 
 def _merged(model: Any) -> Any:

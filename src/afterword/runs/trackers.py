@@ -1,10 +1,14 @@
 """Metrics sent to experiment trackers."""
 
 import importlib
+import json
 import os
+import secrets
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from afterword import atomic
 from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
@@ -53,16 +57,33 @@ class Service(_Tracker):
             raise UsageError(f"The tracker {name} is not installed: pip install {name}.") from None
 
     def on_start(self, run: Run) -> None:
-        folder, is_wandb = run.folder.resolve(), self.client.__name__ == "wandb"
-        options = {"dir": folder} if is_wandb else {}
-        project = os.environ.get(f"{self.client.__name__.upper()}_PROJECT", "afterword")
-        self.client.init(project=project, name=folder.name, config=run.settings, **options)
+        folder, service = run.folder.resolve(), self.client.__name__
+        file = folder / "trackers.json"
+        known = json.loads(file.read_bytes()) if file.exists() else {}
+        options: dict[str, Any] = {"name": folder.name, "resume": "allow"}
+        if service == "wandb":  # it resumes by id, and trackio by name
+            identity = known.get(service) or _wandb_id(folder)
+            options |= {"dir": folder, "id": identity}
+        else:
+            identity = options["name"] = known.get(service, folder.name)
+            options["resume"] = "allow" if run.step else "never"
+        project = os.environ.get(f"{service.upper()}_PROJECT", "afterword")
+        self.client.init(project=project, config=run.settings, **options)
+        atomic.write_text(file, json.dumps(known | {service: identity}))
 
     def log(self, numbers: dict[str, float], step: int) -> None:
         self.client.log(numbers, step=step)
 
     def on_end(self, run: Run) -> None:
         self.client.finish()
+
+
+def _wandb_id(folder: Path) -> str:
+    """A new id, unless wandb's own files show that the run has one, as in format 1."""
+    earlier = sorted(folder.glob("wandb/*run-*/run-*.wandb"))
+    if earlier:
+        return earlier[-1].stem.removeprefix("run-")
+    return os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
 
 
 def trackers(names: Sequence[str]) -> list[Callback]:

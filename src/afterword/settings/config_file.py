@@ -1,7 +1,9 @@
 """Settings as TOML: a user's config, and the one that each run leaves."""
 
+import os
 import tomllib
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,25 @@ from afterword.formats import VERSIONS, check_version
 _LIVE = "<passed from Python: "
 _PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts")
 _FUNCTIONS = ("reward", "loss", "advantage_function", "env")
+_DERIVED_NOTE = (
+    "# What the run chose for the settings that were not given. --resume keeps these values, and\n"
+    "# --config chooses them anew: to set one, move it to the top of this file.\n"
+)
 
 
-def read_config(path: str | Path) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Config:
+    given: dict[str, Any]
+    derived: dict[str, Any] = field(default_factory=dict)
+    is_mixed: bool = False  # a run's config of format 1, whose derived values are among the given
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """Every setting in effect."""
+        return self.derived | self.given
+
+
+def read_config(path: str | Path) -> Config:
     try:
         table = tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -28,12 +46,50 @@ def read_config(path: str | Path) -> dict[str, Any]:
         if name in values:
             raise UsageError(f"The config {path} sets {name} twice. Remove one.")
         values[name] = value
-    check_version("run", values.pop("format_version", 1), path)
-    return values
+    version, derived = values.pop("format_version", None), values.pop("derived", {})
+    check_version("run", 1 if version is None else version, path)
+    if not isinstance(derived, dict):
+        raise UsageError(f"In the config {path}, derived must be a table. Remove it.")
+    return Config(values, derived, is_mixed=version == 1)
 
 
-def config_text(values: Mapping[str, Any]) -> str:
-    return tomli_w.dumps({"format_version": VERSIONS["run"], **values})
+def config_text(config: Config) -> str:
+    given = tomli_w.dumps({"format_version": VERSIONS["run"], **config.given})
+    return f"{given}\n{_DERIVED_NOTE}{tomli_w.dumps({'derived': config.derived})}"
+
+
+def relocated(config: Config, folder: Path, always: bool = False) -> Config:
+    """Follow a run to `folder`: a file that is gone is sought at the same place relative to it.
+
+    With `always`, even where the old file is still there, as it is after a copy.
+    """
+    old, new = config.values.get("out"), folder.resolve()
+    if not isinstance(old, str) or not Path(old).is_absolute():
+        return config
+
+    def moved(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return [moved(name, item) for item in value]
+        if name == "stages":
+            return {key: moved(key, item) for key, item in value.items()}
+        if (file := stored_file(name, value)) is None or (file.exists() and not always):
+            return value
+        found = (new / os.path.relpath(file, old)).resolve()
+        return value.replace(str(file), str(found), 1) if found.exists() else value
+
+    given, derived = (
+        {k: moved(k, x) for k, x in y.items()} for y in (config.given, config.derived)
+    )
+    return replace(config, given=given, derived=derived)
+
+
+def stored_file(name: str, value: Any) -> Path | None:
+    """The file or folder that a stored setting names, if it names one."""
+    if not isinstance(value, str) or name not in _PATHS + _FUNCTIONS:
+        return None
+    if name in _FUNCTIONS:
+        value = _reward_model(value) or value.rpartition(":")[0]
+    return Path(value) if Path(value).is_absolute() else None
 
 
 def storable(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +104,11 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
                 refuse_placeholders(item)
             if isinstance(item, str) and item.startswith(_LIVE):
                 raise UsageError(f"That run's {name} was a Python object. Give {name} again.")
+
+
+def _reward_model(value: str) -> str | None:
+    """The NAME of model:NAME[:LABEL]."""
+    return value.split(":")[1] if value.startswith("model:") else None
 
 
 def _storable(name: str, value: Any) -> Any:

@@ -48,6 +48,10 @@ class KLPOSettings(RecordSettings, OnlineSettings):
     max_sampler_kl: PositiveFloat = 0.5
     """Replay stops where KL(sampler || policy), per token, passes this."""
 
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates_per_batch
+
     def unused(self) -> dict[str, str]:
         online, evaluates = self.rollouts is None, self.eval_data is not None
         replays = self.updates_per_batch > 1

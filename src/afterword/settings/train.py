@@ -27,7 +27,7 @@ class RunSettings(Settings):
     eval_every: PositiveInt = 25
     """Steps between evaluations."""
     checkpoint_every: NonNegativeInt = 50
-    """Steps between checkpoints; the last step writes one too. 0 writes none."""
+    """Steps between checkpoints; the last step writes one too. With 0, only a broken run does."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
     resume: bool = False
@@ -56,7 +56,7 @@ class OptimizerSettings(Settings):
     """Optimiser (AdamW)"""
 
     lr: NonNegativeFloat | None = None
-    """The learning rate. By default 1e-5, or 1e-4 with LoRA."""
+    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -78,7 +78,10 @@ class OptimizerSettings(Settings):
 
 
 class TrainSettings(OptimizerSettings, RunSettings, DataSettings, ModelSettings):
-    pass
+    @property
+    def updates_per_step(self) -> int:
+        """The most optimiser updates that one step makes."""
+        return 1
 
 
 class BatchSettings(RewardSettings, SamplingSettings):
@@ -173,3 +176,7 @@ class PolicyGradientSettings(ObjectiveSettings, OnlineSettings):
     """Your own policy loss, as FILE.py:FUNCTION."""
     advantage_function: Source = None
     """Your own advantages, as FILE.py:FUNCTION."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.minibatches * self.update_epochs

@@ -1,18 +1,13 @@
 """The one training loop. It owns steps, accumulation, evaluation, logs and checkpoints."""
 
-import logging
 import math
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from afterword import seeds
-from afterword.errors import RunError, UsageError
+from afterword.caller_state import seed_globals
 from afterword.rollouts.summary import Metrics, mean, sample_line
 from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
@@ -21,11 +16,11 @@ from afterword.settings.train import TrainSettings
 from afterword.training.interrupts import Interrupts
 from afterword.training.method import Batch, Context, Method
 from afterword.training.optimizer import Optimizer
-
-log = logging.getLogger(__name__)
-
+from afterword.training.snapshot import Snapshot
+from afterword.training.vitals import Vitals
 
 _ALWAYS_LOGGED = ("reward/mean", "entropy", "tokens/sampled", "mismatch/max")
+_BEFORE_UPDATE = ("on_batch", "on_gradient")
 
 
 @dataclass
@@ -38,69 +33,60 @@ class Loop:
     folder: RunFolder
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
+    model_identity: dict[str, Any]
+    vitals: Vitals = field(default_factory=Vitals)
     updates: int = 0  # that reached the weights
     saved_step: int = 0
+    logged_step: int = 0
+    has_exported: bool = False  # or has tried to
+    callback_error: BaseException | None = None
+
+    def __post_init__(self) -> None:
+        self._take_snapshot()
 
     def train(self, interrupts: Interrupts) -> None:
         settings, run = self.settings, self.run
         if run.step == 0:
             self._evaluate()
-        run.stopping = run.stopping or self.method.source.is_done
+        elif unevaluated := self.snapshot.state["unevaluated"]:
+            self._end_step(dict(unevaluated))
+        self._raise_callback_error()
+        run.stopping = self.context.processes.any(run.stopping or self.method.source.is_done)
         while run.step < settings.steps and not run.stopping:
-            self._step(run.step + 1)
+            self._end_step(self._step(run.step + 1))
+            self._raise_callback_error()
             run.stopping = self.context.processes.any(run.stopping)
             is_last = run.stopping or run.step == settings.steps
             if settings.checkpoint_every and (is_last or run.step % settings.checkpoint_every == 0):
                 self.save()
             if interrupts.agreed(self.context.processes) and not is_last:
-                self.save()
-                interrupts.leave(run.step)
-        if not self.updates:
-            raise RunError(
-                "No update was made: every completion was unscored or left out of the loss. "
-                f"See {self.folder.path / 'samples.jsonl'}."
-            )
+                raise interrupts.exception()
+            self.vitals.check_step()
+        self.vitals.check_end(self.updates)
 
-    def _step(self, step: int) -> None:
+    def _step(self, step: int) -> Metrics:
+        """Sample a batch and learn from it."""
         run, stopwatch = self.run, self.context.stopwatch
-        seed_globals(self.settings.seed, step, self.context.processes.rank)
+        seed_globals(self.settings.seed, self.context.device, step, self.context.processes.rank)
         stopwatch.read()
         with stopwatch("step"):
-            batch = self._batch(step)
+            batch = self.method.source.batch(step)
             run.step = step
             self._notify("on_batch", batch.rows)
             with stopwatch("update"):
                 metrics = self._learn(batch, step)
-            self.folder.append(
-                "samples", ({"step": step} | sample_line(row) for row in batch.fresh)
-            )
         self.method.policy.version = step
         metrics |= stopwatch.read()
-        run.stopping = self.context.processes.any(run.stopping or self.method.learner.is_done)
-        source, every = self.method.source, self.settings.eval_every
-        is_last = step == self.settings.steps or run.stopping
-        if is_last or source.ends_epoch or (every and step % every == 0):
-            metrics |= self._evaluate()
-        run.metrics = metrics
-        self.folder.append("metrics", [metrics])
-        self._notify("on_step", metrics)
-        if stage := source.end_step(metrics):
-            run.stopping = run.stopping or source.is_done
-            self._notify("on_stage_end", stage)
-
-    def _batch(self, step: int) -> Batch:
-        try:
-            return self.method.source.batch(step)
-        except UsageError:
-            # The reward failed, and the weights are still those of the step before: keep them.
-            if self.context.processes.size == 1 and self.settings.checkpoint_every:
-                self.save()
-            raise
+        self._take_snapshot(unevaluated=metrics)
+        self.folder.append("samples", ({"step": step} | sample_line(row) for row in batch.fresh))
+        return metrics
 
     def _learn(self, batch: Batch, step: int) -> Metrics:
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
         norms = []
         self.optimizer.rates = self.method.learner.rates() or self.optimizer.rates
+        if self.settings.updates_per_step > 1:
+            self.snapshot.copy_weights()
         for update in self.method.learner.updates(batch.rows, step, metrics):
             with self.method.policy.fixed_weights():
                 for loss in update:
@@ -110,10 +96,7 @@ class Loop:
             norms.append(self.optimizer.step(step))
             self._notify("on_update")
         finite = [norm for norm in norms if math.isfinite(norm)]
-        if len(finite) < len(norms):
-            log.warning("Step %d had a gradient that was not finite; it was not applied.", step)
-        if not norms and step == 1:
-            log.warning("Step 1 made no update: every completion was unscored or left out.")
+        self.vitals.note(step, batch.rows, len(norms), len(finite))
         self.updates += len(finite)
         return metrics | {
             "grad_norm": mean(finite),
@@ -121,8 +104,24 @@ class Loop:
             "updates": len(finite),
         }
 
+    def _end_step(self, metrics: Metrics) -> None:
+        """Evaluate and log. A run that was saved before this was done resumes here."""
+        run, source, every = self.run, self.method.source, self.settings.eval_every
+        run.stopping = self.context.processes.any(run.stopping or self.method.learner.is_done)
+        is_last = run.step == self.settings.steps or run.stopping
+        if is_last or source.ends_epoch or (every and run.step % every == 0):
+            metrics |= self._evaluate()
+        self._log(metrics)
+        self._notify("on_step", metrics)
+        if stage := source.end_step(metrics):
+            run.stopping = run.stopping or source.is_done
+            self._notify("on_stage_end", stage)
+        self._take_snapshot()
+
     def _evaluate(self) -> Metrics:
-        with self.context.stopwatch("eval"):
+        context = self.context
+        seed_globals(self.settings.seed, context.device, self.run.step, context.processes.rank, 1)
+        with context.stopwatch("eval"):
             result = self.method.evaluate() if self.method.evaluate else None
         if result is None:
             return {}
@@ -132,31 +131,41 @@ class Loop:
         self.folder.append("evals", [line])
         self.folder.append("eval_samples", ({"step": self.run.step} | sample_line(r) for r in rows))
         self._notify("on_evaluation", line, rows)
-        seconds = self.context.stopwatch.read()["time/eval"]
+        seconds = context.stopwatch.read()["time/eval"]
         return {f"eval/{name}": value for name, value in metrics.items()} | {"time/eval": seconds}
 
+    def _log(self, metrics: Metrics) -> None:
+        self.run.metrics, self.logged_step = metrics, metrics["step"]
+        self.folder.append("metrics", [metrics])
+
+    def log_unevaluated(self) -> None:
+        """Give a step whose evaluation failed its line all the same. A resume replaces it."""
+        if (metrics := self.snapshot.state["unevaluated"]) and self.logged_step < metrics["step"]:
+            self._log(metrics)
+
     def save(self) -> None:
-        if self.saved_step == self.run.step:
+        """Write the last finished step's checkpoint."""
+        if self.saved_step == self.snapshot.step:
             return
-        state = {
-            "step": self.run.step,
-            "updates": self.updates,
-            "failures": self.optimizer.failures,
-            "digests": self.method.source.digests,
-            "log_sizes": self.folder.synced_log_sizes(),
-            "source": self.method.source.state(),
-            "learner": self.method.learner.state(),
-        }
-        keep, learner = self.settings.keep_checkpoints, self.method.learner
-        self.checkpoints.save(state, self._tensors(), learner.save_files, keep)
-        self.saved_step = self.run.step
+        self.folder.sync_logs()
+        identities = {"digests": self.method.source.digests, "model": self.model_identity}
+        keep, add_files = self.settings.keep_checkpoints, self.method.learner.save_files
+        self.checkpoints.save(self.snapshot.state | identities, self._tensors(), add_files, keep)
+        self.saved_step = self.snapshot.step
 
     def restore(self, state: dict[str, Any]) -> None:
         self.run.step = self.saved_step = self.method.policy.version = state["step"]
         self.updates, self.optimizer.failures = state["updates"], state["failures"]
+        self.vitals.idle_steps = state.get("idle_steps", 0)
         self.method.source.restore(state["source"])
         self.method.learner.restore(state["learner"])
         self.checkpoints.load(self._tensors(), self.method.learner.load_files)
+        self._take_snapshot(state.get("unevaluated"))
+
+    def _take_snapshot(self, unevaluated: Metrics | None = None) -> None:
+        counts = {"step": self.run.step, "updates": self.updates}
+        counts["idle_steps"] = self.vitals.idle_steps
+        self.snapshot = Snapshot(self.method, self.optimizer, counts, unevaluated or {})
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors, learner = self.optimizer.tensors(), self.method.learner
@@ -171,13 +180,17 @@ class Loop:
         return tensors
 
     def _notify(self, event: str, *arguments: Any) -> None:
+        """Once an update is applied, a callback's error waits until the step is finished."""
         for callback in self.callbacks:
-            getattr(callback, event)(self.run, *arguments)
+            try:
+                getattr(callback, event)(self.run, *arguments)
+            except (Exception, SystemExit, KeyboardInterrupt) as error:
+                self.callback_error = self.callback_error or error
+                if event in _BEFORE_UPDATE:
+                    self._raise_callback_error()
+        if event in _BEFORE_UPDATE:
+            self.context.processes.wait()  # if it failed in one process, none may go on
 
-
-def seed_globals(seed: int, step: int, rank: int) -> None:
-    """For new weights and for users' code, which then draws the same numbers after a resume."""
-    number = int(np.random.SeedSequence((seed, seeds.GLOBALS, step, rank)).generate_state(1)[0])
-    random.seed(number)
-    np.random.seed(number)
-    torch.manual_seed(number)
+    def _raise_callback_error(self) -> None:
+        if self.callback_error:
+            raise self.callback_error

@@ -35,6 +35,7 @@ class Optimizer:
         self.adam = torch.optim.AdamW(groups, fused=True)
         self.adam.zero_grad()
         self.failures = 0  # non-finite gradients in a row
+        self.applied = 0  # updates that have reached the weights, or begun to
 
     def lr_factor(self, step: int) -> float:
         warmup, steps = self.settings.warmup_steps, self.settings.steps
@@ -61,9 +62,10 @@ class Optimizer:
             self.failures = 0
             if 0 < self.settings.max_grad_norm < norm:
                 scale = self.settings.max_grad_norm / norm
-                torch._foreach_mul_([_local(grad) for grad in self._gradients()], scale)
+                torch._foreach_mul_([local(grad) for grad in self._gradients()], scale)
             for group in self.adam.param_groups:
                 group["lr"] = self.rates.get(group["part"], 0.0) * self.lr_factor(step)
+            self.applied += 1
             self.adam.step()
         else:
             self._count_failure(step)
@@ -87,7 +89,7 @@ class Optimizer:
 
     def _norm(self) -> float:
         whole = [_squares(grad) for grad in self._gradients() if not _is_sharded(grad)]
-        shards = [_squares(_local(grad)) for grad in self._gradients() if _is_sharded(grad)]
+        shards = [_squares(local(grad)) for grad in self._gradients() if _is_sharded(grad)]
         if shards:
             self.processes.sum(shards := [torch.stack(shards).sum()])
         return math.sqrt(torch.stack(whole + shards).sum())
@@ -111,5 +113,6 @@ def _is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local(tensor: Tensor) -> Tensor:
+    """This process's shard of a tensor, or all of one that is whole."""
     return getattr(tensor, "to_local", lambda: tensor)()

@@ -5,7 +5,7 @@ from typing import Any
 
 from afterword.errors import UsageError
 from afterword.objectives import Objective
-from afterword.objectives.presets import PRESETS, preset
+from afterword.objectives.presets import preset
 from afterword.settings.train import ObjectiveSettings, PolicyGradientSettings
 from afterword.training.anchor import check_thinking_has_kl
 from afterword.training.credit import ADVANTAGE_ARGUMENTS
@@ -36,17 +36,6 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     if learner.head_lr is not None:
         resolved["value_lr"] = learner.head_lr
     return Method(prompting.policy, source, learner, prompting.evaluation(), resolved)
-
-
-def without_preset_values(config: dict[str, Any]) -> dict[str, Any]:
-    """A run's config spells out its preset, and would turn another algorithm back into that one."""
-    if config.get("algorithm") not in PRESETS:
-        return config
-    values = vars(PRESETS[config["algorithm"]].objective) | {
-        "norm_len": config.get("max_new_tokens")
-    }
-    spelled = {name: "none" if value is None else value for name, value in values.items()}
-    return {name: value for name, value in config.items() if spelled.get(name) != value}
 
 
 def resolve_objective(

@@ -1,9 +1,15 @@
 """What a resumed run takes from its folder, and what it may not change."""
 
+import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from afterword.errors import UsageError
+from afterword.policy.policy import Policy
+from afterword.settings.config_file import Config, relocated, storable, stored_file
 
 # None of these changes what is learned. Data is compared by its rows, not by its name.
 _MAY_CHANGE = frozenset(
@@ -28,6 +34,7 @@ _MAY_CHANGE = frozenset(
         "gather_for_sampling",
         "rollouts",
         "reward_timeout",
+        "reward_workers",
         "env_timeout",
     ]
 )
@@ -44,14 +51,55 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
 
 
 def check_same_settings(
-    stored: Mapping[str, Any], config: Mapping[str, Any], given: Mapping[str, Any]
+    stored: Config, config: Mapping[str, Any], given: Mapping[str, Any], knows_model: bool
 ) -> None:
-    """A setting that is newer than the run is missing from `stored`, and passes unless given."""
-    for name in sorted((stored.keys() | given.keys()) - _MAY_CHANGE):
-        if stored.get(name) != config.get(name):
+    """A setting that is newer than the run is missing from `stored`, and passes unless given.
+
+    With `knows_model`, the checkpoint recognises its model, which may then have any new name.
+    """
+    folder = Path(config["out"])
+    earlier = storable(stored.values)
+    moved = [relocated(stored, folder, always).values for always in (False, True)]
+    for name in sorted((earlier.keys() | given.keys()) - _MAY_CHANGE):
+        was, now = earlier.get(name), config.get(name)
+        if any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
+            continue
+        raise UsageError(
+            f"Cannot resume: {name} was {was!r} and is now {now!r}. "
+            "Set it back, or start a new run in another --out."
+        )
+
+
+def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
+    """A file that is gone may be given again from another folder."""
+    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        return all(_is_same(name, *pair, knows_model) for pair in zip(was, now, strict=True))
+    if name == "stages" and isinstance(was, dict) and isinstance(now, dict):
+        keys = was.keys() | now.keys()
+        return all(_is_same(key, was.get(key), now.get(key), knows_model) for key in keys)
+    old, new = stored_file(name, was), stored_file(name, now)
+    if old and new and not old.exists():
+        is_checked = knows_model and name in ("model", "tokenizer")
+        return is_checked or Path(was).name == Path(now).name
+    return bool(was == now)
+
+
+def model_identity(policy: Policy) -> dict[str, Any]:
+    """Checksums of what a checkpoint does not hold: the frozen weights and the tokenizer."""
+    checksum = 0
+    for parameter in policy.parameters():
+        if not parameter.requires_grad:
+            values = parameter.detach().cpu().flatten().contiguous()
+            checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
+    return {"frozen weights": checksum, "tokenizer": policy.codec.identity()["tokenizer"]}
+
+
+def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name: str) -> None:
+    for part, checksum in state.get("model", {}).items():  # format 1 has none
+        if identity[part] != checksum:
             raise UsageError(
-                f"Cannot resume: {name} was {stored.get(name)!r} and is now {config.get(name)!r}. "
-                "Set it back, or start a new run in another --out."
+                f"Cannot resume: the model {name} is not the base model that this run began with; "
+                f"it differs in its {part}. Restore it, or start a new run in another --out."
             )
 
 

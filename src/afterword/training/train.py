@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from afterword import atomic
+from afterword.caller_state import LiveModel, kept_generators, seed_globals
 from afterword.errors import UsageError, explained_failures
 from afterword.policy.blocks import blocks_of
 from afterword.policy.loading import choose_device, choose_precision, load_policy, load_tokenizer
@@ -23,19 +25,20 @@ from afterword.runs.export import export_model
 from afterword.runs.trackers import trackers
 from afterword.runs.watchdog import Watchdog
 from afterword.samples import as_rows
-from afterword.settings.config_file import read_config, refuse_placeholders, storable
+from afterword.settings.config_file import storable
 from afterword.settings.klpo import KLPOSettings
 from afterword.settings.memory import MemorySettings
-from afterword.settings.methods import train_settings
 from afterword.settings.offline import ILQLSettings, SupervisedSettings
 from afterword.settings.train import PolicyGradientSettings, TrainSettings
 from afterword.terminal import messages
 from afterword.training import klpo_method, memory_method, offline_learners, pg_method, resuming
+from afterword.training.configuring import Request, default_lr, read_request
 from afterword.training.heap import kept_heap
 from afterword.training.interrupts import Interrupts
-from afterword.training.loop import Loop, seed_globals
+from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
 from afterword.training.optimizer import Optimizer
+from afterword.training.way_out import saved_on_failure
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +68,13 @@ def train(
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise UsageError(f"callbacks must be afterword.Callback objects; found {callback!r}.")
-    given = read_config(os.fspath(config)) if config else {}
-    if settings.get("algorithm") not in (None, given.get("algorithm")):
-        given = pg_method.without_preset_values(given)
-    given |= {name: value for name, value in settings.items() if value is not None}
+    defaults = {}
     if samples is not None or rewards is not None:
         if samples is None or settings.get("data") is not None:
             raise UsageError("Give data, or samples with rewards. A reward function is `reward`.")
-        given = {"algorithm": "ilql"} | given | {"data": as_rows(samples, rewards)}
-    parsed, stored = _settings(given)
+        defaults, settings["data"] = {"algorithm": "ilql"}, as_rows(samples, rewards)
+    request = read_request(defaults, config, settings)
+    parsed = request.settings
     device = choose_device(parsed.device)
     _fill_in(parsed, device)
     with ExitStack() as stack:
@@ -81,6 +82,7 @@ def train(
         level = logging.WARNING if parsed.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
         stack.enter_context(explained_failures())
+        live = stack.enter_context(_apart_from_caller(parsed, device))
         if parsed.shard and not torch.distributed.is_initialized():
             raise UsageError("shard would be ignored: start the run with torchrun.")
         folder = RunFolder(parsed.out, writes=processes.is_first)
@@ -88,44 +90,61 @@ def train(
         if processes.is_first:
             displays = [] if parsed.quiet else [Display()]
             callbacks = [*trackers(parsed.trackers), Watchdog(), *displays, *callbacks]
-        context = Context(device, processes, partial(_load_policy, parsed))
+        context = Context(device, processes, partial(_load_policy, request, device))
         method = _BUILDERS[type(parsed)](parsed, context)
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
             folder.check_is_free(parsed.resume)  # again: another run may have finished meanwhile
         loop = _loop(parsed, context, method, folder, callbacks)
-        _begin(loop, stored, given)
-        with ExitStack() as endings:
-            for callback in loop.callbacks:
-                callback.on_start(loop.run)
-                endings.callback(callback.on_end, loop.run)
-            with kept_heap() if device.type == "cpu" else nullcontext():
-                loop.train(endings.enter_context(Interrupts()))
-            _finish(loop)
+        _begin(loop, request)
+        if live:
+            live.has_trained = not parsed.lora_rank
+        _run(loop)
         report = ", and its report in report.html beside it" if parsed.report else ""
         log.info("The trained model is in %s%s.", folder.path / "model", report)
     return loop.run
 
 
-def _settings(given: dict[str, Any]) -> tuple[TrainSettings, dict[str, Any] | None]:
-    """The settings, and those of the run that they resume, if they do."""
-    stored = RunFolder(given["out"]).config() if given.get("resume") and "out" in given else None
-    values = resuming.resumed_values(stored, given) if stored else given
-    refuse_placeholders(values)
-    return train_settings(values), stored
+@contextmanager
+def _apart_from_caller(settings: TrainSettings, device: torch.device) -> Iterator[LiveModel | None]:
+    """Train whatever the caller's autograd mode, and leave its generators and its model usable."""
+    model = settings.model
+    live = LiveModel(model) if isinstance(model, torch.nn.Module) and not settings.shard else None
+    if live and any(parameter.is_inference() for parameter in model.parameters()):
+        raise UsageError("The model was made under torch.inference_mode, so it cannot train.")
+    try:
+        with (
+            kept_generators(device),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield live
+    except BaseException:
+        if live and not live.has_trained:
+            live.restore()
+        raise
+    finally:
+        if live:
+            live.unfreeze()
 
 
 def _fill_in(settings: TrainSettings, device: torch.device) -> None:
+    # Absolute, since users' code may change the working directory.
+    settings.out = str(Path(settings.out).expanduser().absolute())
+    if isinstance(settings, KLPOSettings) and settings.rollouts is not None:
+        settings.rollouts = str(Path(settings.rollouts).expanduser().absolute())
     settings.precision = choose_precision(settings.precision, device)
     if settings.lr is None:
-        settings.lr = 1e-4 if settings.lora_rank else 1e-5
+        settings.lr = default_lr(settings.lora_rank)
     if settings.lora_alpha is None:
         settings.lora_alpha = 2.0 * settings.lora_rank
 
 
-def _load_policy(settings: TrainSettings) -> Policy:
-    seed_globals(settings.seed, step=0, rank=0)  # every process starts from the same weights
+def _load_policy(request: Request, device: torch.device) -> Policy:
+    settings = request.settings
+    seed_globals(settings.seed, device, 0, 0)  # every process starts from the same weights
     lora = None
     if settings.lora_rank:
         targets = settings.lora_targets
@@ -136,7 +155,7 @@ def _load_policy(settings: TrainSettings) -> Policy:
         }
     if settings.shard:  # a model that does not fit one device reaches it a shard at a time
         settings = settings.model_copy(update={"device": "cpu"})
-    policy = load_policy(settings, load_tokenizer(settings), lora)
+    policy = load_policy(settings, load_tokenizer(settings), lora, is_resume=bool(request.stored))
     if settings.activation_checkpointing:
         policy.recomputed = blocks_of(policy.network, "activation_checkpointing")
     return policy
@@ -152,6 +171,7 @@ def _loop(
     policy, learner, lr = method.policy, method.learner, settings.lr or 0.0
     config = storable(settings.in_effect() | method.resolved)
     del config["resume"]
+    identity = resuming.model_identity(policy)  # while the weights are whole
     learner.heads.to(context.device)
     for sharded in filter(None, (policy, learner.reference)) if settings.shard else ():
         sharded.shard(context.device, context.processes, settings.gather_for_sampling)
@@ -161,27 +181,30 @@ def _loop(
 
     run = Run(folder.path, config, policy.model, policy.codec.tokenizer)
     checkpoints = Checkpoints(folder.path, context.processes)
-    return Loop(settings, context, method, optimizer, run, folder, checkpoints, callbacks)
+    return Loop(settings, context, method, optimizer, run, folder, checkpoints, callbacks, identity)
 
 
-def _begin(loop: Loop, stored: dict[str, Any] | None, given: dict[str, Any]) -> None:
+def _begin(loop: Loop, request: Request) -> None:
     settings, folder, source = loop.settings, loop.folder, loop.method.source
-    state = loop.checkpoints.state()
-    if stored:
-        resuming.check_same_settings(storable(stored), loop.run.settings, given)
+    name = settings.model if isinstance(settings.model, str) else type(settings.model).__name__
+    state = loop.checkpoints.state() or {}
+    if request.stored:
+        knows_model = "model" in state
+        resuming.check_same_settings(request.stored, loop.run.settings, request.given, knows_model)
     if state:
         resuming.check_same_data(state, source.digests, settings.steps)
+        resuming.check_same_model(state, loop.model_identity, name)
         loop.restore(state)
     elif (folder.path / "model").exists():
         raise UsageError(f"The run in {folder.path} is finished, and kept no checkpoint to resume.")
-    folder.begin(loop.run.settings, state["log_sizes"] if state else {})
+    folder.begin(request.config(loop.run.settings), state.get("step"), not state.get("unevaluated"))
     loop.context.processes.wait()
     loop.run.evaluations = list(folder.read("evals"))
     weights = sum(parameter.numel() for parameter in loop.optimizer.parameters.values())
     log.info(
         "Training %s weights of %s with %s, on %s in %s.",
         f"{weights:,}",
-        settings.model if isinstance(settings.model, str) else type(settings.model).__name__,
+        name,
         settings.algorithm,
         loop.context.device.type,
         settings.precision,
@@ -191,12 +214,29 @@ def _begin(loop: Loop, stored: dict[str, Any] | None, given: dict[str, Any]) -> 
         log.info("Resuming after step %d.", state["step"])
 
 
-def _finish(loop: Loop) -> None:
-    run = loop.run
+def _run(loop: Loop) -> None:
+    with ExitStack() as endings:
+        interrupts = endings.enter_context(Interrupts())
+        for callback in loop.callbacks:
+            callback.on_start(loop.run)
+            endings.callback(callback.on_end, loop.run)
+        with saved_on_failure(loop, interrupts, partial(_export, loop, has_failed=True)):
+            with kept_heap() if loop.context.device.type == "cpu" else nullcontext():
+                loop.train(interrupts)
+            _export(loop)
+
+
+def _export(loop: Loop, has_failed: bool = False) -> None:
+    run, settings, loop.has_exported = loop.run, loop.settings, True
     if shards := loop.method.policy.shards:
         run.model = shards.gathered_model()
     if loop.context.processes.is_first:
         loop.method.learner.export(run.folder)
-        # An adapter that the user brought stays theirs; one that we added is merged.
-        run.model = export_model(run.model, run.tokenizer, run.folder, not loop.settings.lora_rank)
+        # An adapter that the user brought stays theirs; one that we added is merged, but a run
+        # that has failed does not change a live model.
+        keep_adapter = not settings.lora_rank or (
+            has_failed and not isinstance(settings.model, str)
+        )
+        run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter)
+        loop.folder.note_model(run.step)
     loop.context.processes.wait()

@@ -1,0 +1,71 @@
+"""Notice a run that has stopped learning from its batches, and say why."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+
+from afterword.errors import RunError
+from afterword.rollouts.summary import by_group
+from afterword.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+_MOST_IDLE_STEPS = 5
+
+
+class Vitals:
+    def __init__(self) -> None:
+        self.idle_steps = 0  # in a row, with nothing to learn from
+        self._cause = "every completion was unscored or left out of the loss"
+        self._abstainers: set[str] = set()
+
+    def note(self, step: int, rows: Sequence[Trajectory], gradients: int, finite: int) -> None:
+        self.idle_steps = 0 if gradients else self.idle_steps + 1
+        if finite < gradients:
+            self._cause = "the gradient was not finite. Look for a huge reward or a faulty loss"
+            log.warning("Step %d had a gradient that was not finite; it was not applied.", step)
+        if not gradients:
+            self._cause = _why_idle(rows)
+            log.warning("Step %d made no update: %s.", step, self._cause)
+        for name in sorted(_uneven_abstainers(rows) - self._abstainers):
+            self._abstainers.add(name)
+            log.warning(
+                "The reward %s abstained on some completions of a group and scored others. In the "
+                "sum, None counts as 0 against them. Return a number for each, or None from every "
+                "reward. reward/%s/abstained counts them.",
+                name,
+                name,
+            )
+
+    def check_step(self) -> None:
+        if self.idle_steps >= _MOST_IDLE_STEPS:
+            raise RunError(
+                f"No update was made in {self.idle_steps} steps in a row: {self._cause}."
+            )
+
+    def check_end(self, updates: int) -> None:
+        if not updates:
+            raise RunError(f"No update was made: {self._cause}.")
+
+
+def _why_idle(rows: Sequence[Trajectory]) -> str:
+    if any(row.reward is not None for row in rows):
+        return (
+            "every scored completion was cut off, and mask_truncated leaves those out. "
+            "Raise max_new_tokens"
+        )
+    causes = []
+    if failures := Counter(row.notes["failure"] for row in rows if "failure" in row.notes):
+        causes.append(f"{failures.total()} episodes failed ({failures.most_common(1)[0][0]})")
+    if names := sorted({n for row in rows for n, x in row.reward_parts.items() if x is None}):
+        causes.append(f"the reward {' and '.join(names)} returned None")
+    return ", as ".join(filter(None, ["every completion was unscored", " and ".join(causes)]))
+
+
+def _uneven_abstainers(rows: Sequence[Trajectory]) -> set[str]:
+    """The rewards that gave None to only some of a group's scored completions."""
+    names = set()
+    for group in by_group(row for row in rows if row.reward is not None):
+        parts = [(name, x is None) for row in group for name, x in row.reward_parts.items()]
+        names |= {n for n, absent in parts if absent} & {n for n, absent in parts if not absent}
+    return names

@@ -1,0 +1,94 @@
+"""The one way out of a broken run: save the last finished step, and say what ended it."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from afterword.errors import RunError, UsageError
+from afterword.processes import OtherProcessFailed, Processes
+from afterword.training.interrupts import Interrupts
+from afterword.training.loop import Loop
+from afterword.user_code import describe
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def saved_on_failure(
+    loop: Loop, interrupts: Interrupts, export: Callable[[], None]
+) -> Iterator[None]:
+    """Whatever is raised inside is raised again after the save. `export` writes the model."""
+    process = os.getpid()
+    try:
+        yield
+    except BaseException as error:
+        if os.getpid() != process:  # a child that users' code has forked
+            raise
+        cause, step = _cause(error, interrupts), loop.snapshot.step
+        try:
+            outcome = _save(loop, _together(loop, error, cause), export)
+        except Exception as failure:
+            outcome = f"Step {step} could not be saved: {describe(failure)}."
+        if step:
+            with suppress(OSError):  # after SIGHUP the terminal is gone
+                named = "the error below" if _is_ours(error) else cause
+                log.warning("The run was stopped by %s. %s", named, outcome)
+        if isinstance(error, SystemExit) and not error.code and error is not loop.callback_error:
+            raise RunError(f"Code that the run called tried to exit: {describe(error)}.") from error
+        raise
+
+
+def _cause(error: BaseException, interrupts: Interrupts) -> str:
+    if interrupts.signal and not isinstance(error, Exception):
+        return signal.Signals(interrupts.signal).name
+    return str(error).rstrip(".") if _is_ours(error) else describe(error)
+
+
+def _is_ours(error: BaseException) -> bool:
+    return isinstance(error, UsageError | RunError)
+
+
+def _together(loop: Loop, error: BaseException, cause: str) -> bool:
+    """Stop the other processes too. Returns whether all can now save the same step."""
+    processes, snapshot = loop.context.processes, loop.snapshot
+    is_between_passes = (
+        _is_ours(error) or error is loop.callback_error or not isinstance(error, Exception)
+    )
+    if loop.settings.shard and not is_between_passes:
+        return False  # the others are waiting for weights, and would not hear
+    try:
+        if not isinstance(error, OtherProcessFailed):
+            processes.announce_failure(cause)
+        places = processes.gather([(snapshot.step, snapshot.is_recoverable)])
+    except RuntimeError:  # one of them is dead
+        return False
+    return len(set(places)) == 1
+
+
+def _save(loop: Loop, together: bool, export: Callable[[], None]) -> str:
+    """Returns what became of the finished steps, as a sentence."""
+    snapshot, step = loop.snapshot, loop.snapshot.step
+    if not together:
+        if loop.settings.shard or not loop.context.processes.is_first:
+            return _lost(loop, "the processes could not save it together")
+        loop.checkpoints = replace(loop.checkpoints, processes=Processes())
+    if not snapshot.is_recoverable:
+        return _lost(loop, f"step {step + 1} had already changed the weights")
+    snapshot.roll_back()
+    loop.run.step = step
+    loop.save()
+    loop.log_unevaluated()
+    if together and loop.updates and step == loop.settings.steps and not loop.has_exported:
+        export()
+        return f"All {step} steps are saved, and so is the model."
+    return f"Step {step} is saved: continue with --resume."
+
+
+def _lost(loop: Loop, reason: str) -> str:
+    step = loop.snapshot.step
+    if loop.saved_step == step:
+        return f"Step {step} is saved: continue with --resume."
+    return f"Step {step} is not saved, as {reason}. --resume continues after {loop.saved_step}."
