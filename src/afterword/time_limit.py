@@ -1,14 +1,23 @@
-"""Running users' code, plain or async, under a time limit."""
+"""Running users' code, plain or async, in this process and under a time limit."""
 
 import asyncio
+import os
 import signal
+import sys
 import threading
+import time
+import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
-from typing import Any, TypeVar
+from itertools import takewhile
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
+
+_REPEAT = 0.5  # seconds between interruptions, once the time is up
 
 
 class OutOfTime(BaseException):
@@ -16,26 +25,13 @@ class OutOfTime(BaseException):
 
 
 def call(function: Callable[[], T], seconds: float) -> T:
-    """Stays on the main thread where it can, since checkers often set alarms of their own."""
-    if threading.current_thread() is not threading.main_thread() or not hasattr(
-        signal, "SIGVTALRM"
-    ):
-        return wait(_in_thread(function), seconds)
+    """Call `function`, and raise `OutOfTime` if it takes longer than `seconds`.
 
-    def interrupt(*_: Any) -> None:
-        raise OutOfTime
-
-    # Checkers use SIGALRM, and job schedulers the two user signals.
-    timer = threading.Timer(seconds, signal.pthread_kill, (threading.get_ident(), signal.SIGVTALRM))
-    earlier = signal.signal(signal.SIGVTALRM, interrupt)
-    try:
-        timer.start()
-        return function()
-    finally:
-        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
-        timer.cancel()
-        timer.join()
-        signal.signal(signal.SIGVTALRM, earlier)
+    It stays on the main thread where it can, since checkers often set alarms of their own.
+    """
+    if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
+        return _Alarm(seconds).call(function)
+    return wait(_in_thread(function), seconds)
 
 
 def start(awaitable: Awaitable[T]) -> Future[T]:
@@ -47,19 +43,100 @@ def start(awaitable: Awaitable[T]) -> Future[T]:
 
 def wait(future: Future[T], seconds: float) -> T:
     try:
-        future.exception(max(seconds, 0))
+        future.exception(min(max(seconds, 0), threading.TIMEOUT_MAX))
     except TimeoutError:
-        future.cancel()
+        if future.cancel():
+            _replace_blocked_loop()
         raise OutOfTime from None
     return future.result()
+
+
+class _Alarm:
+    """Interrupts the main thread with SIGVTALRM. Checkers use SIGALRM, and schedulers SIGUSR."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = min(seconds, 1e8)  # the timers refuse much more
+        self.deadline = time.monotonic() + self.seconds
+        self.has_rung = False
+        self._over = threading.Event()
+
+    def call(self, function: Callable[[], T]) -> T:
+        # A thread keeps the time of code that waits. It cannot run beside code that holds the
+        # GIL, as a regex or a huge power does, so the kernel's timer of processor time does too.
+        clock = threading.Thread(target=self._keep_time, daemon=True)
+        tracer, handler = sys.gettrace(), signal.signal(signal.SIGVTALRM, self)
+        timer = signal.setitimer(signal.ITIMER_VIRTUAL, self.seconds / 4)
+        clock.start()
+        try:
+            result = _interruptible(function)
+        except Exception:
+            if not self.has_rung:
+                raise
+        finally:
+            self._over.set()
+            clock.join()
+            signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # drops one that is on its way
+            signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+            signal.signal(signal.SIGVTALRM, handler)
+            if self.has_rung:
+                sys.settrace(tracer)
+        if self.has_rung:  # the function caught it, so its result is not to be trusted
+            raise OutOfTime
+        return result
+
+    def __call__(self, _: int, frame: FrameType | None) -> None:
+        left = self.deadline - time.monotonic()
+        signal.setitimer(signal.ITIMER_VIRTUAL, max(left / 4, _REPEAT / 4))
+        stack = [caller for caller, _ in traceback.walk_stack(frame)]
+        inside = list(takewhile(lambda x: x.f_code is not _interruptible.__code__, stack))
+        if left > 0 or self._over.is_set() or len(inside) == len(stack):
+            return
+        if self.has_rung:
+            # A bare `except:` may have swallowed the last one. Raise again from inside it.
+            sys.settrace(lambda *_: None)
+            for caller in inside:
+                caller.f_trace = _raise_at_next_line
+        self.has_rung, self.deadline = True, time.monotonic() + _REPEAT / 2
+        raise OutOfTime
+
+    def _keep_time(self) -> None:
+        pause = self.seconds
+        while not self._over.wait(pause):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGVTALRM)
+            pause = _REPEAT
+
+
+def _interruptible(function: Callable[[], T]) -> T:
+    """Marks the stack: the alarm raises only below this frame, and never in our own cleanup."""
+    return function()
+
+
+def _raise_at_next_line(frame: FrameType, event: str, _: Any) -> Any:
+    if event == "line":
+        raise OutOfTime
+    return _raise_at_next_line
 
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop for the process, so that a reward's clients stay usable from batch to batch."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> NoReturn:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # the task that raised it keeps it
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
     return loop
+
+
+def _replace_blocked_loop() -> None:
+    """A coroutine that never awaits would make every later one time out too."""
+    answered = threading.Event()
+    _event_loop().call_soon_threadsafe(answered.set)
+    if not answered.wait(_REPEAT):
+        _event_loop.cache_clear()
 
 
 def _in_thread(function: Callable[[], T]) -> Future[T]:
@@ -75,3 +152,13 @@ def _in_thread(function: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
+
+
+def _forget_in_child() -> None:
+    _event_loop.cache_clear()  # its thread stayed in the parent
+    if isinstance(signal.getsignal(signal.SIGVTALRM), _Alarm):
+        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,16 +1,15 @@
 """Finding a user's function by name, and describing what it raised."""
 
-import hashlib
 import importlib
-import importlib.util
 import inspect
-import sys
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from afterword import user_files
+from afterword.containment import LIBRARIES, Escaped, contained
 from afterword.errors import UsageError, suggestion
 
 
@@ -24,7 +23,8 @@ def load_function(source: Any, role: str) -> Callable[..., Any]:
     if where.endswith(".py") and not Path(where).expanduser().is_file():
         raise UsageError(f"The {role} file {where} does not exist.")
     try:
-        module = _load_file(where) if where.endswith(".py") else _load_module(where)
+        with contained():
+            module = _import(where)
     except Exception as error:
         raise UsageError(f"Cannot import {where} for the {role}: {describe(error)}") from error
     if not callable(function := getattr(module, name, None)):
@@ -40,11 +40,15 @@ def name_of(function: Any) -> str:
 
 def describe(error: BaseException) -> str:
     """The error and the last line of the user's own that it passed, in place of a traceback."""
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parent), "<")
+    if isinstance(error, Escaped) and error.__cause__:
+        error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    # Code from `exec` is in "<string>"; a function that was sent to a worker, in "<dynamic-code>".
+    others = (*LIBRARIES, "<string>", "<frozen")
+    own = [frame for frame in frames if not frame.filename.startswith(others)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error}{place}"
+    text = user_files.readable(str(error))
+    return f"{type(error).__name__}{': ' if text else ''}{text}{place}"
 
 
 class Signature:
@@ -71,28 +75,8 @@ class Signature:
         return [name for name in self.required if name.lower() not in known]
 
 
-def _load_file(file: str) -> ModuleType:
-    path = Path(file).expanduser().resolve()
-    # Two rewards from one file share its module, and so whatever it loads.
-    name = "afterword_user_" + hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:12]
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec and spec.loader
-        module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        _search(path.parent)  # so that it can import its neighbours, as a script can
-        try:
-            spec.loader.exec_module(module)
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
-
-
-def _load_module(name: str) -> ModuleType:
-    _search(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _search(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+def _import(where: str) -> ModuleType:
+    if where.endswith(".py"):
+        return user_files.import_file(Path(where).expanduser().resolve())
+    user_files.search(Path.cwd())
+    return importlib.import_module(where)

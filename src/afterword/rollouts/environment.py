@@ -1,6 +1,7 @@
 """Users' environments: what they return, and calling many of them under a time limit."""
 
 import inspect
+import json
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,8 @@ from numbers import Real
 from typing import Any
 
 from afterword import time_limit
-from afterword.data.prompts import checked_messages
+from afterword.containment import contained, copied
+from afterword.data.prompts import checked_messages, checked_text
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.user_code import Signature, describe, load_function, name_of
@@ -52,7 +54,7 @@ class Environments:
 
         def begin(index: int) -> Any:
             made[index] = self.kind()
-            return made[index].reset(**self._reset.select(rows[index]))
+            return made[index].reset(**copied(self._reset.select(rows[index])))
 
         prompts = self._all([partial(begin, index) for index in range(len(rows))], _prompt)
         return list(zip(made, prompts, strict=True))
@@ -73,12 +75,14 @@ class Environments:
                 result = time_limit.wait(result, began + self.seconds - time.monotonic())
             return result if isinstance(result, Failure) else check(result)
 
-        started = [(time.monotonic(), self._guarded(partial(start, call))) for call in calls]
-        return [self._guarded(partial(finish, *pair)) for pair in started]
+        with contained():  # async calls also run between ours
+            started = [(time.monotonic(), self._guarded(partial(start, call))) for call in calls]
+            return [self._guarded(partial(finish, *pair)) for pair in started]
 
     def _guarded(self, call: Callable[[], Any]) -> Any:
         try:
-            return call()
+            with contained():
+                return call()
         except time_limit.OutOfTime:
             return Failure(f"{self.name} timed out after {self.seconds:g} seconds (env_timeout)")
         except Exception as error:
@@ -86,7 +90,11 @@ class Environments:
 
 
 def _prompt(value: Any) -> Any:
-    return value if value is None or isinstance(value, str) else checked_messages(value, "Its text")
+    """A checked copy of text or messages, since an environment may go on changing its own."""
+    if value is not None and not isinstance(value, str):
+        value = checked_messages(copied(value), "Its text")
+    checked_text(json.dumps(value, ensure_ascii=False, default=str), "Its text")
+    return value
 
 
 def _step(value: Any) -> Step:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from afterword import objectives as ops
+from afterword.containment import contained
 from afterword.errors import UsageError
 from afterword.objectives import Objective
 from afterword.objectives._tensors import check_tokens, masked, per_token
@@ -49,9 +50,11 @@ def token_advantages(
 def own_advantages(
     function: Callable[..., Any], rewards: Tensor, group_ids: Tensor, mask: Tensor
 ) -> Tensor:
-    offered = dict(zip(ADVANTAGE_ARGUMENTS, (rewards, group_ids, mask), strict=True))
+    copies = [tensor.clone() for tensor in (rewards, group_ids, mask)]
+    offered = dict(zip(ADVANTAGE_ARGUMENTS, copies, strict=True))
     try:
-        result = torch.as_tensor(function(**Signature(function).select(offered)))
+        with contained():
+            result = torch.as_tensor(function(**Signature(function).select(offered)))
         advantages = per_token(result.detach().to(rewards), mask)
         check_tokens(mask, advantages=advantages)
     except Exception as error:
