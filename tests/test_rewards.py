@@ -8,29 +8,11 @@ import pytest
 import tiny
 import torch
 import transformers
+from scoring import score, totals
 
 from afterword import UsageError
-from afterword.data.table import Table
 from afterword.policy.text import Codec
-from afterword.rewards.builtin import math_score
-from afterword.rewards.reward import Batch, Completion
-from afterword.rewards.scorer import Rewards
-from afterword.settings.shared import RewardSettings
-
-
-def score(reward, texts=("a", "b", "c", "d"), row=None, **settings):
-    table = Table("rows", [row or {"prompt": "p", "answer": "b"}] * len(texts))
-    parsed = RewardSettings.parse({"reward": reward, **settings})
-    scorer = Rewards(parsed, torch.device("cpu")).scorer(table)
-    completions = [
-        Completion(table.rows[i], table.where(i), t, t, (i,), (t,), (t,))
-        for i, t in enumerate(texts)
-    ]
-    return scorer.score(Batch(completions))
-
-
-def totals(*arguments, **settings):
-    return [item.total for item in score(*arguments, **settings)]
+from afterword.rewards.math_score import math_score
 
 
 def test_a_weighted_sum_logs_each_part_and_skips_abstentions():

@@ -1,43 +1,42 @@
-"""The rewards `math`, `exact` and `regex:PATTERN`."""
+"""The rewards `math`, `exact` and `regex:PATTERN`. They read the model's own text alone."""
 
 import re
-import threading
 from collections.abc import Callable
-from decimal import Decimal
-from typing import Any
+from decimal import Decimal, InvalidOperation
+from functools import partial
+from numbers import Real
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
 
-from afterword.data.table import Table
 from afterword.errors import UsageError
+from afterword.rewards.final_answer import final_answer
 from afterword.rewards.functions import ground_truth
+from afterword.rewards.math_score import math_score
 from afterword.rewards.reward import Batch, Reward
 
-_MARKED_NUMBER = re.compile(r"####\s*\$?(-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:/\d+)?)")
-_POWER_OF_TEN = re.compile(r"\s*(\\times|\\cdot)\s*10\^\{?-?\d+\}?\s*$")
-_OPERATION = re.compile(r"[\d)}]\s*([-+*^\u00d7\u00f7]|\\times|\\cdot|\\div)\s*[-\d({]")
-_DIVISION = re.compile(r"\d\s*/\s*\d|\\d?frac")
+if TYPE_CHECKING:
+    from afterword.data.table import Table
+
+Answer = str | bool | int | Decimal
 
 
-def answer_reward(name: str, table: Table, answer_column: int | str | None) -> Reward:
-    """Compares each completion, without its thinking, with its row's answer."""
+def answer_reward(name: str, table: "Table", answer_column: int | str | None) -> Reward:
+    """Compares each completion's last reply, without its thinking, with its row's answer."""
     answer_of: Callable[[dict[str, Any]], Any] = ground_truth
-    if answer_column is not None or ground_truth(table.rows[0]) is None:
+    if answer_column is not None or all(ground_truth(row) is None for row in table.rows):
         column = table.require(
             "answer" if answer_column is None else answer_column, "answer_column"
         )
-        answer_of = lambda row: row.get(column)  # noqa: E731
+        answer_of = methodcaller("get", column)
     for index, row in enumerate(table.rows):
-        answer = answer_of(row)
-        if not isinstance(answer, str | int | float | Decimal) or not str(answer).strip():
+        if _answer(value := answer_of(row)) is None:
             raise UsageError(
-                f"{table.where(index)} has the answer {answer!r:.40}; the reward {name} needs "
-                "text or a number there."
+                f"{table.where(index)} has the answer {value!r:.40}; the reward {name} needs "
+                "one text or number there. Fill it in or remove the row; for several answers, "
+                "write a reward of your own."
             )
-    compare = {"math": math_score, "exact": exact_score}[name]
-
-    def score(batch: Batch) -> list[float | None]:
-        return [compare(c.answer, str(answer_of(c.row))) for c in batch.completions]
-
-    return Reward(name, score)
+    compare = {"math": _math, "exact": _exact}[name]
+    return Reward(name, partial(_compare_all, compare, answer_of), per_completion=True)
 
 
 def regex_reward(pattern: str) -> Reward:
@@ -45,37 +44,50 @@ def regex_reward(pattern: str) -> Reward:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
         raise UsageError(f"The reward's pattern {pattern!r} is not valid: {error}.") from None
-    return Reward("regex", lambda b: [bool(compiled.search(c.text)) for c in b.completions])
+    return Reward("regex", partial(_search_all, compiled), per_completion=True)
 
 
-def exact_score(completion: str, answer: str) -> float | None:
-    return float(completion.strip() == answer.strip())
+def _search_all(pattern: re.Pattern[str], batch: Batch) -> list[bool]:
+    return [any(map(pattern.search, completion.replies)) for completion in batch.completions]
 
 
-def math_score(completion: str, answer: str) -> float | None:
-    """1 if the final answers are mathematically equal; None if the row's own cannot be read."""
-    import math_verify  # slow to import
-
-    # Its time limit is an alarm signal, which only the main thread may set.
-    seconds = 5 if threading.current_thread() is threading.main_thread() else None
-    answer = answer.rpartition("####")[2].strip()
-    is_bare = (
-        "$" not in answer and "\\boxed" not in answer and not re.search(r"[a-z] [a-z]", answer)
-    )
-    expected = math_verify.parse(f"${answer}$" if is_bare else answer, parsing_timeout=seconds)
-    if not expected:
-        return None
-    if "\\boxed" not in completion and (marked := _MARKED_NUMBER.findall(completion)):
-        completion = marked[-1]  # whatever the model rambles on about afterwards
-    found = math_verify.parse(completion, parsing_timeout=seconds)
-    if found and _is_unworked(str(found[-1]), expected[0]):
-        return 0.0
-    return float(math_verify.verify(expected, found, timeout_seconds=seconds))
+def _compare_all(
+    compare: Callable[[str, Any], float | None], answer_of: Callable[[Any], Any], batch: Batch
+) -> list[float | None]:
+    return [compare(c.answers[-1], _answer(answer_of(c.row))) for c in batch.completions]
 
 
-def _is_unworked(text: str, expected: Any) -> bool:
-    """ "80 + 66" equals 146, but a model that is paid for it learns only to repeat the question."""
-    if not getattr(expected, "is_Number", False):
-        return False
-    text = _POWER_OF_TEN.sub("", text.rpartition("=")[2])
-    return bool(_OPERATION.search(text) or (expected.is_Integer and _DIVISION.search(text)))
+def _answer(value: Any) -> Answer | None:
+    """A cell as one answer; None if it is a gap, or holds several."""
+    if hasattr(value, "tolist"):  # NumPy's; a float32 is meant as it prints
+        value = Decimal(str(value)) if isinstance(value.tolist(), float) else value.tolist()
+    if isinstance(value, list | tuple):
+        return _answer(value[0]) if len(value) == 1 else None
+    if isinstance(value, float | Decimal):
+        number = Decimal(str(value))
+        return number if number.is_finite() else None
+    if isinstance(value, int):
+        return value
+    return str(value).strip() or None if isinstance(value, str | Real) else None
+
+
+def _exact(reply: str, answer: Answer) -> float:
+    """A cell that is not text has lost its spelling, so each usual one counts."""
+    reply = reply.strip()
+    if isinstance(answer, bool):
+        return float(reply.lower() == str(answer).lower())
+    if isinstance(answer, Decimal):
+        try:
+            return float("_" not in reply and Decimal(reply) == answer)
+        except InvalidOperation:
+            return 0.0
+    return float(reply == str(answer))
+
+
+def _math(reply: str, answer: Answer) -> float | None:
+    if isinstance(answer, bool):
+        return _exact(re.sub(r"\\text\w*|[{}]", "", final_answer(reply)[0]), answer)
+    if isinstance(answer, Decimal):  # as one would write it: 4 and 0.00003, not 4.0 and 3e-05
+        whole = answer == answer.to_integral_value()
+        return math_score(reply, str(int(answer)) if whole else f"{answer:f}")
+    return math_score(reply, str(answer))

@@ -2,30 +2,55 @@
 
 import asyncio
 import inspect
+import math
+import os
 from collections.abc import Awaitable, Callable
-from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from afterword.data.table import Table
+from afterword.containment import copied
 from afterword.errors import UsageError
 from afterword.rewards.reward import Batch, Completion, Reward
-from afterword.user_code import Signature, name_of
+from afterword.user_code import Signature, load_function, name_of
+
+if TYPE_CHECKING:  # workers have no use for the readers of tables, which are slow to import
+    from afterword.data.table import Table
 
 _VERL = ["data_source", "solution_str", "ground_truth", "extra_info"]
 _TRL = ["prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"]
 _WITHOUT_THINKING = "completions_without_thinking"
 
 
-def function_reward(function: Callable[..., Any], table: Table) -> Reward:
-    signature, name = Signature(function), name_of(function)
-    columns = [column for column in table.columns if column != "prompt"]
+class _Function:
+    """Calls a user's function on a batch, in the form that its signature asks for."""
+
+    def __init__(self, source: Any, columns: list[str]) -> None:
+        self.source, self.columns = source, columns
+        self.function = load_function(source, "reward")
+        self.signature = Signature(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker imports a named function itself, so its module may hold locks and clients.
+        return _Function, (self.source, self.columns)
+
+    def __call__(self, batch: Batch) -> Any:
+        if "solution_str" in self.signature.names:
+            return _call_verl(self.function, self.signature, batch)
+        if "solution_strs" in self.signature.names:
+            return _call_verl_batch(self.function, self.signature, batch)
+        return _call_trl(self.function, self.signature, batch, self.columns)
+
+
+def function_reward(source: Any, table: "Table") -> Reward:
+    """`source` is FILE.py:NAME, MODULE:NAME, or the function itself."""
+    call = _Function(source, [column for column in table.columns if column != "prompt"])
+    signature, name = call.signature, name_of(call.function)
     if "solution_str" in signature.names:
-        call, offered = _call_verl, _VERL
+        offered = _VERL
     elif "solution_strs" in signature.names:
-        call, offered = _call_verl_batch, [f"{argument}s" for argument in _VERL]
+        offered = [f"{argument}s" for argument in _VERL]
     else:
-        call, offered = partial(_call_trl, columns=columns), [*_TRL, _WITHOUT_THINKING, *columns]
+        offered = [*_TRL, _WITHOUT_THINKING, *call.columns]
     if missing := signature.missing(offered):
         raise UsageError(
             f"The reward {name} needs the argument {missing[0]!r}, which is not a column of "
@@ -38,7 +63,8 @@ def function_reward(function: Callable[..., Any], table: Table) -> Reward:
                     f"{table.where(index)} has no ground truth for the reward {name}. "
                     "Add the column reward_model.ground_truth, ground_truth or answer."
                 )
-    return Reward(name, partial(call, function, signature))
+    is_async = any(map(inspect.iscoroutinefunction, (call.function, type(call.function).__call__)))
+    return Reward(name, call, per_completion=offered is _VERL, is_async=is_async)
 
 
 def ground_truth(row: dict[str, Any]) -> Any:
@@ -62,13 +88,25 @@ def _call_trl(
         "prompts": [c.row["prompt"] for c in rows],
         "completions": [_as_reply(c, c.text) for c in rows],
         "completion_ids": [list(c.ids) for c in rows],
-        "trainer_state": SimpleNamespace(global_step=batch.step, max_steps=batch.steps),
+        "trainer_state": _trainer_state(batch),
         "log_metric": log_metric,
         "log_extra": lambda column, values: batch.logged.update({column: list(values)}),
     }
     if _WITHOUT_THINKING in signature.names:
         offered[_WITHOUT_THINKING] = [_as_reply(c, c.answer) for c in rows]
-    return function(**signature.select(offered))
+    return function(**copied(signature.select(offered)))
+
+
+def _trainer_state(batch: Batch) -> SimpleNamespace:
+    """The fields of transformers' `TrainerState` that have a meaning here."""
+    return SimpleNamespace(
+        global_step=batch.step,
+        max_steps=batch.steps,
+        epoch=batch.epochs * batch.step / max(batch.steps, 1),
+        num_train_epochs=math.ceil(batch.epochs),
+        is_world_process_zero=os.environ.get("RANK", "0") == "0",
+        is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+    )
 
 
 def _as_reply(completion: Completion, text: str) -> str | list[dict[str, str]]:
@@ -84,7 +122,8 @@ def _verl_arguments(completion: Completion) -> dict[str, Any]:
         ground_truth(row),
         row.get("extra_info"),
     ]
-    return dict(zip(_VERL, values, strict=True)) | {"extra_info": dict(values[-1] or {})}
+    arguments = dict(zip(_VERL, values, strict=True)) | {"extra_info": dict(values[-1] or {})}
+    return copied(arguments)
 
 
 def _call_verl(function: Callable[..., Any], signature: Signature, batch: Batch) -> Any:

@@ -22,9 +22,13 @@ class Batch:
     step: int = 0  # steps trained so far
     steps: int = 0
     logged: dict[str, list[Any]] = field(default_factory=dict)  # by the reward, per completion
+    epochs: float = 0.0  # passes over the training data in all of `steps`
 
 
 @dataclass(frozen=True)
 class Reward:
     name: str
     score: Callable[[Batch], Any | Awaitable[Any]]  # one number, or None, per completion
+    per_completion: bool = False  # no score depends on another completion
+    is_async: bool = False
+    is_local: bool = False  # it uses this process's models, so it never goes to a worker

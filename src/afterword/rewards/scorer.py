@@ -3,21 +3,27 @@
 import inspect
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Real
 from typing import Any, NamedTuple
 
+import torch
+
 from afterword import time_limit
+from afterword.containment import contained
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rewards.builtin import answer_reward, regex_reward
+from afterword.rewards.calls import calling, checked
 from afterword.rewards.functions import function_reward
+from afterword.rewards.recall import MemoryReward
 from afterword.rewards.reward import Batch, Reward
+from afterword.rewards.workers import Workers
 from afterword.settings.shared import RewardSettings
-from afterword.user_code import describe, load_function
 
 
 class Score(NamedTuple):
@@ -27,43 +33,57 @@ class Score(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, rewards: Sequence[Reward], weights: Sequence[float], seconds: float) -> None:
+    def __init__(
+        self,
+        rewards: Sequence[Reward],
+        weights: Sequence[float],
+        seconds: float,
+        workers: Workers | None = None,
+    ) -> None:
         names = [reward.name for reward in rewards]
         self.rewards = [
             replace(reward, name=f"{name}_{index + 1}" if names.count(name) > 1 else name)
             for index, (name, reward) in enumerate(zip(names, rewards, strict=True))
         ]
-        self.weights, self.seconds = weights, seconds
+        self.weights, self.seconds, self.workers = weights, seconds, workers
+        self._keys = {x.name: workers.load(x) for x in self.rewards if workers and not x.is_local}
 
     def score(self, batch: Batch) -> list[Score]:
-        """Async rewards run alongside each other, and alongside the plain ones after them."""
-        started = [(time.monotonic(), self._start(reward, batch)) for reward in self.rewards]
+        """Without workers, async rewards run alongside each other and the plain ones after them."""
         parts = {}
-        for reward, (began, result) in zip(self.rewards, started, strict=True):
-            if isinstance(result, Future):
-                left = began + self.seconds - time.monotonic()
-                result = self._guarded(reward, partial(time_limit.wait, result, left))
-            parts[reward.name] = _checked(reward.name, result, batch)
+        with contained():  # async rewards also run between the calls
+            started = [(time.monotonic(), self._start(reward, batch)) for reward in self.rewards]
+            for reward, (began, result) in zip(self.rewards, started, strict=True):
+                if isinstance(result, Future):
+                    with self._timed(reward), calling(reward.name):
+                        result = time_limit.wait(result, began + self.seconds - time.monotonic())
+                    result = checked(reward.name, result, batch)
+                parts[reward.name] = result
         return [self._combined(parts, batch, index) for index in range(len(batch.completions))]
 
     def _start(self, reward: Reward, batch: Batch) -> Any:
-        call = partial(time_limit.call, partial(reward.score, batch), self.seconds)
-        result = self._guarded(reward, call)
-        return time_limit.start(result) if inspect.isawaitable(result) else result
+        """The reward's checked scores, or the Future of an async one's result."""
+        with self._timed(reward):
+            if self.workers and not reward.is_local:
+                return self.workers.score(self._keys[reward.name], reward, batch, self.seconds)
+            with calling(reward.name):
+                result = time_limit.call(partial(reward.score, batch), self.seconds)
+        if inspect.isawaitable(result):
+            return time_limit.start(result)
+        return checked(reward.name, result, batch)
 
-    def _guarded(self, reward: Reward, call: Callable[[], Any]) -> Any:
+    @contextmanager
+    def _timed(self, reward: Reward) -> Iterator[None]:
         try:
-            return call()
+            yield
         except time_limit.OutOfTime:
+            cure = "Make it faster, or raise reward_timeout."
+            if not self.workers and not reward.is_local:
+                cure += " With --reward-workers it runs in parallel, and all of it can be killed."
             raise UsageError(
                 f"The reward {reward.name} timed out: it did not finish in {self.seconds:g} "
-                "seconds. Make it faster, or raise reward_timeout."
+                f"seconds. {cure}"
             ) from None
-        except Exception as error:
-            raise UsageError(
-                f"The reward {reward.name} raised {describe(error)}. Mend it, or return None for "
-                "a completion that it cannot score."
-            ) from error
 
     def _combined(self, parts: dict[str, list[float | None]], batch: Batch, index: int) -> Score:
         own = {name: values[index] for name, values in parts.items()}
@@ -88,6 +108,7 @@ class Rewards:
                 "rewards. Give one for each."
             )
         self._classifier = cache(partial(_classifier, device=device))  # shared with held-out data
+        self._workers: Workers | None = None  # and so are these
 
     def scorer(self, table: Table) -> Scorer:
         if not self.settings.reward and self.settings.env is None:
@@ -96,7 +117,14 @@ class Rewards:
                 "give --algorithm ilql."
             )
         rewards = [self._reward(source, table) for source in self.settings.reward]
-        return Scorer(rewards, self.weights, self.settings.reward_timeout)
+        if self.settings.reward_workers and self._workers is None:
+            if all(reward.is_local for reward in rewards):
+                raise UsageError(
+                    "reward_workers would be ignored: environments, and the rewards model: and "
+                    "memory, run in this process."
+                )
+            self._workers = Workers(self.settings.reward_workers)
+        return Scorer(rewards, self.weights, self.settings.reward_timeout, self._workers)
 
     def _reward(self, source: Any, table: Table) -> Reward:
         if isinstance(source, str):
@@ -114,40 +142,14 @@ class Rewards:
                 return regex_reward(argument)
             if kind == "model":
                 return self._classifier(argument)
-        return function_reward(load_function(source, "reward"), table)
+        elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
+            return self._classifier(source)
+        return replace(function_reward(source, table), is_local=isinstance(source, MemoryReward))
 
 
-def _classifier(spec: str, device: Any) -> Reward:
+def _classifier(source: Any, device: Any) -> Reward:
+    """`source` is NAME[:LABEL], or a live model."""
     from afterword.rewards.classifier import Classifier  # imports transformers
 
-    classifier = Classifier(spec, device)
-    return Reward(classifier.name, classifier)
-
-
-def _checked(name: str, result: Any, batch: Batch) -> list[float | None]:
-    expected = len(batch.completions)
-    result = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(result, list | tuple):
-        raise UsageError(
-            f"The reward {name} returned {result!r:.40}; it must return a list of {expected} "
-            "numbers, one for each completion."
-        )
-    if len(result) != expected:
-        raise UsageError(
-            f"The reward {name} returned {len(result)} scores, and {expected} were expected: "
-            "one for each completion."
-        )
-    scores: list[float | None] = []
-    for index, (value, completion) in enumerate(zip(result, batch.completions, strict=True)):
-        if isinstance(value, Mapping) and "score" in value:  # verl's form
-            for key in value.keys() - {"score"}:
-                batch.logged.setdefault(f"{name}/{key}", [None] * expected)[index] = value[key]
-            value = value["score"]
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
-            raise UsageError(
-                f"{completion.where}: the reward {name} returned {value!r:.40}. It must return a "
-                "finite number, or None for a completion that it cannot score."
-            )
-        scores.append(None if value is None else float(value))
-    return scores
+    classifier = Classifier(source, device)
+    return Reward(classifier.name, classifier, is_local=True)

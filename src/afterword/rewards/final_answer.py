@@ -1,0 +1,66 @@
+"""Finding the answer that a completion ends on.
+
+math-verify joins every box in a text, prefers some phrases to a later correction, and knows neither
+`<answer>` nor `####`. So the last marked answer is found here, and math-verify reads only that.
+"""
+
+import re
+
+_BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
+_BRACE = re.compile(r"\\.|[{}]")
+# Between the boxes of one answer in parts, as in "$x = \boxed{1}$ and $y = \boxed{2}$".
+_JOINER = re.compile(
+    r"(?:[\s$]|\\[()\[\]])*+(?:,\s*)?(?:,|and|or)(?:[\s$]|\\[(\[])*+(?:\w\s*=\s*)?"
+)
+_HEADING = re.compile(r"^#+ +\**\d+(?:\.\d+)*(?:[.):]\** +(?=\S)| +(?=[A-Z]))(?=.*\n\s*\S)", re.M)
+_NUMBER = r"[-+\u2212]?(?:\\?\$)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
+# What follows a number and is part of its value, as in "80 + 66" and "2\sqrt{3}".
+_MORE = r"(?: *(?:[-+*/^=\u00d7\u00f7] *[\d({\\]|\\[a-z])[^\n$]*?(?= [a-zA-Z]{2}|[\n$]|\Z)|%)?"
+_MARKS = [
+    re.compile(r"<answer>(.*?)(?:</answer>|(?=<answer>)|\Z)", re.S),
+    re.compile(rf"####[\s*]*+(\$[^$\n]*[\\^][^$\n]*\$|{_NUMBER}{_MORE})"),
+]
+_CORRECTION = re.compile(
+    rf"answer(?: is:?|:)[\s*]*+({_NUMBER}(?:/\d+)?|\$[^$\n]+\$)\**(?:[.!](?!\S)| *$)", re.I | re.M
+)
+
+
+def final_answer(text: str) -> tuple[str, bool]:
+    """The last marked answer and True, or else the text and False.
+
+    A box that never closes is an empty answer: the one before it was being withdrawn.
+    """
+    text = _HEADING.sub("", text)  # "#### 2. Finish" is Markdown, not GSM8K's mark
+    marks = [(x.start(), x.end(), x[1]) for pattern in _MARKS for x in pattern.finditer(text)]
+    if not (marks := marks + _boxes(text)):
+        return text, False
+    _, end, answer = max(marks)
+    return [answer, *_CORRECTION.findall(text, end)][-1], True
+
+
+def _boxes(text: str) -> list[tuple[int, int, str]]:
+    """Each boxed answer's start, end and content."""
+    boxes: list[tuple[int, int, str]] = []
+    position = 0
+    while box := _BOX.search(text, position):
+        content, end = _argument(text, box.end())
+        if boxes and content and _JOINER.fullmatch(text, position, box.start()):
+            content = f"{boxes.pop()[2]}, {content}"
+        boxes.append((box.start(), end, content))
+        position = end
+    return boxes
+
+
+def _argument(text: str, start: int) -> tuple[str, int]:
+    """A LaTeX command's argument, and where it ends."""
+    if not text.startswith("{", start):
+        number = re.compile(_NUMBER).match(text, start)
+        return (number[0], number.end()) if number else ("", start)
+    depth = 0
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return text[start + 1 : brace.start()], brace.end()
+        if brace[0] == r"\b" and _BOX.match(text, brace.start()):  # the inner or later box counts
+            return "", brace.start()
+    return "", len(text)
