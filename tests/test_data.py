@@ -96,7 +96,8 @@ def test_chat_wraps_plain_prompts(tmp_path):
         ("a.csv", "prompt,answer\na,1\nb, c,2\nd,3\n", "do not all have the fields"),
         ("a.jsonl.gz", b"plain", "Cannot read"),
         ("a.parquet", b"plain", "not a Parquet file"),
-        ("a.xlsx", b"", "Cannot tell the format"),
+        ("a.xlsx", b"", "is a spreadsheet.*export the sheet as CSV"),
+        ("a.zip", b"", "Cannot tell the format.*Unpack or convert"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -1,64 +1,122 @@
-"""CSV and its kin. DuckDB finds the separator, the quoting and the header; cells stay text."""
+"""CSV and its kin, as rows with named columns. Cells stay text, and an empty one is None."""
 
 import logging
+import math
 import re
-import tempfile
+from collections import Counter
 from pathlib import Path
-from typing import Any
 
+from afterword.data.dialect import split_records
+from afterword.data.header import (
+    USUAL_COLUMNS,
+    Record,
+    is_value,
+    starts_with_header,
+    title_length,
+)
+from afterword.data.rows import MAX_ROW_SIZE, Rows
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_USUAL_COLUMNS = {"prompt", "question", "text", "completion", "messages", "chosen"}
-_MOST_TITLE_ROWS = 10
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
-def read_delimited(text: str, path: Path, **options: Any) -> list[dict[str, str | None]]:
-    names, rows, skipped = _parsed(text, path, {k: x for k, x in options.items() if x is not None})
-    if options.get("header") is None and not _is_header(names):
-        # A title that is padded to the table's width passes for its header.
-        for index, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-            if _is_header(row):
-                skipped += index + (names[0] != "column0")
-                names = [cell or f"column{place}" for place, cell in enumerate(row)]
-                rows = rows[index + 1 :]
-                break
-    if len(names) == 1 and re.fullmatch(r"\w+([,;\t]\w+)+", names[0]):
-        raise UsageError(
-            f"The rows of {path} do not all have the fields of its header, {names[0]!r}. "
-            "Put quotes around text that holds the separator or a line break."
-        )
-    if len(set(names)) < len(names):
-        raise UsageError(f"{path} has the column {max(names, key=names.count)!r} twice.")
-    if skipped:
-        log.warning("%s: left out %d lines above the table.", path, skipped)
-    filled = (row for row in rows if any(cell and cell.strip() for cell in row))
-    return [dict(zip(names, row, strict=True)) for row in filled]
+def read_delimited(text: str, path: Path, header: bool | None, separator: str) -> Rows:
+    """`separator` is the one that the file's name implies; the text may show another."""
+    records = split_records(text, path, header, separator)
+    if not records:
+        return Rows([])
+    if header is not False and (title := title_length(records)):
+        above, records = records[title - 1], records[title:]
+        log.warning("%s: left out %d lines above the table.", path, records[0].line - 1)
+        # Padded to the table's width, a title may as well be a row with gaps.
+        is_padded = len(above.cells) == len(records[0].cells)
+        if not is_padded or "prompt" in map(str.lower, records[0].filled):
+            header = header or starts_with_header(records) or None
+    elif header is None:
+        header = starts_with_header(records)
+    first = records[0]
+    if header is False:
+        _check_shape(records, first, path)
+        names = [_unnamed(place, first) for place in range(len(first.cells))]
+    else:
+        first, records = _without_trailing_separators(first, records[1:])
+        _check_shape(records, first, path)
+        names = _names(first, path)
+        if again := next((x for x in records if x.cells == first.cells), None):
+            log.warning("%s: line %d repeats the header, and is read as a row.", path, again.line)
+    _check_for_total(records, path)
+    rows = [{name: x or None for name, x in zip(names, r.cells, strict=True)} for r in records]
+    doubt = (
+        f"Cannot tell whether line {first.line} of {path}, {', '.join(first.cells)!r:.60}, names "
+        "the columns or is a row. Give --header or --no-header."
+    )
+    return Rows(rows, doubt if header is None else None)
 
 
-def _parsed(text: str, path: Path, options: dict[str, Any]) -> tuple[list[str], list[Any], int]:
-    import duckdb
+def _without_trailing_separators(header: Record, rows: list[Record]) -> tuple[Record, list[Record]]:
+    """Drop empty fields past the last name, unless only some rows have them."""
+    width = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
+    widths = {len(row.cells) for row in rows}
+    is_even = len(widths) == 1 or widths <= {width, len(header.cells)}
+    if not is_even or any(cell.strip() for row in rows for cell in row.cells[width:]):
+        return header, rows
+    header, *rows = (Record(x.line, x.cells[:width]) for x in (header, *rows))
+    return header, rows
 
-    options |= {"comment": "", "sample_size": -1}
-    call = f"(?, {', '.join(f'{name} = ?' for name in options)}"
-    with tempfile.TemporaryDirectory() as scratch, duckdb.connect() as database:
-        # Outside quotes, a line of spaces would count as a row of one field.
-        cleaned = re.sub(r'("[^"]*")|^ +$', r"\1", text, flags=re.MULTILINE)
-        (copy := Path(scratch, "table.csv")).write_bytes(cleaned.encode())
-        arguments = [str(copy), *options.values()]
-        try:
-            sniffed = database.execute(f"SELECT SkipRows FROM sniff_csv{call})", arguments)
-            skipped = sniffed.fetchall()[0][0]
-            result = database.execute(f"FROM read_csv{call}, all_varchar = true)", arguments)
-            return [column[0] for column in result.description], result.fetchall(), skipped
-        except duckdb.Error as error:
-            reason = str(error).splitlines()[0].replace(str(copy), str(path))
+
+def _check_shape(rows: list[Record], first: Record, path: Path) -> None:
+    for row in rows:
+        if len(row.cells) != len(first.cells):
             raise UsageError(
-                f"Cannot read {path} as a table. Check that every row has the same fields, and "
-                f"that its quotes are closed. ({reason})"
-            ) from None
+                f"The rows of {path} do not all have the fields of line {first.line}: it has "
+                f"{len(first.cells)}, and line {row.line}, which starts {row.cells[0]!r:.40}, has "
+                f'{len(row.cells)}. Put " around text that holds the separator or a line break, '
+                "give every row all its fields, and remove any title or note."
+            )
+        if sum(map(len, row.cells)) > MAX_ROW_SIZE:
+            raise UsageError(
+                f"Line {row.line} of {path} is longer than the limit, {MAX_ROW_SIZE} characters."
+            )
 
 
-def _is_header(cells: Any) -> bool:
-    return any(cell and cell.strip().lower() in _USUAL_COLUMNS for cell in cells)
+def _names(header: Record, path: Path) -> list[str]:
+    names, counts = [], Counter[str]()
+    for place, cell in enumerate(header.cells):
+        name = wanted = cell.strip() or _unnamed(place, header)
+        while name in names:
+            if wanted.lower() in USUAL_COLUMNS:
+                raise UsageError(f"{path} has the column {wanted!r} twice. Rename one.")
+            counts[wanted] += 1
+            name = f"{wanted}_{counts[wanted]}"
+        if name != wanted:
+            log.warning("%s has the column %r twice; the later one is %r.", path, wanted, name)
+        names.append(name)
+    return names
+
+
+def _unnamed(place: int, record: Record) -> str:
+    return f"column{place:0{len(str(len(record.cells) - 1))}}"
+
+
+def _check_for_total(rows: list[Record], path: Path) -> None:
+    """Refuse a spreadsheet's last row of sums; warn of one that only looks like it."""
+    if len(rows) < 3:
+        return
+    *above, last = rows
+    labels = [cell for cell in last.filled if not is_value(cell)]
+    if len(labels) != 1 or not _TOTAL.fullmatch(labels[0]):
+        return
+    for place, cell in enumerate(last.cells):
+        total = sum(_number(row.cells[place]) for row in above if row.cells[place].strip())
+        if total and math.isclose(_number(cell), total, rel_tol=1e-3):
+            raise UsageError(f"Line {last.line} of {path} is a total of the rows above. Remove it.")
+    log.warning("%s: line %d looks like a total, and is read as a row.", path, last.line)
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan

@@ -1,107 +1,127 @@
 """One reader for each kind of file. Text stays text: nothing is converted by guesswork."""
 
 import gzip
-import json
+import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from afterword.data.delimited import read_delimited
+from afterword.data.dialect import SEPARATORS, first_records
+from afterword.data.header import USUAL_COLUMNS, has_only_names, is_usual_header, title_length
+from afterword.data.json_rows import read_json
+from afterword.data.rows import MAX_ROW_SIZE, Rows
 from afterword.errors import UsageError
 
-MAX_ROW_SIZE = 2**24  # characters; millions of tokens
-_BETWEEN_VALUES = re.compile(r"\s*")
+log = logging.getLogger(__name__)
+
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 
 
-def read_file(path: Path, header: bool | None) -> list[Any]:
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
+def kind_of(path: Path) -> str:
+    """The extension that gives a file's format."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path, header: bool | None) -> Rows:
+    if (kind := kind_of(path)) in SPREADSHEETS:
+        raise UsageError(f"{path} is a spreadsheet. Open it, and export the sheet as CSV UTF-8.")
     if kind not in READERS:
-        raise UsageError(f"Cannot tell the format of {path}. End its name in {', '.join(READERS)}.")
+        raise UsageError(
+            f"Cannot tell the format of {path}. Unpack or convert it to one of "
+            f"{', '.join(READERS)}, under a name that ends so."
+        )
     try:
         return READERS[kind](path, header)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"Line {line} of {path} is not UTF-8. Save the file as UTF-8.") from None
+        raise UsageError(
+            f"Line {line} of {path} is not UTF-8. Save the file as UTF-8 text: from a "
+            "spreadsheet, export it as CSV UTF-8."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {path}: {error}.") from None
 
 
+def check_distinct(columns: Sequence[Any], name: str | Path) -> None:
+    if len(set(columns)) < len(columns):
+        raise UsageError(f"{name} has the column {max(columns, key=columns.count)!r} twice.")
+
+
 def _bytes(path: Path) -> bytes:
-    return gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
+    if data.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    return data
 
 
-def _text(path: Path) -> str:
-    return re.sub(r"\r\n?", "\n", _bytes(path).decode("utf-8-sig"))
+def read_text(path: Path) -> str:
+    text = _bytes(path).decode("utf-8-sig")
+    if "\0" in text[:2]:  # valid as UTF-8, but with a NUL beside every letter
+        raise UsageError(f"{path} is not UTF-8; it may be UTF-16. Save the file as UTF-8.")
+    return re.sub(r"\r\n?", "\n", text)
 
 
-def _read_json(path: Path, header: bool | None) -> list[Any]:
-    values = list(_json_values(path))
-    if len(values) != 1:
-        return values
-    (whole,) = values
-    if isinstance(whole, dict) and list(whole) in (["data"], ["rows"]):
-        (whole,) = whole.values()
-    return whole if isinstance(whole, list) else [whole]
-
-
-def _json_values(path: Path) -> Iterator[Any]:
-    """Values one after another: JSON Lines, indented records, or a single document."""
-    text, end = _text(path), 0
-    decoder = json.JSONDecoder(object_pairs_hook=_unique_keys)
-    while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        try:
-            value, end = decoder.raw_decode(text, start)
-            if end - start > MAX_ROW_SIZE and not isinstance(value, list):
-                raise ValueError(f"it is longer than the limit, {MAX_ROW_SIZE} characters")
-        except json.JSONDecodeError as error:
-            raise UsageError(f"Line {error.lineno} of {path} is not JSON: {error.msg}.") from None
-        except (ValueError, RecursionError) as error:
-            reason = "it nests too deeply" if isinstance(error, RecursionError) else error
-            line = text.count("\n", 0, start) + 1
-            raise UsageError(f"Cannot read line {line} of {path}: {reason}.") from None
-        yield value
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) < len(pairs):
-        keys = [key for key, _ in pairs]
-        raise ValueError(f"it has the key {max(keys, key=keys.count)!r} twice")
-    return value
-
-
-def _read_lines(path: Path, header: bool | None) -> list[Any]:
+def _read_lines(path: Path, header: bool | None) -> Rows:
+    text = read_text(path)
     # Not `splitlines`, which also breaks at characters that occur inside real sentences.
-    lines = [line.rstrip() for line in _text(path).split("\n") if line.strip()]
-    if lines and all("\t" in line.strip() for line in lines):
-        return _read_delimited(path, header, "\t")
+    lines = [line for line in text.split("\n") if line.strip()]
+    tabbed = sum("\t" in line.strip() for line in lines)
+    is_all_tabbed = 2 * tabbed > len(lines) and all("\t" in line for line in lines)
+    if is_all_tabbed or (header is not False and _has_header(text)):
+        return read_delimited(text, path, header, "\t")
+    if 2 * tabbed > len(lines):
+        log.warning("%s: not every line has a tab, so each line is one prompt, tabs too.", path)
     if any(len(line) > MAX_ROW_SIZE for line in lines):
         raise UsageError(f"{path} has a line longer than the limit, {MAX_ROW_SIZE} characters.")
-    return lines[1:] if header else lines
+    if header is None and lines and lines[0].strip().lower() in USUAL_COLUMNS:
+        raise UsageError(
+            f"Cannot tell whether the first line of {path}, {lines[0]!r}, names the column or is "
+            "a prompt. Give --header or --no-header."
+        )
+    return Rows([line.rstrip() for line in lines[bool(header) :]])
 
 
-def _read_delimited(path: Path, header: bool | None, separator: str | None = None) -> list[Any]:
-    options = {"header": header, "delim": separator, "max_line_size": MAX_ROW_SIZE}
-    return read_delimited(_text(path), path, **options)
+def _has_header(text: str) -> bool:
+    """Whether text starts like a table, with several names of which one is usual."""
+    for separator in SEPARATORS:
+        if records := first_records(text, separator):
+            top = records[title_length(records) if separator == "\t" else 0]
+            is_prose = any(cell.startswith(" ") for cell in top.cells)
+            if (
+                len(top.filled) > 1
+                and is_usual_header(top)
+                and has_only_names(top)
+                and not is_prose
+            ):
+                return True
+    return False
 
 
-def _read_parquet(path: Path, header: bool | None) -> list[Any]:
+def _read_json(path: Path, header: bool | None) -> Rows:
+    return Rows(read_json(read_text(path), path))
+
+
+def _read_parquet(path: Path, header: bool | None) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        return pyarrow.parquet.read_table(pyarrow.BufferReader(_bytes(path))).to_pylist()
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(_bytes(path))).read()
     except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is not a Parquet file: {error}") from None
+    check_distinct(table.column_names, path)
+    return Rows(table.to_pylist(), is_typed=True)
 
 
-READERS: dict[str, Callable[[Path, bool | None], list[Any]]] = {
+READERS: dict[str, Callable[[Path, bool | None], Rows]] = {
     ".jsonl": _read_json,
     ".ndjson": _read_json,
     ".json": _read_json,
-    ".csv": _read_delimited,
-    ".tsv": _read_delimited,
+    ".csv": lambda path, header: read_delimited(read_text(path), path, header, ","),
+    ".tsv": lambda path, header: read_delimited(read_text(path), path, header, "\t"),
     ".txt": _read_lines,
     ".parquet": _read_parquet,
 }

@@ -4,35 +4,52 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from afterword.data.files import READERS, read_file
+from afterword.data.files import READERS, SPREADSHEETS, check_distinct, kind_of, read_file
+from afterword.data.folders import read_folder, read_hub
+from afterword.data.rows import Rows, restore_gaps
 from afterword.errors import UsageError, suggestion
 
 MAX_NESTING = 64
 
-_HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_PARTS = re.compile(r"(?P<name>.*?)(:(?P<config>[^@/\\]+))?(@(?P<split>[^@/\\]+))?", re.DOTALL)
 
 
 @dataclass
 class Table:
     name: str
     rows: list[dict[str, Any]]
+    # Why the header may be a row. Asking for a column by name settles that; a position does not.
+    doubt: str | None = field(default=None, kw_only=True)
+    # The source's columns, by which positions count, where `rows` have gained or moved some.
+    positions: list[str] | None = field(default=None, kw_only=True)
 
     @cached_property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
+    def with_rows(self, rows: list[dict[str, Any]]) -> "Table":
+        """The same table with its rows rewritten. A position still means the source's column."""
+        return Table(self.name, rows, doubt=self.doubt, positions=self.positions or self.columns)
+
     def find(self, column: int | str) -> str | None:
         """A column by its name, in any case, or by its position from 0."""
+        if self.doubt and str(column).isdecimal():
+            raise UsageError(self.doubt)
         if column in self.columns:
             return str(column)
         if str(column).isdecimal():
-            return self.columns[int(column)] if int(column) < len(self.columns) else None
-        wanted = str(column).lower()
+            names = self.positions or self.columns
+            if int(column) >= len(names):
+                return None
+            if (column := names[int(column)]) in self.columns:
+                return column
+        wanted = str(column).strip().lower()
         return next((name for name in self.columns if name.lower() == wanted), None)
 
     def require(self, column: int | str, setting: str) -> str:
@@ -40,7 +57,9 @@ class Table:
             raise UsageError(
                 f"{self.name} has no column {column!r}. Give --{setting.replace('_', '-')} a name, "
                 f"or a position from 0. {suggestion(str(column), self.columns)}"
+                + (f" {self.doubt}" if self.doubt else "")
             )
+        self.doubt = None
         return name
 
     def where(self, index: int) -> str:
@@ -55,16 +74,22 @@ class Table:
 
 
 def read_table(source: Any, header: bool | None = None, role: str = "data") -> Table:
+    """The rows of a path, a Hub name, or an object from Python."""
     name = source if isinstance(source, str) else role
-    if isinstance(source, str):
-        source = _open(source, header, role)
-    elif hasattr(source, "iterrows"):  # a pandas DataFrame
-        source = source.to_dict("records")
-    if isinstance(source, Mapping) or not isinstance(source, Iterable):
-        raise UsageError(f"{role} must be a path, a list of rows, or one split of a data set.")
+    found = _open(source, header, role) if isinstance(source, str) else _from_python(source, role)
+    table = as_table(name, found.values)
+    table.doubt = found.doubt
+    if not table.rows:
+        raise UsageError(found.doubt or f"{name} has no rows.")
+    restore_gaps(table.rows, found.is_typed)
+    return table
+
+
+def as_table(name: str, values: Iterable[Any]) -> Table:
+    """A copy of each value as a row. Bare text, or a list of messages, is a prompt."""
     table = Table(name, [])
     spellings: dict[str, str] = {}
-    for index, row in enumerate(source):
+    for index, row in enumerate(values):
         if isinstance(row, str | list):
             row = {"prompt": row}
         if not isinstance(row, Mapping):
@@ -72,31 +97,31 @@ def read_table(source: Any, header: bool | None = None, role: str = "data") -> T
         if _too_deep(row):
             raise UsageError(f"{table.where(index)} nests deeper than the limit, {MAX_NESTING}.")
         table.rows.append(_respelled(row, spellings))
-    if not table.rows:
-        raise UsageError(f"{name} has no rows.")
     return table
 
 
-def _open(name: str, header: bool | None, role: str) -> Any:
+def _from_python(source: Any, role: str) -> Rows:
+    if hasattr(source, "iterrows"):  # a pandas DataFrame
+        check_distinct(list(source.columns), role)
+        return Rows(source.to_dict("records"), is_typed=True)
+    if isinstance(source, Mapping) or not isinstance(source, Iterable):
+        raise UsageError(f"{role} must be a path, a list of rows, or one split of a data set.")
+    return Rows(source, is_typed=hasattr(source, "features"))
+
+
+def _open(name: str, header: bool | None, role: str) -> Rows:
     path = Path(name).expanduser()
     if path.is_file():
         return read_file(path, header)
-    hub = _HUB_NAME.fullmatch(name)
-    if not path.is_dir() and (not hub or path.suffix.lower() in (*READERS, ".gz")):
+    if name and path.is_dir():
+        return read_folder(path, header, None, None)
+    base, config, split = _PARTS.fullmatch(name).group("name", "config", "split")  # type: ignore[union-attr]
+    if base and Path(base).expanduser().is_dir():
+        return read_folder(Path(base).expanduser(), header, config, split)
+    is_file_name = kind_of(path) in (*READERS, *SPREADSHEETS) or path.suffix.lower() == ".gz"
+    if is_file_name or not _HUB_NAME.fullmatch(base):
         raise UsageError(f"The {role} file {name} does not exist.")
-    import datasets  # slow to import
-
-    try:
-        if (path / "state.json").exists():
-            return datasets.load_from_disk(str(path))
-        if path.is_dir() or not hub:
-            return datasets.load_dataset(str(path), split="train")
-        return datasets.load_dataset(hub["name"], hub["config"], split=hub["split"] or "train")
-    except Exception as error:  # the Hub's client has errors of many kinds
-        reason = str(error).strip().partition("\n")[0]
-        raise UsageError(
-            f"{name} is neither a file nor a data set that loads. ({reason})"
-        ) from error
+    return read_hub(base, config, split)
 
 
 def _respelled(row: Mapping[Any, Any], spellings: dict[str, str]) -> dict[str, Any]:
