@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from afterword.errors import UsageError
 from afterword.run_folder import RunFolder
 
+_SAMPLES_READ = 64
 _FROM_TRL = {
     "reward": "reward/mean",
     "frac_reward_zero_std": "groups/tied",
@@ -34,6 +36,7 @@ class History:
     settings: dict[str, Any]
     lines: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
+    prompts_are_messages: bool = False
 
     @property
     def samples_online(self) -> bool:
@@ -74,7 +77,9 @@ def read_history(where: str | Path) -> History:
     folder = RunFolder(path)
     if (path / "metrics.jsonl").is_file():
         lines, evaluations = list(folder.read("metrics")), list(folder.read("evals"))
-        return History(path, folder.config() or {}, lines, evaluations)
+        samples = islice(folder.read("samples"), _SAMPLES_READ)
+        are_messages = any(isinstance(line.get("prompt"), list) for line in samples)
+        return History(path, folder.config() or {}, lines, evaluations, are_messages)
     states = (
         [path]
         if path.is_file()

@@ -15,6 +15,7 @@ from afterword.doctor.charts import COLOURS, chart
 from afterword.doctor.findings import findings
 from afterword.doctor.history import History
 from afterword.doctor.learning import verdict
+from afterword.errors import UsageError
 from afterword.run_folder import RunFolder
 from afterword.settings.shared import THINK_TAGS
 from afterword.spans import find_spans
@@ -38,11 +39,15 @@ _CURVES = {
     "think/kl_inside": "KL inside thinking",
     "think/kl_outside": "KL outside thinking",
 }
+# How every report has begun, since the first release.
+_OPENING = re.compile(r"<!doctype html>\n(<(html|meta|link) .*\n)+<title>[^<]* · afterword</title>")
 _PHASES = ("sample", "reward", "update", "eval")
 _MOST_PARTS, _MOST_GROUPS, _MOST_CHARACTERS = 12, 6, 4000
 
 
 def write_report(histories: Sequence[History], path: Path) -> None:
+    """Write the report of some runs. It replaces an earlier report, and nothing else."""
+    _check_target(path)
     runs = [_run(history, COLOURS[i % len(COLOURS)]) for i, history in enumerate(histories)]
     parts = sorted({name for history in histories for name in history.names("rewards/")})
     titles = _CURVES | {
@@ -63,6 +68,26 @@ def write_report(histories: Sequence[History], path: Path) -> None:
     atomic.write_text(
         path, environment.get_template("report.html.j2").render(runs=runs, charts=charts)
     )
+
+
+def _check_target(path: Path) -> None:
+    if path.is_dir():
+        problem = "is a folder"
+    elif path.exists() or path.is_symlink():
+        problem = "" if _is_report(path) else "exists, and is not one of afterword's reports"
+    else:  # a run may come to need the name, as it does evals.jsonl or model
+        is_in_run = (path.parent / "metrics.jsonl").exists()
+        is_page = path.suffix.lower() in (".html", ".htm")
+        problem = "is in a run's folder, and is not .html" if is_in_run and not is_page else ""
+    if problem:
+        raise UsageError(f"{path} {problem}. Give --report the name of a new .html file.")
+
+
+def _is_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open(encoding="utf-8", errors="replace") as file:
+        return bool(_OPENING.match(file.read(2**16)))
 
 
 def _run(history: History, colour: str) -> dict[str, Any]:
@@ -101,8 +126,7 @@ def _samples(history: History) -> dict[int, list[dict[str, Any]]]:
 def _group(lines: list[dict[str, Any]], tags: Any) -> dict[str, Any]:
     ranked = sorted(lines, key=lambda line: (line["reward"] is not None, line["reward"] or 0))
     shown = {"best": ranked[-1], "worst": ranked[0]} if len(lines) > 1 else {"sample": lines[0]}
-    prompt = lines[0]["prompt"]
-    text = prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+    text = _last_text(lines[0]["prompt"])
     return {
         "prompt": text if len(text) <= _MOST_CHARACTERS else "…" + text[-_MOST_CHARACTERS:],
         "samples": {
@@ -110,6 +134,14 @@ def _group(lines: list[dict[str, Any]], tags: Any) -> dict[str, Any]:
             for label, line in shown.items()
         },
     }
+
+
+def _last_text(prompt: Any) -> str:
+    """A plain prompt, or the text of the last message."""
+    content = prompt[-1].get("content") if prompt and isinstance(prompt, list) else prompt
+    if isinstance(content, list):
+        return "".join(str(x.get("text") or "") if isinstance(x, dict) else str(x) for x in content)
+    return str(content or "")
 
 
 def _marked(text: str, tags: Any) -> list[str]:

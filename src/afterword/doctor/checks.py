@@ -1,0 +1,152 @@
+"""A check for each kind of fault. It returns when the fault held and what to try, or None."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from afterword.doctor import reward_checks
+from afterword.doctor.history import History
+from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, starting_value
+from afterword.doctor.trend import has_improved
+
+
+def _entropy_collapse(history: History) -> Found:
+    start = starting_value(history, "entropy")
+    explores = history.samples_online and not history.is_in_supervised_stage
+    bad = explores and latest_spell(history, "entropy", lambda x: x < 0.1 * start)
+    # A fact has one right answer, so a model that learns to recall it should grow certain.
+    if not bad or (history.settings.get("memory") and has_improved(history)):
+        return None
+    return bad, (
+        f"Entropy fell from {start:.2g} to {bad.value:.2g}, so the model stopped "
+        "exploring. If the reward should still rise, lower lr, or set kl_coef or entropy_coef."
+    )
+
+
+def _runaway_kl(history: History) -> Found:
+    bad = latest_spell(history, "kl", lambda x: x > 2)
+    if not bad:
+        return None
+    return bad, (
+        f"The KL from the starting model is {bad.value:.2g} nats a token, so little of it is "
+        "left. Raise kl_coef or lower lr, and read the samples."
+    )
+
+
+def _sampler_mismatch(history: History) -> Found:
+    bad = latest_spell(history, "mismatch/mean", lambda x: x > 0.1, window=2)
+    if not bad:
+        return None
+    return bad, (
+        f"The sampler's and the trainer's log-probs differ by {bad.value:.2g} on average, so the "
+        "gradient is of another distribution than was sampled. Try --precision fp32, then "
+        "--no-fast-path; importance_cap corrects a small gap."
+    )
+
+
+def _stale_replay(history: History) -> Found:
+    bad = latest_spell(history, "replay/kl", lambda x: x > 0.3)
+    if not bad:
+        return None
+    return bad, (
+        f"Replayed rollouts are {bad.value:.2g} nats a token from the policy, and pull it back "
+        "towards their sampler. Lower max_age, updates_per_batch or lr."
+    )
+
+
+def _heavy_clipping(history: History) -> Found:
+    # GSPO clips whole rows, and many of them by design.
+    limit = 0.2 if history.settings.get("ratio", "token") == "token" else 0.7
+    bad = latest_spell(history, "clip/fraction", lambda x: x > limit)
+    if not bad:
+        return None
+    return bad, (
+        f"{bad.value:.0%} of tokens are clipped, so much of each batch is wasted. Lower lr, "
+        "update_epochs or minibatches."
+    )
+
+
+def _length_bias(history: History) -> Found:
+    start = starting_value(history, "length/mean")
+    bad = latest_spell(history, "length/mean", lambda x: (x > 1.5 * start) | (x < start / 1.5))
+    links = history.series("length/correlation").values
+    if not bad or len(links) < 5 or links.mean() * np.sign(bad.value - start) < 0.6:
+        return None
+    return bad, (
+        f"Length has gone from {start:.0f} to {bad.value:.0f} tokens, and within groups it "
+        f"correlates with the reward at {links.mean():.2f}. Unless you mean to reward length, "
+        "mend the reward or set overlong_buffer."
+    )
+
+
+def _truncation(history: History) -> Found:
+    # A base model that continues text is cut off from the start, and that is as intended.
+    expects_ending = (
+        history.prompts_are_messages
+        or any(map(history.settings.get, ("chat", "stop", "mask_truncated")))
+        or starting_value(history, "groups/tied") > 0.8
+    )
+    limit = 0.8 if expects_ending else max(0.5, starting_value(history, "length/truncated") + 0.5)
+    bad = latest_spell(history, "length/truncated", lambda x: x > limit)
+    if not bad:
+        return None
+    return bad, (
+        f"{bad.value:.0%} of completions are cut off at the token limit. Raise max_new_tokens, or "
+        "set overlong_buffer or mask_truncated."
+    )
+
+
+def _repetition(history: History) -> Found:
+    bad = latest_spell(
+        history, "repetition", lambda x: x > starting_value(history, "repetition") + 0.3
+    )
+    if not bad:
+        return None
+    return bad, (
+        f"{bad.value:.0%} of three-token runs repeat within their completion: the reward pays for "
+        "saying the same thing again. Raise kl_coef, or penalise repetition in the reward."
+    )
+
+
+def _weak_critic(history: History) -> Found:
+    bad = latest_spell(history, "value/explained_variance", lambda x: x < 0.02, window=10)
+    # Where a memory is asked for one fact, the best prediction of the reward is a constant.
+    if not bad or history.settings.get("memory"):
+        return None
+    if sum(line["step"] <= (bad.until or math.inf) for line in history.lines) < 20:
+        return None
+    return bad, (
+        f"The critic explains {max(bad.value, 0):.0%} of the returns' variance, so it is no "
+        "better than a constant. Change value_lr, or use an algorithm with no critic, such as dapo."
+    )
+
+
+def _no_thinking_spans(history: History) -> Found:
+    steps, shares = history.series("think/tokens")
+    is_weighted = history.settings.get("think_kl_weight", 1) != 1
+    if not is_weighted or len(steps) < fewest_steps(history) or shares.any():
+        return None
+    return Spell(int(steps[0])), (
+        "think_kl_weight is set, but no thinking span has been seen, so it does nothing. Check "
+        "think_tags against samples.jsonl, or teach the format first with --algorithm sft."
+    )
+
+
+CHECKS: dict[str, Callable[[History], Found]] = {
+    "reward_collapse": reward_checks.reward_collapse,
+    "unscored": reward_checks.unscored,
+    "abstentions": reward_checks.abstentions,
+    "tied_groups": reward_checks.tied_groups,
+    "entropy_collapse": _entropy_collapse,
+    "runaway_kl": _runaway_kl,
+    "sampler_mismatch": _sampler_mismatch,
+    "stale_replay": _stale_replay,
+    "heavy_clipping": _heavy_clipping,
+    "length_bias": _length_bias,
+    "truncation": _truncation,
+    "repetition": _repetition,
+    "held_out_gap": reward_checks.held_out_gap,
+    "weak_critic": _weak_critic,
+    "no_thinking_spans": _no_thinking_spans,
+}

@@ -1,0 +1,47 @@
+"""Stretches of steps over which a metric was bad on average. One bad batch is not a fault."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from afterword.doctor.history import History
+
+
+class Spell(NamedTuple):
+    step: int  # its first
+    value: float = 0.0  # the running mean at its end
+    until: int | None = None  # its last step, unless it goes on
+
+
+Found = tuple[Spell, str] | None  # when a fault held, and what to try
+
+
+def latest_spell(
+    history: History, name: str, is_bad: Callable[[np.ndarray], np.ndarray], window: int = 5
+) -> Spell | None:
+    """The last stretch over which the running mean of `name` was bad, even if it has ended."""
+    steps, values = history.series(name)
+    if not len(values):
+        return None
+    # The first means are over fewer steps, just as they were while the run was that short.
+    counts = np.minimum(np.arange(1, len(values) + 1), window)
+    means = np.convolve(values, np.ones(window))[: len(values)] / counts
+    bad = is_bad(means) & (counts >= min(window, fewest_steps(history)))
+    if not bad.any():
+        return None
+    end = int(np.flatnonzero(bad)[-1])
+    first = int(np.flatnonzero(~bad[:end]).max(initial=-1)) + 1
+    start = first + 1 - counts[first]
+    start += is_bad(values[start : end + 1]).argmax()
+    until = None if end == len(values) - 1 else int(steps[end])
+    return Spell(int(steps[start]), float(means[end]), until)
+
+
+def fewest_steps(history: History) -> int:
+    return min(3, history.settings.get("steps", 3))
+
+
+def starting_value(history: History, name: str) -> float:
+    values = history.series(name).values
+    return float(values[:2].mean()) if len(values) else 0.0

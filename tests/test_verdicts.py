@@ -1,0 +1,170 @@
+"""The doctor's verdict on logs of known shapes, and where it may write its report."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tiny
+
+from afterword.doctor.findings import findings
+from afterword.doctor.history import History, read_history
+from afterword.doctor.learning import verdict
+
+RISING = [step / 30 for step in range(30)]
+
+
+def lines(rewards, others=None):
+    columns = {"reward/mean": rewards} | (others or {})
+    return [
+        {"step": step, **dict(zip(columns, values, strict=True))}
+        for step, values in enumerate(zip(*columns.values(), strict=True), 1)
+    ]
+
+
+def history(rewards, others=None, held_out=None):
+    evaluations = [
+        {"step": step, "reward/mean": mean, "reward/interval": [mean - 0.03, mean + 0.03]}
+        for step, mean in (held_out or {}).items()
+    ]
+    return History(Path(), {}, lines(rewards, others), evaluations)
+
+
+def kinds(history):
+    return {finding.kind: finding.step for finding in findings(history)}
+
+
+@pytest.fixture
+def run(cli):
+    """A folder that holds only the log of a reward that rose and collapsed."""
+    Path("run").mkdir()
+    logged = lines([0.1] * 10 + [0.9] * 17 + [0] * 3)
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in logged))
+
+
+def test_a_collapse_is_not_learning(cli, run):
+    result = json.loads(cli("doctor", "run", "--json")[1])
+    assert result["learning"] is False and "collapsed at step 28" in result["verdict"]
+    assert [(x["kind"], x["step"]) for x in result["findings"]] == [("reward_collapse", 28)]
+
+
+@pytest.mark.parametrize(
+    ("rewards", "step"),
+    [
+        ([0.1] * 3 + [0.9] * 4 + [0] * 3, 8),
+        ([0.1] * 100 + [0.9] * 300 + [0.3] * 4, 401),
+        ([0.1] * 10 + [0.5] * 3 + [0.9] * 8 + [0] * 7, 22),
+        ([0.8] * 20 + [0.1] * 5, 21),
+        ([-5] * 10 + [-1] * 17 + [-6] * 3, 28),
+        ([0.1] * 10 + [0.9] * 5 + [0.1] * 40, 16),
+        ([*RISING, 0.7, 0.4, 0.2, 0.1, 0.1, 0.1], 32),
+    ],
+)
+@pytest.mark.parametrize("noise", [0, 0.02])
+def test_other_collapses(rewards, step, noise):
+    noisy = history(list(rewards + np.random.default_rng(0).normal(0, noise, len(rewards))))
+    assert kinds(noisy) == {"reward_collapse": step} and verdict(noisy)[0] is False
+
+
+@pytest.mark.parametrize("end", [[0], [0, 0.9, 0], [0.8] * 4, [0] * 3 + [0.9] * 3])
+def test_a_bad_batch_a_dip_or_a_recovery_is_no_collapse(end):
+    recovered = history([0.1] * 15 + [0.9] * 30 + end)
+    assert not kinds(recovered) and verdict(recovered)[0] is True
+
+
+@pytest.mark.parametrize("chance", [0.03, 0.5, np.linspace(0.1, 0.9, 60)])
+def test_noise_is_seldom_a_collapse(chance):
+    runs = np.random.default_rng(0).binomial(8, chance, (20, 60)) / 8
+    alarms = [any(kinds(history(list(run[:end]))) for end in range(6, 61, 2)) for run in runs]
+    assert sum(alarms) <= 1
+
+
+def test_a_collapse_does_not_excuse_tied_groups():
+    tied = {"groups/tied": [0.1] * 25 + [1.0] * 5}
+    assert "tied_groups" in kinds(history([0.1] * 10 + [0.9] * 15 + [0] * 5, tied))
+
+
+def test_held_out_reward_has_its_say():
+    collapsed = history(RISING, held_out={0: 0.1, 10: 0.9, 20: 0.9, 30: 0.3})
+    assert kinds(collapsed)["reward_collapse"] == 30 and verdict(collapsed)[0] is False
+    assert verdict(history(RISING, held_out={0: 0.8, 30: 0.7}))[0] is False
+    harder_prompts = history([0.9] * 20 + [0.2] * 10, held_out={0: 0.1, 30: 0.8})
+    assert not kinds(harder_prompts) and verdict(harder_prompts)[0] is True
+
+
+def test_a_reward_that_stopped_scoring_is_not_learning():
+    dead = history(RISING + [None] * 4, {"reward/unscored": [0] * 30 + [8] * 4})
+    assert kinds(dead) == {"unscored": 31} and verdict(dead)[0] is False
+
+
+def test_stages_are_not_compared():
+    assert verdict(history([0.2] * 15 + [0.8] * 15, {"stage": [1] * 15 + [2] * 15}))[0] is False
+
+
+def test_what_was_warned_of_is_in_the_last_verdict():
+    passed = history(
+        RISING,
+        {
+            "entropy": [2.0] * 5 + [0.05] * 15 + [0.5] * 10,
+            "clip/fraction": [0.3] * 3 + [0.0] * 27,
+            "kl": [0.0] * 20 + [9.0] * 10,
+        },
+    )
+    warned = set()
+    for end in range(1, 31):
+        warned |= kinds(History(Path(), {}, passed.lines[:end], [])).keys()
+    assert warned == {"entropy_collapse", "heavy_clipping", "runaway_kl"}
+    assert all(kind.replace("_", " ") in verdict(passed)[1] for kind in warned)
+    assert kinds(passed) == {"entropy_collapse": 6, "runaway_kl": 21}
+
+
+def test_a_reward_that_abstains():
+    shares = {"reward/tidy/abstained": [0.0] * 20 + [0.5] * 10, "reward/math/abstained": [0.0] * 30}
+    (finding,) = findings(history(RISING, shares))
+    assert (finding.kind, finding.step) == ("abstentions", 21)
+    assert "tidy abstains on 50%" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_found"),
+    [
+        ({"data": [[{"role": "user", "content": text}] for text in tiny.PROMPTS]}, True),
+        ({"stop": ["abcabc"]}, True),
+        ({}, False),
+    ],
+)
+def test_completions_that_should_end_and_never_do(train, settings, is_found):
+    run = train(steps=3, max_new_tokens=2, **settings)
+    assert ("truncation" in kinds(read_history(run.folder))) == is_found
+
+
+def files():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "run",
+        "run/",
+        ".",
+        "run/metrics.jsonl",
+        "run/evals.jsonl",
+        "prompts.jsonl",
+        "own.html",
+        "link",
+    ],
+)
+def test_a_report_replaces_nothing_else(cli, run, target):
+    Path("own.html").write_text("<!doctype html>\n<title>Notes · afterword</title>")
+    Path("link").symlink_to("run")
+    before = files()
+    status, _, err = cli("doctor", "run", "--report", target)
+    assert status == 2 and "--report" in err and files() == before
+
+
+def test_a_report_replaces_an_earlier_one(cli, run):
+    assert cli("doctor", "run", "--report", "page")[0] == 0
+    Path("run").rename("renamed")
+    assert cli("doctor", "renamed", "--report", "page")[0] == 0
+    assert "<title>renamed" in Path("page").read_text(encoding="utf-8")
