@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from afterword import seeds
+from afterword.errors import UsageError
 
 
 def seed_globals(seed: int, device: torch.device, *coordinates: int) -> None:
@@ -47,8 +48,7 @@ class LiveModel:
         self.parameters = [(p, p.requires_grad, p.device, p.dtype) for p in model.parameters()]
         self.has_trained = False  # its own weights, which must then stay float32
 
-    def unfreeze(self) -> None:
-        """Give each weight its own `requires_grad` again."""
+    def restore_requires_grad(self) -> None:
         for parameter, requires_grad, *_ in self.parameters:
             parameter.requires_grad_(requires_grad)
 
@@ -64,3 +64,26 @@ class LiveModel:
                 parameter.grad, parameter.data = None, parameter.data.to(device, dtype)
         for name in vars(self.model).keys() - self.attributes:
             delattr(self.model, name)  # such as peft_config
+
+
+@contextmanager
+def apart_from_caller(model: object, device: torch.device) -> Iterator[LiveModel | None]:
+    """Train whatever the caller's autograd mode, and leave its generators and its model usable."""
+    live = LiveModel(model) if isinstance(model, nn.Module) else None
+    if live and any(parameter.is_inference() for parameter in live.model.parameters()):
+        raise UsageError("The model was made under torch.inference_mode. Load it outside that.")
+    try:
+        with (
+            kept_generators(device),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+        ):
+            yield live
+    except BaseException:
+        if live and not live.has_trained:
+            live.restore()
+        raise
+    finally:
+        if live:
+            live.restore_requires_grad()

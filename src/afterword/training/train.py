@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from afterword import atomic
-from afterword.caller_state import LiveModel, kept_generators, seed_globals
+from afterword.caller_state import apart_from_caller, seed_globals
 from afterword.errors import UsageError, explained_failures
 from afterword.policy.blocks import blocks_of
 from afterword.policy.loading import choose_device, choose_precision, load_policy, load_tokenizer
@@ -21,7 +21,6 @@ from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.display import Display
-from afterword.runs.export import export_model
 from afterword.runs.trackers import trackers
 from afterword.runs.watchdog import Watchdog
 from afterword.samples import as_rows
@@ -33,12 +32,10 @@ from afterword.settings.train import PolicyGradientSettings, TrainSettings
 from afterword.terminal import messages
 from afterword.training import klpo_method, memory_method, offline_learners, pg_method, resuming
 from afterword.training.configuring import Request, default_lr, read_request
-from afterword.training.heap import kept_heap
-from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
 from afterword.training.optimizer import Optimizer
-from afterword.training.way_out import saved_on_failure
+from afterword.training.way_out import run_to_end
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +79,10 @@ def train(
         level = logging.WARNING if parsed.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
         stack.enter_context(explained_failures())
-        live = stack.enter_context(_apart_from_caller(parsed, device))
+        # Sharding cannot be taken back, so such a model stays as the run leaves it.
+        live = stack.enter_context(
+            apart_from_caller(None if parsed.shard else parsed.model, device)
+        )
         if parsed.shard and not torch.distributed.is_initialized():
             raise UsageError("shard would be ignored: start the run with torchrun.")
         folder = RunFolder(parsed.out, writes=processes.is_first)
@@ -100,34 +100,10 @@ def train(
         _begin(loop, request)
         if live:
             live.has_trained = not parsed.lora_rank
-        _run(loop)
+        run_to_end(loop)
         report = ", and its report in report.html beside it" if parsed.report else ""
         log.info("The trained model is in %s%s.", folder.path / "model", report)
     return loop.run
-
-
-@contextmanager
-def _apart_from_caller(settings: TrainSettings, device: torch.device) -> Iterator[LiveModel | None]:
-    """Train whatever the caller's autograd mode, and leave its generators and its model usable."""
-    model = settings.model
-    live = LiveModel(model) if isinstance(model, torch.nn.Module) and not settings.shard else None
-    if live and any(parameter.is_inference() for parameter in model.parameters()):
-        raise UsageError("The model was made under torch.inference_mode, so it cannot train.")
-    try:
-        with (
-            kept_generators(device),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(device.type, enabled=False),
-        ):
-            yield live
-    except BaseException:
-        if live and not live.has_trained:
-            live.restore()
-        raise
-    finally:
-        if live:
-            live.unfreeze()
 
 
 def _fill_in(settings: TrainSettings, device: torch.device) -> None:
@@ -212,31 +188,3 @@ def _begin(loop: Loop, request: Request) -> None:
     log.info("%s", source.description)
     if state:
         log.info("Resuming after step %d.", state["step"])
-
-
-def _run(loop: Loop) -> None:
-    with ExitStack() as endings:
-        interrupts = endings.enter_context(Interrupts())
-        for callback in loop.callbacks:
-            callback.on_start(loop.run)
-            endings.callback(callback.on_end, loop.run)
-        with saved_on_failure(loop, interrupts, partial(_export, loop, has_failed=True)):
-            with kept_heap() if loop.context.device.type == "cpu" else nullcontext():
-                loop.train(interrupts)
-            _export(loop)
-
-
-def _export(loop: Loop, has_failed: bool = False) -> None:
-    run, settings, loop.has_exported = loop.run, loop.settings, True
-    if shards := loop.method.policy.shards:
-        run.model = shards.gathered_model()
-    if loop.context.processes.is_first:
-        loop.method.learner.export(run.folder)
-        # An adapter that the user brought stays theirs; one that we added is merged, but a run
-        # that has failed does not change a live model.
-        keep_adapter = not settings.lora_rank or (
-            has_failed and not isinstance(settings.model, str)
-        )
-        run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter)
-        loop.folder.note_model(run.step)
-    loop.context.processes.wait()

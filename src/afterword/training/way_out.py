@@ -1,14 +1,16 @@
-"""The one way out of a broken run: save the last finished step, and say what ended it."""
+"""The one way out of a run: export the model, or save the last finished step and say why."""
 
 import logging
 import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from afterword.errors import RunError, UsageError
 from afterword.processes import OtherProcessFailed, Processes
+from afterword.runs.export import export_model
+from afterword.training.heap import kept_heap
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
 from afterword.user_code import describe
@@ -16,11 +18,39 @@ from afterword.user_code import describe
 log = logging.getLogger(__name__)
 
 
+def run_to_end(loop: Loop) -> None:
+    """Train and export the model, between the callbacks' `on_start` and `on_end`."""
+    with ExitStack() as endings:
+        interrupts = endings.enter_context(Interrupts())
+        for callback in loop.callbacks:
+            callback.on_start(loop.run)
+            endings.callback(callback.on_end, loop.run)
+        with _saved_on_failure(loop, interrupts):
+            with kept_heap() if loop.context.device.type == "cpu" else nullcontext():
+                loop.train(interrupts)
+            _export(loop)
+
+
+def _export(loop: Loop, has_failed: bool = False) -> None:
+    run, settings = loop.run, loop.settings
+    loop.has_exported = True
+    if shards := loop.method.policy.shards:
+        run.model = shards.gathered_model()
+    if loop.context.processes.is_first:
+        loop.method.learner.export(run.folder)
+        # An adapter that the user brought stays theirs; one that we added is merged, but a run
+        # that has failed does not change a live model.
+        keep_adapter = not settings.lora_rank or (
+            has_failed and not isinstance(settings.model, str)
+        )
+        run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter)
+        loop.folder.note_model(run.step)
+    loop.context.processes.wait()
+
+
 @contextmanager
-def saved_on_failure(
-    loop: Loop, interrupts: Interrupts, export: Callable[[], None]
-) -> Iterator[None]:
-    """Whatever is raised inside is raised again after the save. `export` writes the model."""
+def _saved_on_failure(loop: Loop, interrupts: Interrupts) -> Iterator[None]:
+    """Whatever is raised inside is raised again after the save."""
     process = os.getpid()
     try:
         yield
@@ -29,7 +59,7 @@ def saved_on_failure(
             raise
         cause, step = _cause(error, interrupts), loop.snapshot.step
         try:
-            outcome = _save(loop, _together(loop, error, cause), export)
+            outcome = _save(loop, _together(loop, error, cause))
         except Exception as failure:
             outcome = f"Step {step} could not be saved: {describe(failure)}."
         if step:
@@ -68,7 +98,7 @@ def _together(loop: Loop, error: BaseException, cause: str) -> bool:
     return len(set(places)) == 1
 
 
-def _save(loop: Loop, together: bool, export: Callable[[], None]) -> str:
+def _save(loop: Loop, together: bool) -> str:
     """Returns what became of the finished steps, as a sentence."""
     snapshot, step = loop.snapshot, loop.snapshot.step
     if not together:
@@ -82,7 +112,7 @@ def _save(loop: Loop, together: bool, export: Callable[[], None]) -> str:
     loop.save()
     loop.log_unevaluated()
     if together and loop.updates and step == loop.settings.steps and not loop.has_exported:
-        export()
+        _export(loop, has_failed=True)
         return f"All {step} steps are saved, and so is the model."
     return f"Step {step} is saved: continue with --resume."
 
