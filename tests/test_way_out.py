@@ -1,5 +1,7 @@
 """Whatever ends a run saves its last finished step, and a resume is then an unbroken run."""
 
+import errno
+import io
 import math
 import multiprocessing
 import os
@@ -131,6 +133,17 @@ def test_a_signal_that_would_kill(tmp_path, caplog, name):
     finally:
         signal.signal(number, earlier)
     assert saved(tmp_path) == [1] and name in caplog.text
+
+
+@pytest.mark.parametrize("code", [errno.EIO, errno.EPIPE])
+def test_a_terminal_that_is_gone_costs_no_step(tmp_path, monkeypatch, code):
+    class Gone(io.StringIO):
+        def write(self, text):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("sys.stderr", Gone())
+    monkeypatch.setattr("afterword.terminal.console._thread_locals.buffer", [])
+    assert tiny.train(tmp_path, quiet=False).step == 2
 
 
 def test_nohup_still_holds(tmp_path):

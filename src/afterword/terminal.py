@@ -3,13 +3,19 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from rich import progress
 from rich.console import Console
 from rich.text import Text
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Carry on, not exit: Ctrl-C also ends a `tee`, and the run must still save."""
+
+
+console = _Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -25,7 +31,8 @@ def one_line(text: str, limit: int) -> str:
 
 
 def say(text: str, style: str = "") -> None:
-    console.print(Text(printable(text), style=style), soft_wrap=True)
+    with suppress(OSError):  # after SIGHUP the terminal is gone
+        console.print(Text(printable(text), style=style), soft_wrap=True)
 
 
 def progress_bar() -> progress.Progress:

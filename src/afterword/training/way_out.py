@@ -4,7 +4,7 @@ import logging
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 
 from afterword.errors import RunError, UsageError
@@ -63,9 +63,8 @@ def _saved_on_failure(loop: Loop, interrupts: Interrupts) -> Iterator[None]:
         except Exception as failure:
             outcome = f"Step {step} could not be saved: {describe(failure)}."
         if step:
-            with suppress(OSError):  # after SIGHUP the terminal is gone
-                named = "the error below" if _is_ours(error) else cause
-                log.warning("The run was stopped by %s. %s", named, outcome)
+            named = "the error below" if _is_ours(error) else cause
+            log.warning("The run was stopped by %s. %s", named, outcome)
         if isinstance(error, SystemExit) and not error.code and error is not loop.callback_error:
             raise RunError(f"Code that the run called tried to exit: {describe(error)}.") from error
         raise
