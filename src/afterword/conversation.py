@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import threading
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from afterword import weight_files
+from afterword.data.cells import checked_text
 from afterword.errors import UsageError
 from afterword.policy.loading import load_policy, load_tokenizer
 from afterword.policy.memory import Memory
@@ -19,13 +21,20 @@ from afterword.policy.stream import Ids
 from afterword.rollouts.recall import Recall
 from afterword.settings.shared import ChatSettings
 
+# A pass puts hooks on its model, and patches code that all models of a family share.
+_ONE_PASS = threading.Lock()
+
 
 class MemoryModel:
-    """`model` is a run folder of `train --memory`; `settings` are those of `afterword chat`."""
+    """`model` is a run folder of `train --memory`; `settings` are those of `afterword chat`.
+
+    Threads may share it. Their calls run one at a time.
+    """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._settings = given = ChatSettings.parse({"model": model, **settings})
-        self._recall = load_recall(given)
+        with _ONE_PASS:
+            self._recall = load_recall(given)
         self._sampling = Sampling.of(given)
 
     @torch.no_grad()
@@ -35,17 +44,17 @@ class MemoryModel:
 
     def reply(self, query: str, state: Tensor) -> tuple[str, Tensor]:
         """The answer, and the state with this turn written to it."""
-        ids = self._prompt(query, self._settings.max_new_tokens)
         # From the state too, so that turns differ, and a saved conversation goes on as it would.
         seed = (self._settings.seed, int(_digest({"state": self._checked(state)})[:8], 16))
-        with self._recall.policy.fixed_weights(sampling=True):
+        with _ONE_PASS, self._recall.policy.fixed_weights(sampling=True):
+            ids = self._ids(query, None, self._settings.max_new_tokens)
             (row,) = self._recall.answer([Request(ids, seed)], self._sampling, state[None])
             return row.completion.strip(), self._write(ids + row.response_ids, state)
 
     def write(self, query: str, answer: str | None, state: Tensor) -> Tensor:
         """The state with a given turn written to it. With no answer, the turn is a statement."""
-        (answer_ids,) = self._recall.answer_ids([answer])
-        return self._write(self._prompt(query, len(answer_ids)) + answer_ids, self._checked(state))
+        with _ONE_PASS:
+            return self._write(self._ids(query, answer, 0), self._checked(state))
 
     def save(self, state: Tensor, path: str | os.PathLike[str]) -> None:
         tensors = {"state": self._checked(state).contiguous()}
@@ -69,16 +78,18 @@ class MemoryModel:
             raise UsageError(f"A state is a tensor of shape {size}, from reset() or load().")
         return state
 
-    def _prompt(self, query: str, room: int) -> Ids:
-        (ids,) = self._recall.prompt_ids(
-            [self._recall.prompt_text(query, self._settings.system_prompt)]
-        )
+    def _ids(self, query: str, answer: str | None, room: int) -> Ids:
+        """Of a turn, which must leave `room` tokens of the context for a sampled answer."""
+        checked_text(f"{query}{answer}", "This turn")
+        turn = self._recall.exchange(query, answer, self._settings.system_prompt, "This turn", {})
+        ((ids, answer_ids),) = self._recall.ids([turn])
+        room += len(answer_ids)
         if len(ids) + room > (context := self._recall.policy.codec.context_length or 2**62):
             raise UsageError(
                 f"This turn needs {len(ids)} tokens and {room} for its answer, and the model's "
                 f"context is {context}. Shorten it, or lower max_new_tokens."
             )
-        return ids
+        return ids + answer_ids
 
     @torch.no_grad()
     def _write(self, ids: Ids, state: Tensor) -> Tensor:

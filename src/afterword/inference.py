@@ -1,5 +1,6 @@
 """`evaluate` and `generate`: using a model without training it."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,8 +11,8 @@ from torch import Tensor
 
 from afterword.conversation import load_recall
 from afterword.data.dialogues import read_dialogues
-from afterword.data.prompts import with_prompts
-from afterword.data.table import Table, read_table
+from afterword.data.prompts import PromptTable, with_prompts
+from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.policy.loading import choose_device, load_policy, load_tokenizer
 from afterword.policy.memory import Memory
@@ -26,9 +27,12 @@ from afterword.rollouts.player import Player
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.scripts import encode_scripts
 from afterword.rollouts.thinking import Thinking
+from afterword.run_folder import RunFolder
 from afterword.settings.shared import THINK_TAGS, DecodingSettings, EvalSettings, GenerateSettings
 from afterword.terminal import progress_bar
 from afterword.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 _NOT_WITH_MEMORY = frozenset(
     ["env", "chat", "prompt_column", "long_prompts", "samples", "guidance", "forbidden_pairs"]
@@ -92,8 +96,12 @@ def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
             f"alone, give {Path(given.model) / 'model'}."
         )
     for _, collector in _collectors(given, table, None):
+        is_silent = True
         for row in _sample(collector, given.seed):
+            is_silent = is_silent and isinstance(row.prompt, str) and not row.completion.strip()
             yield {"prompt": row.prompt, "completion": row.completion, "finish": row.finish}
+        if is_silent and collector.thinking.tokenizer.chat_template:
+            log.warning("Every completion is empty. The model has a chat template: try --chat.")
 
 
 def _check_one_guidance(given: DecodingSettings) -> None:
@@ -102,7 +110,7 @@ def _check_one_guidance(given: DecodingSettings) -> None:
 
 
 def _collectors(
-    given: EvalSettings | GenerateSettings, table: Table, scorer: Scorer | None
+    given: EvalSettings | GenerateSettings, table: PromptTable, scorer: Scorer | None
 ) -> Iterator[tuple[float | None, Collector]]:
     """One for each guidance, or just one for a model without Q heads."""
     heads_file = Path(str(given.model)).expanduser() / FILE_NAME
@@ -110,6 +118,12 @@ def _collectors(
     if given.guidance is not None and not has_heads:
         raise UsageError("guidance would be ignored: it needs an ILQL run's folder as the model.")
     policy = load_policy(given, load_tokenizer(given))
+    if "chat" not in given.model_fields_set and _was_trained_on_chats(given.model, table):
+        log.warning(
+            "%s was trained on chats, and these prompts are plain text, after which it may write "
+            "nothing. Give --chat.",
+            given.model,
+        )
     prompts = encode_prompts(table, policy.codec, given)
     thinking = Thinking(policy.codec.tokenizer, getattr(given, "think_tags", THINK_TAGS))
     forbidden: dict[int, list[int]] = {}
@@ -129,6 +143,15 @@ def _collectors(
         guide = partial(_guide, heads, guidance) if guidance else None
         guided = replace(sampling, guide=guide, top_k=given.top_k or 20)
         yield guidance, replace(collector, sampling=guided)
+
+
+def _was_trained_on_chats(model: Any, table: PromptTable) -> bool:
+    """Whether plain prompts are given to a run, or its `model/`, that was trained with --chat."""
+    if not isinstance(model, str) or not any(isinstance(x, str) for x in table.contents):
+        return False
+    folder = Path(model).expanduser()
+    run = RunFolder(folder.parent if folder.name in ("model", "adapter") else folder)
+    return bool((run.config() or {}).get("chat"))
 
 
 def _guide(heads: QHeads, guidance: float, hidden: Tensor) -> Tensor:

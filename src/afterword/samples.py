@@ -8,6 +8,7 @@ from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.policy.text import Codec
 from afterword.rollouts.experience import Encoding, Experience, Experiences
+from afterword.rollouts.renderer import Renderer
 from afterword.settings.offline import ScoredDataSettings
 
 
@@ -32,13 +33,14 @@ def make_experience(
     """What ILQL trains on, for each sample: its ids, actions, states and rewards.
 
     A sample is a string, alternating prompts and outputs, chat messages, or token ids. Rewards
-    are standardised over all the samples.
+    are standardised over all the samples. A chat whose template rewrites earlier turns gives
+    one experience for each of its rows.
     """
     if truncate not in ("right", "left"):
         raise UsageError(f"truncate must be 'right' or 'left'; found {truncate!r}.")
     table = Table("samples", as_rows(samples, rewards))
     scored = list(scored_samples(table, ScoredDataSettings(data=None), needs_reward=True))
-    encoding = Encoding(Codec(tokenizer, None), max_length, truncate, split_token)
+    encoding = Encoding(Renderer(Codec(tokenizer, None)), max_length, truncate, split_token)
     experiences = Experiences(scored, encoding, table.where)
     experiences.warn_if_flat()
-    return [experiences.experience(index) for index in range(len(experiences))]
+    return [row for index in range(len(experiences)) for row in experiences.experiences(index)]

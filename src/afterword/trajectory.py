@@ -25,6 +25,16 @@ class Row(NamedTuple):
         return list(compress(offsets, self.is_action)) if self.is_action else offsets
 
 
+class Turn(NamedTuple):
+    """One action of an episode: the response ids start:stop of one of its rows."""
+
+    row: int
+    start: int
+    stop: int
+    text: str
+    finish: Finish
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplerRecord:
     """What is kept of the sampler's whole distribution: tensors with one entry per action."""
@@ -63,6 +73,7 @@ class Trajectory:
     row: int = 0  # its index in the data
     prompt: Any = ""  # text, or chat messages
     completion: str = ""
+    turns: tuple[Turn, ...] = ()  # of an episode, as it is played; a store does not keep them
     notes: dict[str, Any] = field(default_factory=dict)  # logged by rewards
 
     # Of a stored rollout.

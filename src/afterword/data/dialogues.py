@@ -1,10 +1,12 @@
 """Rows as Memory RL reads them: episodes of turns, in RxNN's form or as chat messages."""
 
-import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from afterword.data.prompts import checked_messages, checked_text
+from afterword.data.cells import checked_text, parsed
+from afterword.data.chats import ChatReader
+from afterword.data.messages import checked_messages, normalised
+from afterword.data.prompts import CHAT_COLUMNS, with_own_system
 from afterword.data.table import Table
 from afterword.errors import UsageError
 
@@ -28,6 +30,7 @@ class Dialogue:
 
     turns: tuple[Turn, ...]
     system: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     def shortened(self, questions: int | None, keep_last: bool) -> "Dialogue":
         """Up to its first `questions` scored turns; or with `keep_last`, one fewer and its last."""
@@ -55,19 +58,20 @@ def has_dialogues(table: Table) -> bool:
 
 
 def read_dialogues(table: Table, system: str | None = None) -> tuple[list[Dialogue], TurnTable]:
-    column = table.find("interactions") or table.find("messages")
+    column = next(filter(None, map(table.find, ("interactions", *CHAT_COLUMNS))), None)
     if column is None:
         raise UsageError(
             f"{table.name} has no episodes. Memory needs the columns query, answer and "
             f"interactions, or messages; it has {', '.join(table.columns)}."
         )
-    dialogues, scored = [], TurnTable(table.name, [], [])
+    dialogues, scored, reader = [], TurnTable(table.name, [], []), ChatReader(table)
     for index, row in enumerate(table.rows):
         where, own_system = table.where(index), None
         columns = {name: value for name, value in row.items() if name != column}
         items = _listed(row.get(column), f"{where}: {column!r}")
-        if column.lower() == "messages":
-            own_system, items = _from_messages(checked_messages(items, where), where)
+        if column.lower() in CHAT_COLUMNS:
+            messages = with_own_system(table, row, column, checked_messages(items, where))
+            own_system, items = _from_messages(normalised(messages, where), where)
         else:
             items = [{k: columns.pop(k) for k in list(columns) if k.lower() in _TURN_KEYS}, *items]
         if len(items) > MAX_TURNS:
@@ -84,17 +88,14 @@ def read_dialogues(table: Table, system: str | None = None) -> tuple[list[Dialog
                 f"{where} has no scored turn after its first, which is only written to memory. "
                 "Add one with an answer, or remove the row."
             )
-        dialogues.append(Dialogue(tuple(turns), own_system or system))
+        dialogues.append(Dialogue(tuple(turns), own_system or system, reader.arguments(index)))
     return dialogues, scored
 
 
 def _listed(value: Any, where: str) -> list[Any]:
     if hasattr(value, "tolist"):  # pandas holds lists as arrays
         return value.tolist()
-    try:
-        value = json.loads(value) if isinstance(value, str) else value  # as in a CSV cell
-    except (ValueError, RecursionError):
-        value = None
+    value = parsed(value) if isinstance(value, str) else value  # as in a CSV cell
     if not isinstance(value, list):
         raise UsageError(f"{where} must be a list, or a list as JSON.")
     return value
@@ -104,12 +105,14 @@ def _from_messages(messages: list[dict[str, Any]], where: str) -> tuple[Any, lis
     system, items = None, list[dict[str, Any]]()
     for place, message in enumerate(messages):
         role, content = message["role"].lower(), message.get("content")
-        if role == "system" and place == 0 and isinstance(content, str):
+        if "tool_calls" in message:
+            raise UsageError(f"{where}, message {place + 1} calls a tool, which memory cannot.")
+        if role == "system" and place == 0:
             system = content
         elif role == "user":
             items.append({"query": content})
         elif role == "assistant" and items and "answer" not in items[-1]:
-            items[-1] |= {"answer": content, "scored": message.get("scored")}
+            items[-1] |= {"answer": content, "scored": message.get("scored", message.get("weight"))}
         else:
             raise UsageError(
                 f"{where}, message {place + 1} has the role {role!r}. After any system message, "

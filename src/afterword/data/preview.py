@@ -3,8 +3,9 @@
 import logging
 from typing import Any
 
+from afterword.data.chats import Chat
 from afterword.data.dialogues import Dialogue, has_dialogues, read_dialogues
-from afterword.data.prompts import with_prompts
+from afterword.data.prompts import prompt_column, with_prompts
 from afterword.data.scored import Sample, has_rewards, is_scored, scored_samples
 from afterword.data.table import read_table
 from afterword.settings.offline import ScoredDataSettings
@@ -18,7 +19,7 @@ def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
         return list(map(_shown_dialogue, read_dialogues(table)[0]))
     if is_scored(table, settings):
         return list(map(_shown, scored_samples(table, settings, has_rewards(table, settings))))
-    if settings.prompt_column is not None or settings.chat or table.find("prompt"):
+    if settings.chat or prompt_column(table, settings):
         return with_prompts(table, settings).rows
     log.warning("Training will need --prompt-column or --text-column for %s.", table.name)
     return table.rows
@@ -28,8 +29,10 @@ def _shown(sample: Sample) -> dict[str, Any]:
     match sample.content:
         case [str(prompt), str(completion)]:
             content: dict[str, Any] = {"prompt": prompt, "completion": completion}
-        case [dict(), *_]:
-            content = {"messages": sample.content}
+        case Chat(messages, arguments) if sample.completion is not None:
+            content = {"prompt": messages, "completion": sample.completion, **arguments}
+        case Chat(messages, arguments):
+            content = {"messages": messages, **arguments}
         case [int(), *_]:
             content = {"input_ids": sample.content}
         case _:

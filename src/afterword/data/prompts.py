@@ -1,27 +1,88 @@
 """Rows as online training reads them: a `prompt`, and columns for the reward."""
 
 import json
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+from afterword.data.cells import checked_text, plain, structured
+from afterword.data.chats import Chat, ChatReader
+from afterword.data.messages import Message, checked_messages, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.shared import DataSettings
 
+CHAT_COLUMNS = ("messages", "conversations", "conversation")  # each holds a whole chat
 
-def with_prompts(table: Table, settings: DataSettings) -> Table:
+
+@dataclass
+class PromptTable(Table):
+    contents: list[str | Chat]  # each row's prompt, as the renderer takes it
+    reader: ChatReader
+    digested: dict[int, Any]  # by row, what stands for its prompt in the digest
+
+    def digest(self) -> str:
+        rows = [
+            row | {"prompt": self.digested[index]} if index in self.digested else row
+            for index, row in enumerate(self.rows)
+        ]
+        return Table(self.name, rows).digest()
+
+
+def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
     """Each row gains `prompt`: text or chat messages. A column of another name stays as well."""
-    wanted = "prompt" if settings.prompt_column is None else settings.prompt_column
-    column = table.require(wanted, "prompt_column")
-    rows = []
+    column = prompt_column(table, settings) or next(filter(None, map(table.find, CHAT_COLUMNS)), "")
+    is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
+    column = column or table.require("prompt", "prompt_column")
+    result = PromptTable(table.name, [], [], ChatReader(table), {})
     for index, row in enumerate(table.rows):
-        prompt = as_prompt(row.get(column), settings, f"{table.where(index)}: {column!r}")
+        where = f"{table.where(index)}: {column!r}"
+        prompt = read_prompt(table, row, column, settings, where)
+        while is_whole and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            prompt = as_prompt(prompt[:-1], settings, f"{where}, without its last reply,")
         others = {name: value for name, value in row.items() if name.lower() != "prompt"}
-        rows.append({"prompt": prompt, **others})
-    return Table(table.name, rows)
+        result.rows.append({"prompt": prompt, **others})
+        result.contents.append(
+            prompt if isinstance(prompt, str) else result.reader.chat(prompt, index)
+        )
+        if (cell := row.get(column)) is not prompt:
+            result.digested[index] = _digested(cell, settings)
+    return result
 
 
-def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[dict[str, Any]]:
-    value = unpacked(value)
+def prompt_column(table: Table, settings: DataSettings) -> str | None:
+    if settings.prompt_column is not None:
+        return table.require(settings.prompt_column, "prompt_column")
+    return table.find("prompt") or table.find("instruction")
+
+
+def read_prompt(
+    table: Table, row: dict[str, Any], column: str, settings: DataSettings, where: str
+) -> str | list[Message]:
+    """A row's prompt, with the columns that Alpaca and ShareGPT keep beside it."""
+    value = unpacked(row.get(column), where)
+    if column.lower() == "instruction" and isinstance(value, str):
+        value = _from_alpaca(table, row, value, settings.chat, where)
+    elif isinstance(value, list):
+        value = with_own_system(table, row, column, checked_messages(value, where))
+    return as_prompt(value, settings, where)
+
+
+def with_own_system(
+    table: Table, row: dict[str, Any], column: str, messages: list[Message]
+) -> list[Message]:
+    """ShareGPT keeps a chat's system message in the column `system`."""
+    is_sharegpt = column.lower() == "conversations"
+    return with_system(messages, _cell(table, row, "system") or None) if is_sharegpt else messages
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    if system is None or not messages or messages[0]["role"].lower() in ("system", "developer"):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[Message]:
     if value is None or (isinstance(value, str | list) and not value):
         raise UsageError(f"{where} is empty. Fill it in, or remove the row.")
     if isinstance(value, str) and not settings.chat:
@@ -30,45 +91,41 @@ def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[dict
         return checked_text(value, where)
     if isinstance(value, str):
         value = [{"role": "user", "content": value}]
-    messages = checked_messages(value, where)
-    if settings.system_prompt is not None and messages[0]["role"] != "system":
-        return [{"role": "system", "content": settings.system_prompt}, *messages]
-    return messages
+    return with_system(checked_messages(value, where), settings.system_prompt)
 
 
-def checked_messages(value: Any, where: str) -> list[dict[str, Any]]:
-    def is_message(item: Any) -> bool:
-        return (
-            isinstance(item, dict)
-            and isinstance(item.get("role"), str)
-            and (isinstance(item.get("content"), str | list) or bool(item.get("tool_calls")))
-        )
-
-    if not isinstance(value, list) or not all(map(is_message, value)):
-        raise UsageError(
-            f"{where} must be text, or a list of messages with 'role' and 'content'; "
-            f"found {value!r:.60}."
-        )
-    for message in value:
-        checked_text(str(message.get("content")), where)
-    return value
+def _from_alpaca(
+    table: Table, row: dict[str, Any], instruction: str, as_chat: bool, where: str
+) -> str | list[Message]:
+    parts = [instruction, _cell(table, row, "input"), _cell(table, row, "context")]
+    query, system = "\n\n".join(filter(None, parts)), _cell(table, row, "system")
+    pairs = structured(row.get(table.find("history") or ""), f"{where}: its history") or []
+    if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):
+        raise UsageError(f"{where}: its history must be a list of [instruction, output] pairs.")
+    turns = [*(text for pair in pairs for text in pair), query]
+    if not as_chat or not query:
+        return query and "\n\n".join(filter(None, [system, *turns]))
+    roles = ("user", "assistant")
+    messages = [{"role": roles[place % 2], "content": text} for place, text in enumerate(turns)]
+    return with_system(messages, system or None)
 
 
-def checked_text(text: str, where: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise UsageError(f"{where} holds half of a surrogate pair. Remove it.") from None
-    return text
+def _cell(table: Table, row: dict[str, Any], name: str) -> str:
+    value = plain(row.get(table.find(name) or ""))
+    if not isinstance(value, str | None):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return value if value and value.strip() else ""
 
 
-def unpacked(value: Any) -> Any:
-    """A CSV cell holds chat messages as JSON; as plain text they would train silently wrong."""
-    if hasattr(value, "tolist"):  # pandas holds lists as arrays
-        return value.tolist()
+def _digested(cell: Any, settings: DataSettings) -> Any:
+    """A prompt's cell as checkpoints digest it. This is part of their format, and cannot change."""
+    value = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(value, str) and value.startswith("[") and '"role"' in value[:200]:
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return value
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, str) and settings.chat:
+        value = [{"role": "user", "content": value}]
+    if settings.system_prompt is None or not isinstance(value, list) or not value:
+        return value
+    system = {"role": "system", "content": settings.system_prompt}
+    return value if value[0].get("role") == "system" else [system, *value]

@@ -1,27 +1,43 @@
 """Rows as offline training reads them: a sample, and its score."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
-from afterword.data.prompts import as_prompt, checked_messages, checked_text, unpacked
+from afterword.data.cells import checked_text, plain, without_nulls
+from afterword.data.chats import Chat, ChatReader
+from afterword.data.messages import Message, checked_messages, unpacked
+from afterword.data.prompts import (
+    CHAT_COLUMNS,
+    prompt_column,
+    read_prompt,
+    with_own_system,
+    with_system,
+)
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.offline import ScoredDataSettings
 
+log = logging.getLogger(__name__)
+
+_WHOLE_COLUMNS = ("text", *CHAT_COLUMNS, "input_ids")  # each holds a sample with its prompt
+_TEXT_COLUMNS = "text completion messages input_ids conversations conversation output response"
 _REWARD_COLUMNS = "reward score label"
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """`content` is text, alternating prompts and outputs, chat messages or token ids."""
+    """`content` is text, alternating prompts and outputs, a chat or token ids."""
 
-    content: str | list[Any]
+    content: str | list[Any] | Chat
     reward: float | None
     row: int
     cut_off: bool = False  # by the token limit of the run that wrote it
+    completion: str | None = None  # text that goes on from a chat just as it is
 
 
 def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
@@ -29,35 +45,40 @@ def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
     if settings.text_column is not None or settings.reward_column is not None:
         return True
     has_prompt = settings.prompt_column is not None or table.find("prompt")
-    wholes = () if has_prompt else ("text", "messages", "input_ids")
-    return any(map(table.find, ("completion", "chosen", *wholes)))
+    others = () if has_prompt else (*_WHOLE_COLUMNS, "output", "response")
+    return any(map(table.find, ("completion", "chosen", *others)))
 
 
 def scored_samples(
     table: Table, settings: ScoredDataSettings, needs_reward: bool
 ) -> Iterator[Sample]:
-    prompt = table.find("prompt")
-    if settings.prompt_column is not None:
-        prompt = table.require(settings.prompt_column, "prompt_column")
-    finish = table.find("finish")
-    outputs = _outputs(table, settings, needs_reward)
+    prompt, finish = prompt_column(table, settings), table.find("finish")
+    outputs, reader = _outputs(table, settings, needs_reward), ChatReader(table)
+    if finish and any(_turns(row) > 1 for row in table.rows):
+        log.warning("%s holds episodes, whose observations would be trained on too.", table.name)
     for index, row in enumerate(table.rows):
-        for column, reward_of in outputs.items():
-            where = table.where(index)
-            content = _content(row.get(column), settings, f"{where}: {column!r}")
-            # A `text` or `messages` column beside a prompt is the whole sample already.
-            is_whole = settings.prompt_column is None and column.lower() in (
-                "text",
-                "messages",
-                "input_ids",
-            )
+        where = table.where(index)
+        contents = [_content(row.get(column), f"{where}: {column!r}") for column in outputs]
+        shared = _shared(*contents) if len(contents) == 2 else 0
+        for content, (column, reward_of) in zip(contents, outputs.items(), strict=True):
+            completion = None
+            if is_chat := _is_chat(content):
+                content = _untrained(content, shared)
+            is_whole = settings.prompt_column is None and column.lower() in _WHOLE_COLUMNS
             if prompt and prompt != column and not is_whole:
-                content = _joined(row.get(prompt), content, settings, f"{where}: {prompt!r}")
+                given = settings.model_copy(update={"chat": True}) if is_chat else settings
+                before = read_prompt(table, row, prompt, given, f"{where}: {prompt!r}")
+                content, completion = _joined(before, content, bool(finish), where)
+            elif is_chat:
+                content = with_own_system(table, row, column, content)
+                content = with_system(content, settings.system_prompt)
             elif content == "":
                 raise UsageError(f"{where}: {column!r} is empty. Fill it in, or remove the row.")
             elif settings.chat and isinstance(content, str):
                 raise UsageError(f"{where} has no prompt for --chat to wrap. Give --prompt-column.")
-            yield Sample(content, reward_of(row, where), index, row.get(finish or "") == "length")
+            content = reader.chat(content, index) if _is_chat(content) else content
+            cut_off = row.get(finish or "") == "length"
+            yield Sample(content, reward_of(row, where), index, cut_off, completion)
 
 
 def _outputs(
@@ -67,7 +88,7 @@ def _outputs(
     chosen, rejected = table.find("chosen"), table.find("rejected")
     if chosen and rejected and settings.text_column is None and settings.reward_column is None:
         return {chosen: lambda *_: 1.0, rejected: lambda *_: -1.0}
-    text = _column(table, settings.text_column, "text_column", "text completion messages input_ids")
+    text = _column(table, settings.text_column, "text_column", _TEXT_COLUMNS)
     if not needs_reward:
         return {text: lambda *_: None}
     reward = _column(table, settings.reward_column, "reward_column", _REWARD_COLUMNS)
@@ -99,30 +120,70 @@ def _number(value: Any, may_abstain: bool, where: str) -> float | None:
     return number
 
 
-def _content(value: Any, settings: ScoredDataSettings, where: str) -> str | list[Any]:
-    value = unpacked("" if value is None else value)
+def _turns(row: dict[str, Any]) -> int:
+    """Of an episode in a run's own log."""
+    return (notes.get("turns") or 1) if isinstance(notes := row.get("notes"), dict) else 1
+
+
+def _content(value: Any, where: str) -> Any:
+    value = unpacked("" if value is None else value, where)
     if isinstance(value, str):
         return checked_text(value, where)
     value = list(value) if isinstance(value, tuple) else value
-    if isinstance(value, list) and value and all(type(item) is int for item in value):
+    if isinstance(value, list) and not value:
+        raise UsageError(f"{where} is empty. Fill it in, or remove the row.")
+    if isinstance(value, list) and all(type(item) is int for item in value):
         return value
-    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return [checked_text(item, where) for item in value]
-    return as_prompt(checked_messages(value, where), settings, where)
+    return checked_messages(value, where)
+
+
+def _is_chat(content: Any) -> bool:
+    return isinstance(content, list) and isinstance(content[0], dict)
 
 
 def _joined(
-    prompt: Any, output: str | list[Any], settings: ScoredDataSettings, where: str
-) -> list[Any]:
+    prompt: str | list[Message], output: Any, was_sampled: bool, where: str
+) -> tuple[list[Any], str | None]:
+    """The sample, and any text that goes on from it. Nothing in the prompt is trained."""
+    if isinstance(prompt, str) and isinstance(output, str):
+        return [prompt, output], None
     if isinstance(output, str):
-        prompt = as_prompt(prompt, settings, where)
-        if isinstance(prompt, str):
-            return [prompt, output]
-        if prompt[-1]["role"] == "assistant":  # the completion went on from a prefilled reply
-            return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + output}]
-        return [*prompt, {"role": "assistant", "content": output}]
-    replies = checked_messages(output, where)
-    if any(message["role"] == "user" for message in replies[:2]):  # it repeats the prompt
-        return replies
-    prompt = as_prompt(prompt, settings.model_copy(update={"chat": True}), where)
-    return [*prompt, *replies]
+        prompt = _untrained(list[Any](prompt), len(prompt))
+        if was_sampled or prompt[-1]["role"] == "assistant":
+            return prompt, output
+        return [*prompt, {"role": "assistant", "content": output}], None
+    replies, prompt = checked_messages(output, where), list[Any](prompt)
+    if prompt[0]["role"] == "system" and replies[0]["role"] != "system":
+        system, prompt = prompt[:1], prompt[1:]
+    else:
+        system = []
+    shared = _shared(prompt, replies, keep_last=False)
+    opens_chat = replies[0]["role"] in ("system", "user")
+    if shared or (opens_chat and all(message["role"] != "assistant" for message in prompt)):
+        return [*system, *_untrained(replies, shared)], None  # it repeats the prompt
+    return [*system, *_untrained(prompt, len(prompt)), *replies], None
+
+
+def _shared(first: Any, second: Any, keep_last: bool = True) -> int:
+    """How many messages two chats open with alike. With `keep_last`, never all of either."""
+    if not (first and _is_chat(first) and _is_chat(second)):
+        return 0
+    end = -1 if keep_last else None
+    pairs = zip(map(_said, first[:end]), map(_said, second[:end]), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _said(message: Message) -> Any:
+    return without_nulls(plain([message.get(key) for key in ("role", "content", "tool_calls")]))
+
+
+def _untrained(messages: list[Message], count: int) -> list[Message]:
+    """With no weight on the replies among the first `count`."""
+    return [
+        message | {"weight": 0}
+        if index < count and message["role"] not in ("system", "user")
+        else message
+        for index, message in enumerate(messages)
+    ]

@@ -51,7 +51,8 @@ class Reader(nn.Module):
         queries = keys.new_zeros(*mask.shape, keys.shape[-1])
         queries[mask] = self.query(_norm(_norm(hidden) - self.centre, _NOISE))
         # Residual streams differ a hundredfold in size between models; so scaled, one rate fits.
-        size = hidden.square().mean(-1, keepdim=True).sqrt()
+        # The floor keeps the root's gradient finite for a state of 0, such as the padding row's.
+        size = hidden.square().mean(-1, keepdim=True).clamp_min(1e-30).sqrt()
         return size * self.output(_attend(queries, keys, values)[mask])
 
 

@@ -3,11 +3,13 @@
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
 from afterword.policy.stream import Ids
+from afterword.spans import any_of
 
 Text = str | list[dict[str, Any]]
 
@@ -15,7 +17,8 @@ Text = str | list[dict[str, Any]]
 class Codec:
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self.tokenizer = tokenizer
-        configs = [tokenizer, getattr(model, "generation_config", None), _text_config(model)]
+        self._generation = getattr(model, "generation_config", None)
+        configs = [tokenizer, self._generation, _text_config(model)]
         endings = [getattr(config, "eos_token_id", None) for config in configs]
         self.eos_ids = frozenset(
             token
@@ -23,6 +26,7 @@ class Codec:
             if ids is not None
             for token in ([ids] if isinstance(ids, int) else ids)
         )
+        self._own_eos_ids = self.eos_ids
         # A padded head has rows that no token stands for. They are never sampled or scored.
         known = max(tokenizer.get_vocab().values()) + 1
         self.vocabulary = min(known, getattr(_text_config(model), "vocab_size", known))
@@ -36,24 +40,26 @@ class Codec:
         digest = hashlib.sha256(tokens.encode()).hexdigest()[:16]
         return {"vocabulary": self.vocabulary, "tokenizer": digest}
 
-    def render(self, prompt: Text, template_arguments: Mapping[str, Any]) -> str:
-        if isinstance(prompt, str):
-            return prompt
-        prefilled = prompt[-1]["role"] == "assistant"
-        return self.tokenizer.apply_chat_template(
-            prompt,
-            tokenize=False,
-            add_generation_prompt=not prefilled,
-            continue_final_message=prefilled,
-            **template_arguments,
-        )
-
     def encode(self, texts: Sequence[str]) -> Iterator[Ids]:
         """Just the text's own tokens."""
         for start in range(0, len(texts), 1024):
             batch = list(texts[start : start + 1024])
             encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)
             yield from map(tuple, encoded["input_ids"])
+
+    def encode_after(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Ids]:
+        """The tokens of each second text, where it follows the first. No token spans the two."""
+        alone = self.encode([text for _, text in pairs])
+        if not self._marks_starts:
+            yield from alone
+            return
+        tails = [(before[-64:], text) for before, text in pairs]
+        texts = [x for tail, text in tails for x in (tail, tail + text, "\n", "\n" + text)]
+        encoded = self.encode(texts)
+        for own in alone:
+            # Where a token would span the two, a line break stands for the first text.
+            tries = [(next(encoded), next(encoded)) for _ in range(2)]
+            yield next((x[len(lead) :] for lead, x in tries if x[: len(lead)] == lead), own)
 
     def opened(self, ids: Ids) -> Ids:
         """A prompt's ids, behind one BOS if the tokenizer uses one or there is no text."""
@@ -68,6 +74,31 @@ class Codec:
             self.tokenizer = copy.deepcopy(self.tokenizer)
             self.tokenizer.bos_token = self.tokenizer.bos_token or self.tokenizer.eos_token
             self.tokenizer.add_bos_token = self._adds_bos = True
+
+    def stop_at(self, token: str) -> None:
+        """End completions at this added token too."""
+        if token:
+            self.eos_ids |= {self.tokenizer.convert_tokens_to_ids(token)}
+
+    def save_stops(self) -> None:
+        """A model trained to end at such a token needs it later too, so its config gains it."""
+        if self._generation is not None and self.eos_ids != self._own_eos_ids:
+            self._generation.eos_token_id = sorted(self.eos_ids)
+
+    @property
+    def eos_texts(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.decode([token]) for token in self.eos_ids)))
+
+    def find_eos(self, text: str) -> re.Match[str] | None:
+        return re.search(any_of(self.eos_texts), text) if self.eos_texts else None
+
+    def leading_token(self, text: str) -> str:
+        """The added token with which `text` starts, if any."""
+        return max(filter(text.startswith, self._added), key=len, default="")
+
+    def last_token(self, text: str) -> str:
+        """The added token with which `text` ends, if any."""
+        return max(filter(text.endswith, self._added), key=len, default="")
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(
@@ -91,6 +122,19 @@ class Codec:
         """Some tokenizers drop a leading space unless a token comes before it."""
         lead, whole = self.decode(before), self.decode(before + ids)
         return whole[len(lead) :] if whole.startswith(lead) else self.decode(ids)
+
+    @cached_property
+    def _added(self) -> list[str]:
+        return [token for token in self.tokenizer.get_added_vocab() if token.strip()]
+
+    @cached_property
+    def _marks_starts(self) -> bool:
+        """Whether a text's first token gains a space, as in Llama 2."""
+        try:
+            alone, later = self.encode(["a", "\na"])
+        except Exception:  # all that `tokenizers` raises where a small vocabulary has no <unk>
+            return False
+        return later[-len(alone) :] != alone
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 import transformers
 
+from afterword.data.chats import Chat, tool_schemas
+from afterword.data.messages import normalised
+from afterword.data.template import ChatTemplate
 from afterword.errors import UsageError, suggestion
 from afterword.pretrained import from_pretrained
 from afterword.rewards.reward import Batch, Completion
@@ -17,31 +20,36 @@ _TOKENS_PER_PASS = 4096
 
 
 class Classifier:
-    """Reads the prompt and the completion together."""
+    """Reads the prompt and the completion together. `source` is NAME[:LABEL], or a live model."""
 
-    def __init__(self, spec: str, device: torch.device) -> None:
-        name, _, label = spec.rpartition(":")
-        if not name or Path(spec).exists():
-            name, label = spec, ""
-        self.name = Path(name).name
-        self.tokenizer = from_pretrained(transformers.AutoTokenizer, name)
-        self.model, loading = from_pretrained(
-            transformers.AutoModelForSequenceClassification,
-            name,
-            dtype=torch.float32 if device.type == "cpu" else "auto",
-            output_loading_info=True,
-        )
-        if loading["missing_keys"]:
-            raise UsageError(f"{name} has no trained scoring head. Name a classifier instead.")
-        self.model.to(device).eval()
+    def __init__(self, source: Any, device: torch.device) -> None:
+        if isinstance(source, str):
+            name, _, label = source.rpartition(":")
+            if not name or Path(source).exists():
+                name, label = source, ""
+            self.model = _load(name, device)
+        else:  # the caller's own, which stays on its device
+            self.model, name, label = source, source.config.name_or_path, ""
+        self.name = Path(name).name or type(source).__name__
+        self.tokenizer = _tokenizer(name, self.name)
+        self.template = ChatTemplate(self.tokenizer)
         config = self.model.config
         self.label = self._label(label, config.id2label)
         positions = getattr(config, "max_position_embeddings", None) or 2**30
         self.limit = min(self.tokenizer.model_max_length, positions)
         self._has_cut = False
 
-    @torch.no_grad()
     def __call__(self, batch: Batch) -> list[float]:
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()  # dropout would make scores random
+        try:
+            return self._score(batch)
+        finally:
+            for module, was_training in modes:
+                module.training = was_training
+
+    @torch.no_grad()
+    def _score(self, batch: Batch) -> list[float]:
         rows = [self._ids(completion) for completion in batch.completions]
         pad = self.model.config.get_text_config().pad_token_id
         # With no padding id, a decoder cannot find the end of a padded row.
@@ -61,11 +69,9 @@ class Classifier:
         if isinstance(prompt, str):
             text = prompt + completion.text
         elif self.tokenizer.chat_template:
-            reply = {"role": "assistant", "content": completion.text}
-            text = self.tokenizer.apply_chat_template([*prompt, reply], tokenize=False)
-            special = False
+            text, special = self.template.render(_chat(completion), "finished"), False
         else:
-            text = "\n".join([*(str(message["content"]) for message in prompt), completion.text])
+            text = "\n".join(message.get("content", "") for message in _chat(completion).messages)
         self.tokenizer.truncation_side = "left"
         ids = self.tokenizer(
             text, add_special_tokens=special, truncation=True, max_length=self.limit
@@ -96,3 +102,35 @@ class Classifier:
             f"{self.name} has no label {label!r}; write model:NAME:LABEL. "
             f"{suggestion(label, names)}"
         )
+
+
+def _load(name: str, device: torch.device) -> Any:
+    model, loading = from_pretrained(
+        transformers.AutoModelForSequenceClassification,
+        name,
+        dtype=torch.float32 if device.type == "cpu" else "auto",
+        output_loading_info=True,
+    )
+    if loading["missing_keys"]:
+        raise UsageError(f"{name} has no trained scoring head. Name a classifier instead.")
+    return model.to(device)
+
+
+def _tokenizer(source: str, name: str) -> Any:
+    tokenizer = from_pretrained(transformers.AutoTokenizer, source) if source else None
+    # For a folder with none, transformers makes up an empty one.
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UsageError(
+            f"Cannot find the tokenizer of the reward model {name}. Save the model and its "
+            "tokenizer in one folder, and give the reward as model:FOLDER."
+        )
+    return tokenizer
+
+
+def _chat(completion: Completion) -> Chat:
+    """The prompt's messages and tools, with the completion as the last reply."""
+    messages = normalised(completion.row["prompt"], completion.where)
+    prefill = messages.pop().get("content", "") if messages[-1]["role"] == "assistant" else ""
+    messages.append({"role": "assistant", "content": prefill + completion.text})
+    tools = tool_schemas(completion.row.get("tools"), completion.where)
+    return Chat(messages, {"tools": tools} if tools else {}, completion.where)

@@ -30,10 +30,15 @@ class Batches:
         prompts = [self.collector.prompts[index] for index in self.order.take(position, count)]
         rows = self.collector.collect(prompts, (self.order.seed, seeds.TRAINING, step), first)
         if self.overlong_buffer:
-            lengths = torch.tensor([len(row.action_ids) for row in rows], dtype=torch.float64)
+            lengths = torch.tensor(list(map(_longest_turn, rows)), dtype=torch.float64)
             limit = self.collector.sampling.max_new_tokens
             penalties = overlong_penalty(lengths, limit, self.overlong_buffer).tolist()
             for row, penalty in zip(rows, penalties, strict=True):
                 row.reward_parts["overlong"] = penalty
                 row.reward = None if row.reward is None else row.reward + penalty
         return by_group(rows)
+
+
+def _longest_turn(row: Trajectory) -> int:
+    """max_new_tokens limits each turn of an episode, and not their sum."""
+    return max((turn.stop - turn.start for turn in row.turns), default=len(row.action_ids))

@@ -41,13 +41,14 @@ class Collector:
             if self.episodes is None:
                 rows = self.sampler.sample(requests, self.sampling)
             else:
-                data = [self.table.rows[prompt.index] for _, prompt, _ in slots]
+                indices = [prompt.index for _, prompt, _ in slots]
                 rows = self.episodes.play(
-                    self.sampler, self.sampling, requests, data, self.processes
+                    self.sampler, self.sampling, requests, indices, self.processes
                 )
         for row, (group, prompt, _) in zip(rows, slots, strict=True):
             row.group, row.row = group, prompt.index
-            row.prompt = self.table.rows[prompt.index]["prompt"]
+            if self.episodes is None:
+                row.prompt = self.table.rows[prompt.index]["prompt"]
         whole = [row for row in rows if "failure" not in row.notes]
         if self.scorer and self.scorer.rewards and whole:
             with self.stopwatch("reward"):
@@ -73,4 +74,10 @@ def completion_of(
     # Where the template opened a thinking span, a format check needs to see its tag.
     text = thinking.opening(row.rows[0].prompt_ids) + row.completion
     answer = thinking.answer(text, cut_off=row.finish == "length")
-    return Completion(columns, where, text, answer, row.action_ids, (text,), (answer,))
+    replies, answers = [], []
+    for turn in row.turns:
+        prompt_ids, response_ids, _ = row.rows[turn.row]
+        replies.append(thinking.opening(prompt_ids + response_ids[: turn.start]) + turn.text)
+        answers.append(thinking.answer(replies[-1], cut_off=turn.finish == "length"))
+    own = tuple(replies or [text]), tuple(answers or [answer])
+    return Completion(columns, where, text, answer, row.action_ids, *own)

@@ -2,19 +2,23 @@
 
 import logging
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jinja2
 import torch
 
-from afterword.data.table import Table
+from afterword.data.chats import Chat
+from afterword.data.prompts import PromptTable
+from afterword.errors import UsageError
 from afterword.policy.sampler import Request, Sampler, Sampling
 from afterword.policy.stream import Ids
 from afterword.policy.text import Codec, Text
 from afterword.processes import Processes
 from afterword.rollouts.environment import Environments, Failure, Step
-from afterword.trajectory import Row, Trajectory
+from afterword.rollouts.history import Change, History
+from afterword.rollouts.renderer import Renderer
+from afterword.trajectory import Row, Trajectory, Turn
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +27,14 @@ log = logging.getLogger(__name__)
 class _Episode:
     environment: Any
     seed: tuple[int, ...]
-    context: Text  # as the environment knows it
+    prompt: Text  # that it began with
+    history: History
     prompt_ids: Ids  # of the current row
     response_ids: Ids = ()
     is_action: tuple[bool, ...] = ()
     earlier: list[Row] = field(default_factory=list)
-    turns: list[Trajectory] = field(default_factory=list)
+    actions: list[Trajectory] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
     transcript: str = ""
     reward: float = 0.0
     is_over: bool = False
@@ -45,30 +51,32 @@ class Episodes:
     """A row grows for as long as each context continues the last; any other starts a new row."""
 
     environments: Environments
-    codec: Codec
-    template_arguments: dict[str, Any]
+    table: PromptTable
+    renderer: Renderer
     max_turns: int
     max_tokens: int  # in one context
 
     @classmethod
-    def of(cls, settings: Any, table: Table, codec: Codec) -> "Episodes | None":
+    def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Episodes | None":
         if settings.env is None:
             return None
         tokens = min(settings.max_episode_tokens or 2**62, codec.context_length or 2**62)
         environments = Environments(settings.env, table, settings.env_timeout)
-        return cls(environments, codec, settings.chat_template_kwargs, settings.max_turns, tokens)
+        renderer = Renderer(codec, settings.chat_template_kwargs)
+        return cls(environments, table, renderer, settings.max_turns, tokens)
 
     def play(
         self,
         sampler: Sampler,
         sampling: Sampling,
         requests: Sequence[Request],
-        rows: Sequence[dict[str, Any]],
+        indices: Sequence[int],
         processes: Processes,
     ) -> list[Trajectory]:
-        """One trajectory per request. An episode whose environment failed has no reward."""
-        begun = zip(requests, rows, self.environments.reset(rows), strict=True)
-        episodes = [self._begin(request, row, *made, sampling) for request, row, made in begun]
+        """One trajectory for each request and row. An episode that failed has no reward."""
+        made = self.environments.reset([self.table.rows[index] for index in indices])
+        begun = zip(requests, indices, made, strict=True)
+        episodes = [self._begin(request, index, *x, sampling) for request, index, x in begun]
         for turn in range(self.max_turns):
             live = [episode for episode in episodes if not episode.is_over]
             # Sharded weights are gathered by all processes together, so all take as many turns.
@@ -86,28 +94,36 @@ class Episodes:
         return [self._trajectory(episode) for episode in episodes]
 
     def _begin(
-        self,
-        request: Request,
-        row: dict[str, Any],
-        environment: Any,
-        prompt: Any,
-        sampling: Sampling,
+        self, request: Request, index: int, environment: Any, prompt: Any, sampling: Sampling
     ) -> _Episode:
-        episode = _Episode(environment, request.seed, row["prompt"], request.prompt_ids)
+        content, own = self.table.contents[index], self.table.rows[index]["prompt"]
+        chat = Chat([], self.table.reader.arguments(index)) if isinstance(content, str) else content
+        history = History(self.renderer, chat, self.renderer.prompt(content))
+        episode = _Episode(environment, request.seed, own, history, request.prompt_ids)
         if isinstance(prompt, Failure):
             episode.failure = prompt.reason
         elif prompt is not None:
-            episode.context, episode.prompt_ids = prompt, self._opened(self._render(prompt))
+            try:
+                change = history.restarted(prompt, "The prompt from reset")
+                episode.prompt = deepcopy(prompt)  # the environment may go on to change it
+                episode.history, episode.prompt_ids = change.history, change.ids
+            except UsageError as error:
+                episode.failure = str(error).rstrip(".")
         if len(episode.prompt_ids) + sampling.max_new_tokens > self.max_tokens:
-            episode.failure = "its first prompt leaves no room within max_episode_tokens"
+            episode.failure = (
+                episode.failure or "its first prompt leaves no room within max_episode_tokens"
+            )
         episode.is_over = bool(episode.failure)
         return episode
 
     def _advance(
         self, episode: _Episode, action: Trajectory, step: Step | Failure, sampling: Sampling
     ) -> None:
+        start = len(episode.response_ids)
         episode.extend(action.response_ids, is_action=True)
-        episode.turns.append(action)
+        place = len(episode.earlier), start, len(episode.response_ids)
+        episode.turns.append(Turn(*place, action.completion, action.finish))
+        episode.actions.append(action)
         episode.transcript += action.completion
         if isinstance(step, Failure):
             episode.failure, episode.is_over = step.reason, True
@@ -118,19 +134,15 @@ class Episodes:
         if episode.is_over:
             return
         try:
-            context, text, continues = self._next_context(episode.context, action, step)
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            episode.failure, episode.is_over = (
-                f"its observation does not fit the context ({error})",
-                True,
-            )
+            history, text, ids, continues = self._change(episode.history, action, step)
+        except UsageError as error:
+            episode.failure, episode.is_over = str(error).rstrip("."), True
             return
-        ids = next(self.codec.encode([text])) if continues else self._opened(text)
         held = len(episode.prompt_ids + episode.response_ids) if continues else 0
         if held + len(ids) + sampling.max_new_tokens > self.max_tokens:
             episode.is_over = True
             return
-        episode.context = context
+        episode.history = history
         episode.transcript += text if continues else f"\n[new context]\n{text}"
         if continues:
             episode.extend(ids, is_action=False)
@@ -138,36 +150,15 @@ class Episodes:
             episode.earlier.append(Row(episode.prompt_ids, episode.response_ids, episode.is_action))
             episode.prompt_ids, episode.response_ids, episode.is_action = ids, (), ()
 
-    def _next_context(
-        self, context: Text, action: Trajectory, step: Step
-    ) -> tuple[Text, str, bool]:
-        """The new context; and either the text that continues the old one, or all of its own."""
+    def _change(self, history: History, action: Trajectory, step: Step) -> Change:
         if step.context is not None:
-            return step.context, self._render(step.context), False
-        if isinstance(context, str):
-            if not isinstance(step.observation, str):
-                raise TypeError("it is messages, and the prompt is plain text")
-            return context + action.completion + step.observation, step.observation, True
-        replies = step.observation
-        if isinstance(replies, str):
-            replies = [{"role": "user", "content": replies}]
-        new = [*context, {"role": "assistant", "content": action.completion}, *replies]
-        before, after = self._render(context), self._render(new)
-        ending = action.response_ids[-1:] if action.response_ids[-1] in self.codec.eos_ids else ()
-        # Templates often trim a reply; the ids stay as they were sampled all the same.
-        for said in (action.completion, action.completion.strip()):
-            if after.startswith(known := before + said + self.codec.decode(ending)):
-                return new, after[len(known) :], True
-        return new, after, False  # the template rewrote it, as some do with earlier thinking
-
-    def _render(self, context: Text) -> str:
-        return self.codec.render(context, self.template_arguments)
-
-    def _opened(self, text: str) -> Ids:
-        return self.codec.opened(next(self.codec.encode([text])))
+            return history.restarted(step.context, "The context from step")
+        codec, last = self.renderer.codec, action.response_ids[-1]
+        ending = codec.decode([last]) if last in codec.eos_ids else ""
+        return history.after(action.completion, ending, step.observation)
 
     def _trajectory(self, episode: _Episode) -> Trajectory:
-        turns = episode.turns
+        turns = episode.actions
         first = turns[0] if turns else Trajectory(prompt_ids=(), response_ids=())
         record = first.record
         if record is not None:
@@ -185,7 +176,9 @@ class Episodes:
             sampler_logprobs=tuple(x for turn in turns for x in turn.sampler_logprobs),
             sampler_entropies=tuple(x for turn in turns for x in turn.sampler_entropies),
             record=record,
+            prompt=episode.prompt,
             completion=episode.transcript,
+            turns=tuple(episode.turns),
             reward=None if episode.failure else episode.reward,
             reward_parts={} if episode.failure else {self.environments.name: episode.reward},
             notes={"turns": len(turns)} | ({"failure": episode.failure} if episode.failure else {}),

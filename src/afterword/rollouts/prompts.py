@@ -2,14 +2,13 @@
 
 import logging
 from dataclasses import dataclass
-from typing import Any
 
-import jinja2
-
+from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.policy.stream import Ids
 from afterword.policy.text import Codec
+from afterword.rollouts.renderer import Renderer
 from afterword.settings.shared import SamplingSettings
 
 log = logging.getLogger(__name__)
@@ -21,28 +20,18 @@ class Prompt:
     ids: Ids
 
 
-def encode_prompts(table: Table, codec: Codec, settings: SamplingSettings) -> list[Prompt]:
-    has_chat = any(isinstance(row["prompt"], list) for row in table.rows)
-    if has_chat and not codec.tokenizer.chat_template:
-        raise UsageError(
-            "The prompts are chat messages, but the model has no chat template. "
-            "Use an instruction-tuned model, or plain prompts without --chat."
-        )
-    if settings.chat_template_kwargs and not has_chat:
-        raise UsageError("chat_template_kwargs would be ignored: it needs chat prompts or --chat.")
-    texts = [
-        _rendered(codec, row, settings, table.where(index)) for index, row in enumerate(table.rows)
-    ]
-    prompts = [Prompt(index, codec.opened(ids)) for index, ids in enumerate(codec.encode(texts))]
-    return _within_limit(prompts, table, codec, settings)
-
-
-def _rendered(codec: Codec, row: dict[str, Any], settings: SamplingSettings, where: str) -> str:
-    arguments = settings.chat_template_kwargs | (row.get("chat_template_kwargs") or {})
-    try:
-        return codec.render(row["prompt"], arguments)
-    except (jinja2.TemplateError, ValueError, TypeError) as error:
-        raise UsageError(f"{where} does not fit the model's chat template: {error}") from None
+def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings) -> list[Prompt]:
+    has_chat = not all(isinstance(content, str) for content in table.contents)
+    if not has_chat and getattr(settings, "env", None) is None:  # whose reset may begin a chat
+        if settings.chat_template_kwargs:
+            raise UsageError(
+                "chat_template_kwargs would be ignored: it needs chat prompts or --chat."
+            )
+        if column := table.find("tools") or table.find("chat_template_kwargs"):
+            log.warning("The model is not shown %r: that needs chat prompts or --chat.", column)
+    renderer = Renderer(codec, settings.chat_template_kwargs)
+    encoded = renderer.encode([renderer.prompt(content) for content in table.contents])
+    return _within_limit([Prompt(*pair) for pair in enumerate(encoded)], table, codec, settings)
 
 
 def _within_limit(

@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afterword.data.chats import Chat
 from afterword.policy.memory import Memory
 from afterword.policy.policy import Policy
 from afterword.policy.sampler import Request, Sampling
 from afterword.policy.stream import Ids
 from afterword.policy.taps import Encoding, Reading, attached_layers
+from afterword.rollouts.renderer import Exchange, Renderer
+from afterword.rollouts.replies import open_thinking, without_empty_thinking
 from afterword.trajectory import Row, Trajectory
 
 _MOST_KEPT = 2**26  # numbers, in all the features that are kept for a whole run
@@ -38,29 +41,37 @@ class Answer(Trajectory):
 class Recall:
     def __init__(self, policy: Policy, memory: Memory, template_arguments: dict[str, Any]) -> None:
         self.policy, self.memory = policy, memory.to(policy.device)
-        self.template_arguments = template_arguments
+        self.renderer = Renderer(policy.codec, template_arguments)
         self.layers = attached_layers(policy.network, memory.shape.banks)
         self._features: dict[Ids, Tensor] = {}
         self._kept: dict[Ids, Tensor] = {}
 
-    def prompt_text(self, query: str, system: str | None) -> str:
-        codec = self.policy.codec
-        if not codec.tokenizer.chat_template:
-            return (f"{system}\n" if system else "") + f"Q: {query}\nA:"
+    def exchange(
+        self,
+        query: str,
+        answer: str | None,
+        system: str | None,
+        where: str,
+        arguments: dict[str, Any],
+    ) -> Exchange:
+        """A turn as text. A statement has no answer. `arguments` are for the chat template."""
+        tokenizer = self.policy.codec.tokenizer
+        if not tokenizer.chat_template:
+            reply = "" if answer is None else f" {answer}{tokenizer.eos_token}"
+            return Exchange((f"{system}\n" if system else "") + f"Q: {query}\nA:", reply)
         messages = [{"role": "system", "content": system}] if system else []
-        return codec.render(
-            [*messages, {"role": "user", "content": query}], self.template_arguments
-        )
+        chat = Chat([*messages, {"role": "user", "content": query}], arguments, where)
+        prompt = self.renderer.prompt(chat)
+        if answer is None:
+            return Exchange(prompt, "")
+        chat.messages.append({"role": "assistant", "content": answer})
+        reply = self.renderer.replies.written(chat, prompt)
+        return Exchange(prompt, reply if open_thinking(prompt) else without_empty_thinking(reply))
 
-    def prompt_ids(self, texts: Sequence[str]) -> list[Ids]:
-        return [self.policy.codec.opened(ids) for ids in self.policy.codec.encode(texts)]
-
-    def answer_ids(self, answers: Sequence[str | None]) -> list[Ids]:
-        codec = self.policy.codec
-        lead = "" if codec.tokenizer.chat_template else " "
-        encoded = codec.encode([lead + (answer or "") for answer in answers])
-        pairs = zip(answers, encoded, strict=True)
-        return [() if x is None else (*ids, codec.tokenizer.eos_token_id) for x, ids in pairs]
+    def ids(self, exchanges: Sequence[Exchange]) -> list[tuple[Ids, Ids]]:
+        """Of each turn's prompt and answer."""
+        prompts = self.renderer.encode([exchange.prompt for exchange in exchanges])
+        return list(zip(prompts, self.policy.codec.encode_after(exchanges), strict=True))
 
     @torch.no_grad()
     def answer(

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
-
 from afterword.data.dialogues import Dialogue, Turn
 from afterword.errors import UsageError
 from afterword.policy.stream import Ids
@@ -29,28 +27,23 @@ Script = list[Line]
 def encode_scripts(
     dialogues: list[Dialogue], recall: Recall, settings: Any, long_range: bool = False
 ) -> list[Script]:
-    turns = [(turn, dialogue.system) for dialogue in dialogues for turn in dialogue.turns]
-    prompts = iter(recall.prompt_ids([_rendered(recall, *pair) for pair in turns]))
-    answers = iter(recall.answer_ids([turn.answer for turn, _ in turns]))
+    exchanges = [
+        recall.exchange(turn.query, turn.answer, dialogue.system, turn.where, dialogue.arguments)
+        for dialogue in dialogues
+        for turn in dialogue.turns
+    ]
+    ids = iter(recall.ids(exchanges))
     scripts = []
     for dialogue in dialogues:
         scored = [turn.index for turn in dialogue.turns if turn.is_scored]
         modes = {scored[0]: "negative"} | {scored[-1]: "long-range"} if long_range else {}
         script = [
-            Line(turn, next(prompts), next(answers), modes.get(turn.index, "standard"))
-            for turn in dialogue.turns
+            Line(turn, *next(ids), modes.get(turn.index, "standard")) for turn in dialogue.turns
         ]
         for line in script:
             _check_length(line, recall.policy.codec.context_length or 2**62, settings)
         scripts.append(script)
     return scripts
-
-
-def _rendered(recall: Recall, turn: Turn, system: str | None) -> str:
-    try:
-        return recall.prompt_text(turn.query, system)
-    except (jinja2.TemplateError, ValueError, TypeError) as error:
-        raise UsageError(f"{turn.where} does not fit the model's chat template: {error}") from None
 
 
 def _check_length(line: Line, context: int, settings: Any) -> None:

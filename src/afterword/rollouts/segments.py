@@ -1,21 +1,44 @@
-"""A written sample as alternating prompts and outputs."""
+"""Written samples as ids: rows of alternating context and output."""
 
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, pairwise
 from typing import Any
 
-import jinja2
-
+from afterword.data.chats import Chat
+from afterword.data.scored import Sample
 from afterword.errors import UsageError
 from afterword.policy.text import Codec
+from afterword.rollouts.renderer import Renderer, Segments
 
 
-def text_segments(
-    content: Any,
-    codec: Codec,
+def encode_samples(
+    samples: Iterable[Sample],
+    renderer: Renderer,
     split_token: str | None,
-    template_arguments: dict[str, Any],
-    where: str,
-) -> list[str]:
-    """Prompt, output, prompt, output... Each is encoded alone, so no token spans a boundary."""
+    where: Callable[[int], str],
+) -> Iterator[list[Segments]]:
+    """Each sample's rows. No token spans the boundary between a prompt and an output."""
+    codec, remaining = renderer.codec, iter(samples)
+    while chunk := list(islice(remaining, 4096)):
+        texts = [_texts(sample.content, split_token, where(sample.row)) for sample in chunk]
+        firsts = iter(renderer.encode([parts[0] for parts in texts if parts]))
+        later = codec.encode_after([pair for parts in texts for pair in pairwise(parts)])
+        for sample, parts in zip(chunk, texts, strict=True):
+            if isinstance(sample.content, Chat):
+                yield _chat_rows(sample, sample.content, renderer)
+                continue
+            if parts:
+                row = [next(firsts), *islice(later, len(parts) - 1)]
+            else:
+                row = _id_row(sample.content, codec, where(sample.row))
+            eos = codec.tokenizer.eos_token_id
+            if not sample.cut_off and eos is not None and codec.eos_ids.isdisjoint(row[-1][-1:]):
+                row[-1] = (*row[-1], eos)
+            yield [row]
+
+
+def _texts(content: Any, split_token: str | None, where: str) -> list[str]:
+    """Prompt, output, prompt, output...; nothing for a chat or for ids."""
     if isinstance(content, str):
         if split_token is None:
             return ["", content]
@@ -23,49 +46,33 @@ def text_segments(
         if not marker:
             raise UsageError(f"{where} does not contain the split token {split_token!r}.")
         return [prompt + marker, output]
+    if isinstance(content, list) and isinstance(content[0], int):
+        return []
     if split_token is not None:
         raise UsageError(f"split_token would be ignored: {where} is already divided.")
-    if isinstance(content[0], dict):
-        try:
-            return _chat_segments(content, codec, template_arguments, where)
-        except UsageError:
-            raise
-        except (jinja2.TemplateError, ValueError, TypeError) as error:
-            raise UsageError(f"{where} does not fit the model's chat template: {error}") from None
+    if isinstance(content, Chat):
+        return []
     if len(content) % 2:
         raise UsageError(
             f"{where} has {len(content)} turns. Prompts and outputs must alternate, and end "
             "with an output."
         )
-    return list(content)
+    return content
 
 
-def _chat_segments(
-    messages: list[dict[str, Any]], codec: Codec, arguments: dict[str, Any], where: str
-) -> list[str]:
-    """An output runs from where generation would start, through the token that ends the turn."""
-    whole = codec.tokenizer.apply_chat_template(messages, tokenize=False, **arguments)
-    endings = [codec.decode([token]) for token in codec.eos_ids]
-    segments, position = [], 0
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant" or index == 0:
-            continue
-        prompt = codec.render(messages[:index], arguments)
-        if not whole.startswith(prompt) or len(prompt) < position:
-            raise UsageError(
-                f"{where}: the chat template writes a finished reply in another way than it "
-                "prompts for one. Give the sample as alternating prompt and output strings."
-            )
-        text = str(message.get("content") or "").strip()
-        after = (
-            whole.find(text, len(prompt)) + len(text)
-            if text in whole[len(prompt) :]
-            else len(prompt)
+def _chat_rows(sample: Sample, chat: Chat, renderer: Renderer) -> list[Segments]:
+    if sample.completion is not None:
+        return renderer.rows([renderer.completed(chat, sample.completion, sample.cut_off)])
+    if not (exchanges := list(renderer.exchanges(chat))):
+        raise UsageError(
+            f"{chat.where} has nothing to train: it needs an assistant message, after a prompt, "
+            "whose weight is not 0."
         )
-        ends = [whole.find(eos, after) + len(eos) for eos in endings if eos in whole[after:]]
-        end = min(ends, default=after)
-        segments += [whole[position : len(prompt)], whole[len(prompt) : end]]
-        position = end
-    if not segments:
-        raise UsageError(f"{where} has no assistant message after a prompt, so nothing to train.")
-    return segments
+    return renderer.rows(exchanges)
+
+
+def _id_row(content: Any, codec: Codec, where: str) -> Segments:
+    ids = tuple(map(int, content))
+    if min(ids) < 0 or max(ids) >= codec.vocabulary:
+        raise UsageError(f"{where} has an id outside the vocabulary.")
+    return [ids[:1], ids[1:]]

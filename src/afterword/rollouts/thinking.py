@@ -22,6 +22,7 @@ Unclosed = Literal["auto", "inside", "outside"]
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"  # how part of a character's bytes decodes
 _LONGEST_UNIT = 8  # tokens; bytes that have formed no whole character by then never will
 _ROLE_LABEL = r"<\|\w+\|>|^[ #]*(?i:system|user|human|assistant|ai|model)\s*:"
+_ANSWER_HEADER = re.compile(r"(<\|start\|>assistant)?<\|channel\|>final<\|message\|>")  # gpt-oss's
 
 
 @dataclass(frozen=True)
@@ -42,13 +43,16 @@ class Thinking:
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
         markers = {token.content for token in added if token.special}
         markers -= {tag for pair in tags for tag in pair}
-        self._turn = re.compile("|".join(filter(None, [any_of(markers), _ROLE_LABEL])), re.M)
+        # An opening tag may be made of markers, and starts no turn.
+        turn = "|".join(filter(None, [any_of(markers), _ROLE_LABEL]))
+        self._turn = re.compile(f"(?P<tag>{self._opener.pattern})|{turn}", re.M)
         self._piece = cache(self._decode_one)
         self.opening = lru_cache(1)(self._opening)  # a group's rows come one after another
 
     def _opening(self, prompt_ids: tuple[int, ...]) -> str:
         """The prompt from its open tag on, if its final turn leaves a span open; else ""."""
-        turn = self._turn.split(self._decode(prompt_ids))[-1]
+        text = self._decode(prompt_ids)
+        turn = text[max((x.end() for x in self._turn.finditer(text) if not x["tag"]), default=0) :]
         last = [span for span in find_spans(turn, self.tags) if not span.closed]
         if not last:
             return ""
@@ -66,7 +70,8 @@ class Thinking:
             if self._counts(span, cut_off):
                 kept.append(text[position : span.outer_start])
                 position = span.outer_end
-        return ("".join(kept) + text[position:]).strip() if kept else text
+        rest = _ANSWER_HEADER.sub("", "".join(kept) + text[position:])
+        return text if rest == text else rest.strip()
 
     def marks(self, opening: str, ids: Sequence[int], cut_off: bool) -> Marks:
         """A token is inside if its text overlaps a span's body."""

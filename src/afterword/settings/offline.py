@@ -13,7 +13,8 @@ class ScoredDataSettings(DataSettings):
     """Offline training (ilql, sft)"""
 
     text_column: Column | None = None
-    """The samples' column. By default `text`, `completion`, `messages` or `input_ids`."""
+    """The samples' column. By default `text`, `completion`, `messages`, `conversations`,
+    `input_ids`, `output` or `response`."""
     reward_column: Column | None = None
     """The scores' column. By default `reward`, `score` or `label`."""
 

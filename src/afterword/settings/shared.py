@@ -6,7 +6,13 @@ from pydantic import BeforeValidator, Field, Json, NonNegativeInt, PositiveFloat
 
 from afterword.settings.base import Column, OneOrMore, Settings, Source, needs
 
-THINK_TAGS = (("<think>", "</think>"), ("<redacted_thinking>", "</redacted_thinking>"))
+THINK_TAGS = (
+    ("<think>", "</think>"),
+    ("<redacted_thinking>", "</redacted_thinking>"),
+    ("<|channel>thought", "<channel|>"),  # Gemma 4
+    ("<|channel|>analysis<|message|>", "<|end|>"),  # gpt-oss
+    ("[THINK]", "[/THINK]"),  # Mistral
+)
 
 Precision = Literal["auto", "fp32", "bf16"]
 NonEmpty = Annotated[str, Field(min_length=1)]
@@ -52,7 +58,8 @@ class DataSettings(Settings):
     header: bool | None = None
     """Whether a CSV or TSV file starts with column names. Detected by default."""
     prompt_column: Column | None = None
-    """The prompts' column: a name, or a position from 0. By default `prompt`."""
+    """The prompts' column: a name, or a position from 0. By default `prompt`, `instruction`,
+    or a whole chat without its last reply."""
     chat: bool = False
     """Wrap plain prompts as user messages, in the model's chat template."""
     system_prompt: str | None = None

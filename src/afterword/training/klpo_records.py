@@ -67,6 +67,7 @@ class Recording:
         """For the policy's weights as they are now."""
         if self.kind in ("moment", "hidden") and not (self._newest and self.head_is_frozen):
             self._newest = output_layer(self.policy, as_sampled=self.kind == "hidden")
+        if self._newest:  # the learner forgets a head that no rollout of a step used
             self.layers[self._newest.fingerprint] = self._newest
         return Recorder(self.kind, self.estimator, self._newest)
 

@@ -10,6 +10,7 @@ from afterword.data.scored import Sample, scored_samples
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.rollouts.experience import Encoding, Experiences
+from afterword.rollouts.renderer import Renderer
 from afterword.rollouts.summary import mean
 from afterword.settings.offline import OfflineSettings
 from afterword.terminal import one_line
@@ -44,16 +45,19 @@ class OfflineSource(Source):
         if (settings.max_length or 0) > (codec.context_length or math.inf):
             raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
         encoding = Encoding(
-            codec,
+            Renderer(codec, settings.chat_template_kwargs),
             settings.max_length or codec.context_length,
             settings.truncate,
             settings.split_token,
-            settings.chat_template_kwargs,
         )
-        sets = {
-            role: Experiences(samples, encoding, where) for role, (samples, where) in read.items()
-        }
-        self.experiences, self.held_out = sets["data"], sets.get("eval_data")
+        self.experiences, self.held_out = (
+            Experiences(read["data"][0], encoding, read["data"][1]),
+            None,
+        )
+        if "eval_data" in read:
+            samples, where = read["eval_data"]
+            self.held_out = Experiences(samples, encoding, where, scale=self.experiences)
+        codec.save_stops()
         self.order = Order(len(self.experiences), settings.seed, settings.shuffle)
         self.description = _description(self.experiences, settings)
         if cut := sum(self.experiences.cut):
@@ -88,9 +92,9 @@ def _best(samples: list[Sample], fraction: float) -> list[Sample]:
 def _description(experiences: Experiences, settings: OfflineSettings) -> str:
     count, lengths = len(experiences), experiences.lengths()
     passes = settings.steps * settings.prompts_per_step / count
-    ids, is_output = experiences.tokens(0)
+    ids, is_output = next(experiences.tokens(0))
     runs = groupby(zip(ids, is_output, strict=True), key=lambda pair: pair[1])
-    texts = [(flag, experiences.encoding.codec.decode([t for t, _ in run])) for flag, run in runs]
+    texts = [(flag, experiences.codec.decode([t for t, _ in run])) for flag, run in runs]
     shown = "".join(f"⟦{one_line(x, 200)}⟧" if flag else one_line(x, 200) for flag, x in texts[:6])
     lines = [
         f"{settings.steps} steps of {settings.prompts_per_step} samples: {passes:.2g} passes "

@@ -1,0 +1,121 @@
+"""A chat, with what its row adds to it: tools, and arguments for the template."""
+
+import json
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from afterword.data.cells import checked_text, plain, structured, without_nulls
+from afterword.data.messages import Message, normalised, unpacked
+from afterword.data.table import Table
+from afterword.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_MEDIA_COLUMNS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
+_MEDIA_FILE = re.compile(
+    r"^data:\w+/|^[\[{].*['\"]|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|webm)(\?|$)", re.I
+)
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]  # normalised
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the template, with any `tools`
+    where: str = "The chat"  # as an error message names it
+
+
+class ChatReader:
+    """Makes chats of a table's rows. It refuses a table that has images, audio or video."""
+
+    def __init__(self, table: Table) -> None:
+        self.table, self._has_warned = table, False
+        self._tools, self._arguments = table.find("tools"), table.find("chat_template_kwargs")
+        for column in filter(None, map(table.find, _MEDIA_COLUMNS)):
+            for index, row in enumerate(table.rows):
+                if _is_media(row.get(column)):
+                    raise UsageError(
+                        f"{table.where(index)} has {column!r}, which the model would never see: "
+                        "only text can be trained on. Remove the column, or rename it if it is "
+                        "for a reward."
+                    )
+
+    def chat(self, messages: list[Message], index: int) -> Chat:
+        where = self.table.where(index)
+        is_padded = any(_dict_arguments(messages)) and self._is_padded
+        return Chat(normalised(messages, where, is_padded), self.arguments(index), where)
+
+    def arguments(self, index: int) -> dict[str, Any]:
+        row, where = self.table.rows[index], self.table.where(index)
+        given = structured(row.get(self._arguments or ""), f"{where}: {self._arguments!r}") or {}
+        if not isinstance(given, dict):
+            raise UsageError(
+                f"{where}: {self._arguments!r} must be an object; found {given!r:.40}."
+            )
+        arguments = {name: value for name, value in given.items() if value is not None}
+        tools = tool_schemas(row.get(self._tools or ""), f"{where}: {self._tools!r}")
+        if tools is None and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s: 'tools' holds no JSON schemas, so the model is not shown them.", where)
+        return arguments | ({"tools": tools} if tools else {})
+
+    @cached_property
+    def _is_padded(self) -> bool:
+        """Whether all calls have the same keys, as Arrow leaves them, and each key has a use."""
+        cells = (cell for row in self.table.rows for cell in row.values())
+        calls = [arguments for cell in cells for arguments in _dict_arguments(cell)]
+        used = {key for call in calls for key, value in call.items() if value is not None}
+        return len(calls) > 1 and all(call.keys() == used for call in calls)
+
+
+def tool_schemas(cell: Any, where: str) -> list[Any] | None:
+    """The tools in a cell; None if it holds something else, such as names for a reward."""
+    if isinstance(cell, str) and cell.strip()[:1] not in ("", "[", "{"):
+        return None
+    tools = structured(cell, where) or []
+    tools = tools if isinstance(tools, list) else [tools]
+    tools = [structured(x, where) if str(x).startswith("{") else x for x in tools]
+    if not all(callable(tool) or tool_name(tool) for tool in tools):
+        return None
+    checked_text(json.dumps(tools, ensure_ascii=False, default=str), where)
+    return without_nulls(tools) if _has_padding(tools) else tools
+
+
+def tool_name(tool: Any) -> str:
+    if not isinstance(tool, dict):
+        return getattr(tool, "__name__", "")
+    function = tool.get("function")
+    return str((function if isinstance(function, dict) else tool).get("name") or "")
+
+
+def _has_padding(schema: Any) -> bool:
+    """A JSON schema has no null of its own, but for a default or a constant."""
+    if isinstance(schema, dict):
+        others = (value for key, value in schema.items() if key not in ("default", "const"))
+        return any(value is None or _has_padding(value) for value in others)
+    return isinstance(schema, list) and any(map(_has_padding, schema))
+
+
+def _dict_arguments(cell: Any) -> Iterator[Mapping[str, Any]]:
+    """The arguments of each call in a cell of messages, where they are not stored as text."""
+    if isinstance(cell, str):
+        cell = unpacked(cell, "A cell") if "tool_calls" in cell else ()
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    for message in cell if isinstance(cell, list) else ():
+        calls = plain(message.get("tool_calls")) if isinstance(message, dict) else None
+        for call in calls if isinstance(calls, list) else ():
+            function = (call.get("function") or call) if isinstance(call, dict) else None
+            if isinstance(function, dict) and isinstance(function.get("arguments"), dict):
+                yield function["arguments"]
+
+
+def _is_media(cell: Any) -> bool:
+    """Text that names no such file may be anything, such as a container's image."""
+    if isinstance(cell, str):
+        return bool(_MEDIA_FILE.search(cell.strip()))
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0):
+        return len(cell) > 0
+    return not isinstance(plain(cell), int | float | None)

@@ -1,0 +1,161 @@
+"""Run a tokenizer's chat template, in the form that it takes, and check that it drops nothing."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal
+
+from afterword.data.chats import Chat, tool_name
+from afterword.data.messages import REASONING_KEYS, Message
+from afterword.errors import UsageError
+
+# After the last message: the opening of a reply, more of that message, or nothing.
+Ending = Literal["prompt", "prefill", "finished"]
+
+MARK = "zQ7mark"  # stands for a text, to show where a template puts it
+QUESTION: Message = {"role": "user", "content": "Hello"}
+
+
+def marked_call(name: str = MARK, call_id: str = "a1b2c3d4e") -> Message:
+    """A reply that only calls a tool."""
+    function = {"name": name, "arguments": {MARK: MARK}}
+    call = {"id": call_id, "type": "function", "function": function}
+    return {"role": "assistant", "tool_calls": [call]}
+
+
+class ChatTemplate:
+    """The one place where messages become text. A chat's own arguments win over `arguments`."""
+
+    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.arguments = tokenizer, dict(arguments or {})
+        self._checked: set[str] = set()
+
+    def render(self, chat: Chat, ending: Ending) -> str:
+        if not self.tokenizer.chat_template:
+            raise UsageError(
+                f"{chat.where} is chat messages, but the model has no chat template. "
+                "Use an instruction-tuned model, or plain text without --chat."
+            )
+        messages = [self._adapted(message) for message in chat.messages]
+        try:
+            return self._apply(messages, ending, self.arguments | chat.arguments)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise UsageError(
+                f"{chat.where} does not fit the model's chat template: {error}"
+            ) from None
+
+    def check(self, chat: Chat, ending: Ending) -> None:
+        """Refuse a chat of which the template would leave out a part.
+
+        Of a finished chat, only the last message is checked. The answer depends on the chat's
+        shape alone, so each shape is tried once, with a mark in place of each text.
+        """
+        arguments = self.arguments | chat.arguments
+        tools = arguments.pop("tools", None)
+        if tools and ending != "finished" and not _described(tools, chat.messages):
+            self._check_tools(chat, ending)
+        shapes = [
+            (m["role"], bool(m.get("content")), "thinking" in m, len(m.get("tool_calls", ())))
+            for m in chat.messages
+        ]
+        if (key := repr((shapes, ending, arguments, bool(tools)))) in self._checked:
+            return
+        marked = [_marked(message, index) for index, message in enumerate(chat.messages)]
+        text = self.render(replace(chat, messages=marked), ending)
+        for index in range(len(marked) - 1 if ending == "finished" else 0, len(marked)):
+            for mark, part in _parts(marked[index], is_reply=ending == "finished"):
+                if mark not in text:
+                    raise UsageError(
+                        f"{chat.where}: the model's chat template drops {part} of message "
+                        f"{index + 1} ({marked[index]['role']!r:.20}). Write it into the content "
+                        "of a message that it keeps, or give a --tokenizer with another template."
+                    )
+        self._checked.add(key)
+
+    def _check_tools(self, chat: Chat, ending: Ending) -> None:
+        if "tools" in self._checked:
+            return
+        without = replace(chat, arguments=chat.arguments | {"tools": None})
+        if self.render(chat, ending) == self.render(without, ending):
+            raise UsageError(
+                f"{chat.where}: the model's chat template drops the tools. Describe them by name "
+                "in a system message, or give a --tokenizer with another template."
+            )
+        self._checked.add("tools")
+
+    def _apply(self, messages: list[Message], ending: Ending, arguments: Mapping[str, Any]) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages,
+            tokenize=False,
+            add_generation_prompt=ending == "prompt",
+            continue_final_message=ending == "prefill",
+            **arguments,
+        )
+
+    def _adapted(self, message: Message) -> Message:
+        if "tool_calls" in message:
+            message = _with_calls(message, *self._call_form)
+        return _in_parts(message) if self._needs_parts else message
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates read only a list of parts."""
+        question = {"role": "user", "content": MARK}
+        return MARK not in self._probe([question]) and MARK in self._probe([_in_parts(question)])
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, bool]:
+        """Whether the template needs arguments as JSON text, and whether a call needs content."""
+        for as_text, needs_content in ((False, False), (False, True), (True, False), (True, True)):
+            text = self._probe([QUESTION, _with_calls(marked_call(), as_text, needs_content)])
+            if text.count(MARK) >= 3 and f"{{'{MARK}'" not in text and "None" not in text:
+                return as_text, needs_content
+        return False, True
+
+    def _probe(self, messages: list[Message]) -> str:
+        try:
+            return self._apply(messages, "finished", self.arguments)
+        except Exception:
+            return ""
+
+
+def _with_calls(message: Message, as_text: bool, needs_content: bool) -> Message:
+    def written(call: dict[str, Any]) -> dict[str, Any]:
+        text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    if as_text:
+        message = message | {"tool_calls": list(map(written, message["tool_calls"]))}
+    return {"content": ""} | message if needs_content else message
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message.get("content", "")}]}
+
+
+def _marked(message: Message, index: int) -> Message:
+    marked = message | {key: "Thoughts" for key in REASONING_KEYS if key in message}
+    if message.get("content"):
+        marked["content"] = f"{MARK}{index}z"
+    if calls := message.get("tool_calls"):
+        marked["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": {"a": f"{MARK}{index}c{place}z"}}}
+            for place, call in enumerate(calls)
+        ]
+    return marked
+
+
+def _parts(marked: Message, is_reply: bool) -> Iterator[tuple[str, str]]:
+    """The marks that must be rendered. Text beside an earlier call may go, as thinking does."""
+    calls = marked.get("tool_calls", ())
+    for number, call in enumerate(calls, 1):
+        yield call["function"]["arguments"]["a"], f"tool call {number}"
+    if marked.get("content") and (is_reply or not calls):
+        yield marked["content"], "the text"
+
+
+def _described(tools: list[Any], messages: list[Message]) -> bool:
+    system = " ".join(m["content"] for m in messages if m["role"] in ("system", "developer"))
+    return all(re.search(rf"\b{re.escape(tool_name(tool))}\b", system) for tool in tools)

@@ -1,0 +1,106 @@
+"""An episode's context, and what an action and an observation make of it."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from afterword.data.cells import checked_text
+from afterword.data.chats import Chat, tool_name
+from afterword.data.messages import Message, checked_messages, normalised
+from afterword.data.template import MARK, marked_call
+from afterword.errors import UsageError
+from afterword.policy.stream import Ids
+from afterword.policy.text import Text
+from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.replies import open_thinking
+
+
+@dataclass(frozen=True)
+class History:
+    renderer: Renderer
+    chat: Chat  # with no messages where the context is plain text
+    text: str  # all that the model has read
+    has_placeholders: bool = False  # for replies that the template could not write
+
+    def restarted(self, context: Text, where: str) -> "Change":
+        """A new context in place of this one. The row's tools and template arguments stay."""
+        if isinstance(context, str):
+            chat, text = replace(self.chat, messages=[]), checked_text(context, where)
+        elif not context:
+            raise UsageError(f"{where} has no messages.")
+        else:
+            chat = Chat(_messages(context, where), self.chat.arguments, where)
+            text = self.renderer.prompt(chat)
+        return self._rewritten(chat, text)
+
+    def after(self, reply: str, ending: str, observation: Text) -> "Change":
+        """`reply` was sampled, and then the EOS `ending`, unless it was cut short."""
+        where = "The observation"
+        if not self.chat.messages:
+            if not isinstance(observation, str):
+                raise UsageError(f"{where} is messages, and the prompt is plain text.")
+            return self._extended(self.chat, reply + ending, checked_text(observation, where))
+        if isinstance(observation, str):
+            observation = [{"role": "user", "content": observation}]
+        new = _messages(observation, where)
+        rewritten = None
+        for messages in [] if self.has_placeholders else self._with_reply(reply):
+            chat = Chat([*messages, *new], self.chat.arguments, where)
+            try:
+                text = self.renderer.prompt(chat)
+            except UsageError:
+                continue
+            # Templates often trim a reply; the ids stay as they were sampled all the same.
+            for said in (reply, reply.strip()):
+                if text.startswith(known := self.text + said + ending):
+                    return replace(self, text=known)._extended(chat, "", text[len(known) :])
+            rewritten = chat, text  # as by a template that drops earlier thinking
+        return (
+            self._rewritten(*rewritten) if rewritten else self._spliced(reply, ending, new, where)
+        )
+
+    def _with_reply(self, reply: str) -> list[list[Message]]:
+        """The messages with the reply: as it was sampled, and then as the template stores it."""
+        *earlier, last = self.chat.messages
+        if last["role"] == "assistant":  # it went on from a prefill
+            return [[*earlier, last | {"content": last.get("content", "") + reply}]]
+        forms = [
+            {"role": "assistant", "content": open_thinking(self.text) + reply},
+            self.renderer.replies.parsed(reply, self.text),
+        ]
+        return [[*earlier, last, form] for form in forms[forms[0] == forms[1] :]]
+
+    def _spliced(self, reply: str, ending: str, new: list[Message], where: str) -> "Change":
+        """Keep a reply that the template cannot write, and add what it puts after a placeholder."""
+        codec, placeholder = self.renderer.codec, {"role": "assistant", "content": MARK}
+        if is_call := bool(new) and new[0]["role"] == "tool":
+            names = map(tool_name, self.chat.arguments.get("tools", ()))
+            name = new[0].get("name") or max(filter(reply.count, names), key=len, default="tool")
+            placeholder = marked_call(name, new[0].get("tool_call_id", "a1b2c3d4e"))
+            new = [{"tool_call_id": placeholder["tool_calls"][0]["id"]} | new[0], *new[1:]]
+        chat = Chat([*self.chat.messages, placeholder, *new], self.chat.arguments, where)
+        text = self.renderer.prompt(chat).rpartition(MARK)[2]
+        if is_call and (eos := codec.find_eos(text)):
+            text = text[eos.start() :]
+        if ending:
+            text = text.removeprefix(codec.leading_token(text))
+        return replace(self, has_placeholders=True)._extended(chat, reply + ending, text)
+
+    def _extended(self, chat: Chat, said: str, text: str) -> "Change":
+        (ids,) = self.renderer.codec.encode_after([(self.text + said, text)])
+        return Change(replace(self, chat=chat, text=self.text + said + text), text, ids, True)
+
+    def _rewritten(self, chat: Chat, text: str) -> "Change":
+        return Change(
+            History(self.renderer, chat, text), text, *self.renderer.encode([text]), False
+        )
+
+
+class Change(NamedTuple):
+    history: History
+    text: str  # what is added after the action; or all of a new context
+    ids: Ids  # of that text
+    continues: bool
+
+
+def _messages(given: list[Message], where: str) -> list[Message]:
+    return normalised(checked_messages(given, where), where)

@@ -1,0 +1,110 @@
+"""Turn text and chats into ids: prompts to sample from, and stored replies to train on."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from afterword.data.chats import Chat
+from afterword.data.template import MARK, ChatTemplate, Ending
+from afterword.errors import UsageError
+from afterword.policy.stream import Ids
+from afterword.policy.text import Codec
+from afterword.rollouts.replies import Replies, without_empty_thinking
+
+log = logging.getLogger(__name__)
+
+Segments = list[Ids]  # one row of a sample: context, trained, context, trained...
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    reply: str
+
+
+class Renderer:
+    """`arguments` are for the chat template. A chat's own win over them."""
+
+    def __init__(self, codec: Codec, arguments: Mapping[str, Any] | None = None) -> None:
+        self.codec = codec
+        self.template = ChatTemplate(codec.tokenizer, arguments)
+        self.replies = Replies(self.template, codec)
+        self._has_warned = self._knows_turns = False
+
+    def prompt(self, content: str | Chat) -> str:
+        """The text that the model goes on from. A last message of its own is left open."""
+        if isinstance(content, str):
+            return content
+        is_prefilled = content.messages[-1]["role"] == "assistant"
+        return self._prompt(content, "prefill" if is_prefilled else "prompt")
+
+    def encode(self, prompts: Sequence[str]) -> list[Ids]:
+        return [self.codec.opened(ids) for ids in self.codec.encode(prompts)]
+
+    def exchanges(self, chat: Chat) -> Iterator[Exchange]:
+        """Each reply that is trained, with the prompt that it would be sampled from."""
+        for index, message in enumerate(chat.messages):
+            if message["role"] != "assistant" or not message.get("weight", 1):
+                continue
+            before = replace(chat, messages=chat.messages[:index])
+            if any(earlier["role"] == "user" for earlier in before.messages):
+                prompt: str | None = self._prompt(before, "prompt")
+            else:
+                prompt = self._greeting_prompt(before)
+            if prompt is not None:
+                through = replace(chat, messages=chat.messages[: index + 1])
+                yield Exchange(prompt, self.replies.written(through, prompt))
+
+    def completed(self, chat: Chat, completion: str, cut_off: bool) -> Exchange:
+        """A prompt, and text that goes on from it just as it is."""
+        prompt = self.prompt(chat)
+        if cut_off:
+            return Exchange(prompt, completion)
+        return Exchange(prompt, completion + self.replies.ending_after(completion))
+
+    def rows(self, exchanges: Sequence[Exchange]) -> list[Segments]:
+        """A row grows for as long as each prompt goes on from it; any other starts a new row."""
+        pairs = list(exchanges)
+        for index, (prompt, reply) in enumerate(pairs[:-1]):
+            # Qwen3 writes empty thinking into the last reply alone, which is not worth a row.
+            bare = Exchange(prompt, without_empty_thinking(reply))
+            if bare.reply != reply and pairs[index + 1].prompt.startswith(prompt + bare.reply):
+                pairs[index] = bare
+        prompts = self.encode([pair.prompt for pair in pairs])
+        rows: list[Segments] = []
+        held: Ids = ()
+        for prompt_ids, reply_ids in zip(prompts, self.codec.encode_after(pairs), strict=True):
+            if held and prompt_ids[: len(held)] == held:
+                rows[-1] += [prompt_ids[len(held) :], reply_ids]
+            else:
+                rows.append([prompt_ids, reply_ids])
+            held = prompt_ids + reply_ids
+        return rows
+
+    def _prompt(self, chat: Chat, ending: Ending) -> str:
+        text = self.template.render(chat, ending)
+        self.template.check(chat, ending)
+        if not self._knows_turns:
+            self._knows_turns = True
+            # A base model's EOS often ends a document, and another token a turn.
+            self.codec.stop_at(self.codec.last_token(self.replies.layout.ending))
+        return text
+
+    def _greeting_prompt(self, before: Chat) -> str | None:
+        """What comes before a reply that no user asked for; None if the template has no form."""
+        marked = replace(
+            before, messages=[*before.messages, {"role": "assistant", "content": MARK}]
+        )
+        try:
+            if before.messages:
+                return self._prompt(before, "prompt")
+            return self.template.render(marked, "finished").partition(MARK)[0]
+        except UsageError:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "%s opens with a reply, which is not trained: the chat template prompts for "
+                    "none before a user's message.",
+                    before.where,
+                )
+            return None
