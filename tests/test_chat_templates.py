@@ -68,7 +68,7 @@ def expectations(tokenizer, messages, tools):
     expected = []
     for index, message in enumerate(messages):
         if message["role"] == "assistant":
-            wanted = ["Highwater"] * bool(tools) + [words(m) for m in messages[:index]]
+            wanted = [words(m) for m in messages[:index]]
             prompt, problem = own_rendering(tokenizer, messages[:index], wanted, tools, True)
             _, late = own_rendering(
                 tokenizer, messages[: index + 1], [words(message)], tools, False
@@ -120,6 +120,7 @@ def test_an_episode_reaches_its_second_turn_in_every_template():
         history = History(renderer, Chat([user("Quince")]), prompt)
         text = history.after(said.removesuffix(ending), ending, "Damson").history.text
         own = renderer.prompt(Chat([*chat.messages, user("Damson")]))
-        # Where the template would have kept thinking that was written into the content, it stays.
-        assert text == own or text.startswith(prompt + said), name
+        # A template may keep the line breaks that followed the thinking which it drops.
+        is_own = text.replace("\n", "") == own.replace("\n", "")
+        assert is_own or text.startswith(prompt + said), name
         assert text.endswith(own[own.index("Damson") :]) and text.count("Medlar") == 1, name

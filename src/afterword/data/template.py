@@ -1,15 +1,17 @@
 """Run a tokenizer's chat template, in the form that it takes, and check that it drops nothing."""
 
 import json
-import re
+import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-from afterword.data.chats import Chat, tool_name
+from afterword.data.chats import Chat
 from afterword.data.messages import REASONING_KEYS, Message
 from afterword.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 # After the last message: the opening of a reply, more of that message, or nothing.
 Ending = Literal["prompt", "prefill", "finished"]
@@ -54,7 +56,7 @@ class ChatTemplate:
         """
         arguments = self.arguments | chat.arguments
         tools = arguments.pop("tools", None)
-        if tools and ending != "finished" and not _described(tools, chat.messages):
+        if tools and ending != "finished":
             self._check_tools(chat, ending)
         shapes = [
             (m["role"], bool(m.get("content")), "thinking" in m, len(m.get("tool_calls", ())))
@@ -77,13 +79,15 @@ class ChatTemplate:
     def _check_tools(self, chat: Chat, ending: Ending) -> None:
         if "tools" in self._checked:
             return
+        self._checked.add("tools")
         without = replace(chat, arguments=chat.arguments | {"tools": None})
         if self.render(chat, ending) == self.render(without, ending):
-            raise UsageError(
-                f"{chat.where}: the model's chat template drops the tools. Describe them by name "
-                "in a system message, or give a --tokenizer with another template."
+            # No refusal: such models are told of their tools in a system message.
+            log.warning(
+                "%s has tools, which the model's chat template ignores. Describe them in a system "
+                "message, or give a --tokenizer with another template.",
+                chat.where,
             )
-        self._checked.add("tools")
 
     def _apply(self, messages: list[Message], ending: Ending, arguments: Mapping[str, Any]) -> str:
         return self.tokenizer.apply_chat_template(
@@ -154,8 +158,3 @@ def _parts(marked: Message, is_reply: bool) -> Iterator[tuple[str, str]]:
         yield call["function"]["arguments"]["a"], f"tool call {number}"
     if marked.get("content") and (is_reply or not calls):
         yield marked["content"], "the text"
-
-
-def _described(tools: list[Any], messages: list[Message]) -> bool:
-    system = " ".join(m["content"] for m in messages if m["role"] in ("system", "developer"))
-    return all(re.search(rf"\b{re.escape(tool_name(tool))}\b", system) for tool in tools)

@@ -77,7 +77,10 @@ class Replies:
             message |= dict.fromkeys(REASONING_KEYS, reasoning.strip().removeprefix(lead).strip())
         else:
             text = opening + text.removeprefix(self.layout.lead)
-        return message | {"content": text}
+        ending = self.layout.ending
+        return message | {
+            "content": text.removesuffix(ending.removesuffix(self.codec.last_token(ending)))
+        }
 
     def ending_after(self, text: str) -> str:
         """What is missing from sampled text to end its turn."""
