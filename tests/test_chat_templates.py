@@ -119,7 +119,8 @@ def test_an_episode_reaches_its_second_turn_in_every_template():
         ending = renderer.codec.last_token(said)
         history = History(renderer, Chat([user("Quince")]), prompt)
         text = history.after(said.removesuffix(ending), ending, "Damson").history.text
-        own = renderer.prompt(Chat([*chat.messages, user("Damson")]))
+        stored = chat.messages[1] if "Muse" in said else reply("Medlar")
+        own = renderer.prompt(Chat([user("Quince"), stored, user("Damson")]))
         # A template may keep the line breaks that followed the thinking which it drops.
         is_own = text.replace("\n", "") == own.replace("\n", "")
         assert is_own or text.startswith(prompt + said), name

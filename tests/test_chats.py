@@ -59,7 +59,6 @@ def test_content_in_parts_is_its_text(name):
         ({"prompt": [user("a")], "tools": '[{"name": '}, "'tools' must be a list"),
         ({"prompt": [user("a")], "chat_template_kwargs": "on"}, "'chat_template_kwargs' must"),
         ({"prompt": "[{'role': 'user', 'content': 'Qui"}, "is cut off"),
-        ({"prompt": [user("a"), reply("b", weight=0.5), user("c")]}, "must be 0 or 1"),
     ],
 )
 def test_what_cannot_be_expressed_is_refused_by_row(train, tmp_path, row, message):
@@ -149,6 +148,12 @@ def test_replies_in_the_prompt_or_of_no_weight_are_only_context(tmp_path, row):
     )
     found = supervised(tmp_path, [row], QWEN, system_prompt="Orchard")
     assert found == [[(context, f"Sloe{END}")]]
+
+
+@pytest.mark.parametrize(("weight", "message"), [(0.5, "must be 0 or 1"), (0, "nothing to train")])
+def test_a_weight_that_cannot_be_honoured_is_refused(weight, message):
+    with pytest.raises(UsageError, match=message):
+        make_experience([[user("a"), reply("b", weight=weight)]], [0], QWEN)
 
 
 def test_a_prefill_is_context_and_a_cut_off_sample_gets_no_ending(tmp_path):
