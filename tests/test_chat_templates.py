@@ -123,5 +123,5 @@ def test_an_episode_reaches_its_second_turn_in_every_template():
         own = renderer.prompt(Chat([user("Quince"), stored, user("Damson")]))
         # A template may keep the line breaks that followed the thinking which it drops.
         is_own = text.replace("\n", "") == own.replace("\n", "")
-        assert is_own or text.startswith(prompt + said), name
+        assert is_own or text.startswith(prompt + said.removesuffix(ending)), name
         assert text.endswith(own[own.index("Damson") :]) and text.count("Medlar") == 1, name

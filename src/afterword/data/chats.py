@@ -116,6 +116,6 @@ def _is_media(cell: Any) -> bool:
     """Text that names no such file may be anything, such as a container's image."""
     if isinstance(cell, str):
         return bool(_MEDIA_FILE.search(cell.strip()))
-    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0):
+    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
         return len(cell) > 0
     return not isinstance(plain(cell), int | float | None)

@@ -71,7 +71,8 @@ class History:
 
     def _spliced(self, reply: str, ending: str, new: list[Message], where: str) -> "Change":
         """Keep a reply that the template cannot write, and add what it puts after a placeholder."""
-        codec, placeholder = self.renderer.codec, {"role": "assistant", "content": MARK}
+        codec = self.renderer.codec
+        placeholder: Message = {"role": "assistant", "content": MARK}
         if is_call := bool(new) and new[0]["role"] == "tool":
             names = map(tool_name, self.chat.arguments.get("tools", ()))
             name = new[0].get("name") or max(filter(reply.count, names), key=len, default="tool")
@@ -90,9 +91,8 @@ class History:
         return Change(replace(self, chat=chat, text=self.text + said + text), text, ids, True)
 
     def _rewritten(self, chat: Chat, text: str) -> "Change":
-        return Change(
-            History(self.renderer, chat, text), text, *self.renderer.encode([text]), False
-        )
+        (ids,) = self.renderer.encode([text])
+        return Change(History(self.renderer, chat, text), text, ids, False)
 
 
 class Change(NamedTuple):
