@@ -121,6 +121,16 @@ def test_the_time_limit_leaves_no_process(family):
     assert_all_end(family)
 
 
+def test_a_hang_keeps_the_finished_steps(tmp_path):
+    def late(completions, trainer_state):
+        sum(range(10**15 if trainer_state.global_step == 2 else 0))
+        return [len(text) for text in completions]
+
+    with pytest.raises(UsageError, match="late timed out"):
+        tiny.train(tmp_path / "run", reward=late, steps=4, reward_workers=2, reward_timeout=2)
+    assert (tmp_path / "run/checkpoints/step-000002").is_dir()
+
+
 def test_a_run_and_an_evaluation_import_no_torch_and_leave_no_process(family, train, model_folder):
     given = {"reward": f"{family}:family", "reward_workers": 2, "max_new_tokens": 2}
     run = train(**given, eval_data=tiny.PROMPTS[:2])

@@ -12,6 +12,8 @@ from pathlib import Path
 import checkers
 import pytest
 import tiny
+import torch
+import transformers
 from scoring import completion, score, scorer, totals
 
 from afterword import UsageError
@@ -132,6 +134,20 @@ def test_no_exception_gets_past_as_itself(error, tmp_path):
     assert Path.cwd() == folder
 
 
+def test_a_forked_child_that_exits_ends_there():
+    def reward(completions):
+        if not (child := os.fork()):
+            sys.exit()
+        return [os.waitpid(child, 0)[1]]
+
+    parent = os.getpid()
+    try:
+        assert totals(reward, ["a"]) == [0]
+    finally:
+        if os.getpid() != parent:
+            os._exit(7)
+
+
 def test_a_real_ctrl_c_stays_one():
     with pytest.raises(KeyboardInterrupt):
         score(lambda completions: signal.raise_signal(signal.SIGINT))
@@ -231,3 +247,13 @@ def test_trainer_state_has_the_epoch():
     table = Table("rows", [{"prompt": "p"}])
     batch = Batch([completion(table, 0, "a")], step=4, steps=10, epochs=2.5)
     assert scorer(reward, table).score(batch)[0].total == 1
+
+
+def test_a_live_classifier_scores_as_its_folder_does(tmp_path):
+    config = tiny.model(num_labels=1).config
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    live = transformers.AutoModelForSequenceClassification.from_pretrained(
+        tmp_path, dtype=torch.float32
+    )
+    assert totals(live) == pytest.approx(totals(f"model:{tmp_path}"))

@@ -25,11 +25,13 @@ def contained() -> Iterator[None]:
 
     Whatever it raises comes out as an Exception, apart from a real Ctrl-C and `OutOfTime`.
     """
-    folder = Path.cwd()
+    folder, pid = Path.cwd(), os.getpid()
     try:
         with _diversion:
             yield
     except BaseException as error:
+        if os.getpid() != pid:  # a child of `os.fork` must not go on to save the run
+            os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
         if isinstance(error, Exception | OutOfTime) or _is_ctrl_c(error):
             raise
         raise Escaped from error
