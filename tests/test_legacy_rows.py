@@ -5,8 +5,9 @@ from pathlib import Path
 import pandas
 import pytest
 
-from afterword.data.legacy import legacy_table
+from afterword.data.legacy import is_legacy_digest, legacy_table
 from afterword.data.table import read_table
+from afterword.settings.shared import DataSettings
 
 
 @pytest.mark.parametrize(
@@ -31,3 +32,12 @@ def test_an_unchanged_file_is_recognised(tmp_path, name, content, digest, was_ri
 def test_a_frame_with_a_gap_is_recognised():
     frame = pandas.DataFrame({"prompt": ["a", "b"], "n": [4, None]})
     assert legacy_table(frame, None).digest().startswith("e5dfaa20860a7be0")
+
+
+def test_a_changed_file_is_not_recognised(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,answer,\na,1,\n")
+    settings = DataSettings.parse({"data": path})
+    digest = legacy_table(settings.data, None).digest()
+    assert is_legacy_digest(digest, settings.data, settings)
+    path.write_text("prompt,answer,\na,2,\n")
+    assert not is_legacy_digest(digest, settings.data, settings)

@@ -7,6 +7,7 @@ from pathlib import Path
 import datasets
 import pandas
 import pytest
+import tiny
 
 from afterword import UsageError
 from afterword.data.table import read_table
@@ -146,11 +147,6 @@ def test_a_first_row_with_a_gap_is_not_taken_for_a_title(data):
     assert prompts(data(files, *flags, "--no-header")) == ["Hello", "why", "go"]
 
 
-def test_positions_outlast_a_rewriting_of_the_rows():
-    table = read_table([{"q": "a", "gold": "1"}])
-    assert table.with_rows([{"prompt": "a"} | table.rows[0]]).require(1, "answer_column") == "gold"
-
-
 def test_reading_leaves_the_csv_module_as_it_was(data):
     limit = csv.field_size_limit()
     assert prompts(data({"a.csv": f"prompt\n{'a' * 2 * limit}\n"})) == ["a" * 2 * limit]
@@ -224,10 +220,15 @@ def test_a_gap_leaves_whole_numbers_whole():
         assert repr(read_table(source).rows) == repr(expected)
 
 
-def test_exact_refuses_the_gap(train):
+def test_exact_scores_the_number_and_refuses_the_gap(train):
     frame = pandas.DataFrame({"prompt": ["a", "b"], "answer": [4, None]})
     with pytest.raises(UsageError, match="Row 2 of data"):
         train(data=frame, reward="exact")
+    four = tiny.tokenizer().convert_tokens_to_ids("4")
+    model = tiny.fixed_logits_model([50.0 * (token == four) for token in range(tiny.VOCABULARY)])
+    rows = read_table(frame).rows[:1]
+    run = train(model=model, data=rows, reward="exact", max_new_tokens=1, steps=1)
+    assert run.metrics["reward/mean"] == 1
 
 
 def test_a_frame_with_a_column_twice_is_refused():

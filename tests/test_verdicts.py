@@ -122,7 +122,15 @@ def test_a_reward_that_abstains():
     shares = {"reward/tidy/abstained": [0.0] * 20 + [0.5] * 10, "reward/math/abstained": [0.0] * 30}
     (finding,) = findings(history(RISING, shares))
     assert (finding.kind, finding.step) == ("abstentions", 21)
-    assert "tidy abstains on 50%" in finding.message
+    assert "tidy returns None" in finding.message
+
+
+def test_abstentions_in_a_real_run(train):
+    def picky(completions):
+        return [None if index % 2 else 1.0 for index in range(len(completions))]
+
+    run = train(reward=[tiny.noise, picky], steps=3)
+    assert kinds(read_history(run.folder))["abstentions"] == 1
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from afterword.data.files import kind_of, read_file, read_text
+from afterword.data.prompts import with_prompts
 from afterword.data.rows import MAX_ROW_SIZE
 from afterword.data.table import Table, as_table
+from afterword.errors import UsageError
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 _USUAL_COLUMNS = {"prompt", "question", "text", "completion", "messages", "chosen"}
+
+
+def is_legacy_digest(digest: str, source: Any, settings: Any) -> bool:
+    """Whether the first release made `digest` of `source`, as rows or as prompts."""
+    if (table := legacy_table(source, settings.header)) is None:
+        return False
+    try:
+        return digest == table.digest() or digest == with_prompts(table, settings).digest()
+    except UsageError:  # these rows are no prompts
+        return False
 
 
 def legacy_table(source: Any, header: bool | None) -> Table | None:

@@ -33,10 +33,6 @@ class Table:
     def columns(self) -> list[str]:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
-    def with_rows(self, rows: list[dict[str, Any]]) -> "Table":
-        """The same table with its rows rewritten. A position still means the source's column."""
-        return Table(self.name, rows, doubt=self.doubt, positions=self.positions or self.columns)
-
     def find(self, column: int | str) -> str | None:
         """A column by its name, in any case, or by its position from 0."""
         if self.doubt and str(column).isdecimal():

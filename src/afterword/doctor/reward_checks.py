@@ -60,7 +60,7 @@ def abstentions(history: History) -> Found:
         else "They are left out of training. See in samples.jsonl which they are."
     )
     reward = name.removeprefix("reward/").removesuffix("/abstained")
-    return spell, f"The reward {reward} abstains on {spell.value:.0%} of completions. {effect}"
+    return spell, f"The reward {reward} returns None for some completions. {effect}"
 
 
 def tied_groups(history: History) -> Found:
