@@ -79,10 +79,25 @@ def expectations(tokenizer, messages, tools):
     return expected, None
 
 
+def check_a_sampled_reply_reaches_its_second_turn(renderer, name):
+    chat = Chat([user("Quince"), reply("Medlar", thinking="Muse", reasoning_content="Muse")])
+    ((prompt, said),) = renderer.exchanges(chat)
+    ending = renderer.codec.last_token(said)
+    history = History(renderer, Chat([user("Quince")]), prompt)
+    text = history.after(said.removesuffix(ending), ending, "Damson").history.text
+    stored = chat.messages[1] if "Muse" in said else reply("Medlar")
+    own = renderer.prompt(Chat([user("Quince"), stored, user("Damson")]))
+    # A template may keep the line breaks that followed the thinking which it drops.
+    is_own = text.replace("\n", "") == own.replace("\n", "")
+    assert is_own or text.startswith(prompt + said.removesuffix(ending)), name
+    assert text.endswith(own[own.index("Damson") :]) and text.count("Medlar") == 1, name
+
+
 def test_every_template_trains_each_reply_after_its_own_prompt():
     tokenizer, outcomes = chats.tokenizer("qwen3"), defaultdict(list)
     for name, tokenizer.chat_template in chats.TEMPLATES.items():
         renderer = Renderer(Codec(tokenizer, None))
+        check_a_sampled_reply_reaches_its_second_turn(renderer, name)
         for kind, messages in CHATS.items():
             tools = [chats.TIDE] if kind == "tool-calling" else None
             chat = Chat(normalised(messages, name), {"tools": tools} if tools else {}, name)
@@ -108,20 +123,3 @@ def test_every_template_trains_each_reply_after_its_own_prompt():
     for (kind, outcome), names in sorted(outcomes.items()):
         print(kind, outcome, len(names), "" if outcome == "trained" else " ".join(names))
     assert len(outcomes["plain", "trained"]) == len(chats.TEMPLATES) > 90
-
-
-def test_an_episode_reaches_its_second_turn_in_every_template():
-    tokenizer = chats.tokenizer("qwen3")
-    for name, tokenizer.chat_template in chats.TEMPLATES.items():
-        renderer = Renderer(Codec(tokenizer, None))
-        chat = Chat([user("Quince"), reply("Medlar", thinking="Muse", reasoning_content="Muse")])
-        ((prompt, said),) = renderer.exchanges(chat)
-        ending = renderer.codec.last_token(said)
-        history = History(renderer, Chat([user("Quince")]), prompt)
-        text = history.after(said.removesuffix(ending), ending, "Damson").history.text
-        stored = chat.messages[1] if "Muse" in said else reply("Medlar")
-        own = renderer.prompt(Chat([user("Quince"), stored, user("Damson")]))
-        # A template may keep the line breaks that followed the thinking which it drops.
-        is_own = text.replace("\n", "") == own.replace("\n", "")
-        assert is_own or text.startswith(prompt + said.removesuffix(ending)), name
-        assert text.endswith(own[own.index("Damson") :]) and text.count("Medlar") == 1, name

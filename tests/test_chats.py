@@ -109,6 +109,14 @@ def test_arguments_as_a_string_and_from_parquet_train_the_call_as_it_was_made(tm
         assert found[0] == expected[0] and "null" not in str(found)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "lfm2_2_5_vl_v2", "deepseekv3_v2", "gptoss"])
+def test_a_call_with_null_content_trains_as_one_with_empty_content(name):
+    empty = call({"port": "Oban"})
+    samples = [[user("a"), message] for message in (empty, empty | {"content": None})]
+    first, second = make_experience(samples, [0, 1], tokenizer := chats.tokenizer(name))
+    assert first.actions == second.actions and "Oban" in tokenizer.decode(first.actions)
+
+
 def test_a_null_that_was_really_an_argument_stays():
     samples = [[user("a"), call({"port": None})], [user("a"), call({"day": 1})]]
     assert '{"port": null}' in QWEN.decode(make_experience(samples, [0, 1], QWEN)[0].actions)

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 _MEDIA_COLUMNS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _MEDIA_FILE = re.compile(
-    r"^data:\w+/|^[\[{].*['\"]|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|webm)(\?|$)", re.I
+    r"^(data:\w+/|https?://|[\[{].*['\"])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|webm)$",
+    re.I,
 )
 
 

@@ -13,14 +13,13 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
     "human": "user",
     "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bing": "assistant",
-    "bard": "assistant",
     "model": "assistant",
-    "observation": "tool",
-    "function_response": "tool",
-    "function": "tool",
 }
+_SHAREGPT_ROLES = (
+    _ROLES
+    | dict.fromkeys(("chatgpt", "bing", "bard"), "assistant")
+    | dict.fromkeys(("observation", "function_response", "function"), "tool")
+)
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
 
@@ -83,9 +82,9 @@ def _from_sharegpt(item: Any, where: str) -> Any:
     others = {key: x for key, x in item.items() if key not in ("from", "value", "role", "content")}
     if speaker == "function_call":
         return {"role": "assistant", "tool_calls": structured(text, f"{where}: a call"), **others}
-    if speaker not in _ROLES:
+    if speaker not in _SHAREGPT_ROLES:
         raise UsageError(f"{where} has a message from {speaker!r}. Use human, gpt or system.")
-    return {"role": _ROLES[speaker], "content": text, **others}
+    return {"role": _SHAREGPT_ROLES[speaker], "content": text, **others}
 
 
 def _normalised(given: Message, where: str, is_padded: bool) -> Message:

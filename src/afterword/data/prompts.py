@@ -35,6 +35,7 @@ def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
     is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
     column = column or table.require("prompt", "prompt_column")
     result = PromptTable(table.name, [], [], ChatReader(table), {})
+    result.doubt, result.positions = table.doubt, table.positions or table.columns
     for index, row in enumerate(table.rows):
         where = f"{table.where(index)}: {column!r}"
         prompt = read_prompt(table, row, column, settings, where)

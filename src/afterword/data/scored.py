@@ -24,6 +24,7 @@ from afterword.settings.offline import ScoredDataSettings
 log = logging.getLogger(__name__)
 
 _WHOLE_COLUMNS = ("text", *CHAT_COLUMNS, "input_ids")  # each holds a sample with its prompt
+_OUTPUT_COLUMNS = ("completion", "chosen", "output", "response")
 _TEXT_COLUMNS = "text completion messages input_ids conversations conversation output response"
 _REWARD_COLUMNS = "reward score label"
 _TRUTH = {"true": 1.0, "false": 0.0}
@@ -45,8 +46,8 @@ def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
     if settings.text_column is not None or settings.reward_column is not None:
         return True
     has_prompt = settings.prompt_column is not None or table.find("prompt")
-    others = () if has_prompt else (*_WHOLE_COLUMNS, "output", "response")
-    return any(map(table.find, ("completion", "chosen", *others)))
+    others = _OUTPUT_COLUMNS[:2] if has_prompt else (*_OUTPUT_COLUMNS, *_WHOLE_COLUMNS)
+    return any(map(table.find, others))
 
 
 def scored_samples(
@@ -54,6 +55,9 @@ def scored_samples(
 ) -> Iterator[Sample]:
     prompt, finish = prompt_column(table, settings), table.find("finish")
     outputs, reader = _outputs(table, settings, needs_reward), ChatReader(table)
+    if settings.prompt_column is None and not table.find("prompt"):
+        # Another column beside Alpaca's instruction may hold the whole sample, formatted.
+        prompt = prompt if next(iter(outputs)).lower() in _OUTPUT_COLUMNS else None
     if finish and any(_turns(row) > 1 for row in table.rows):
         log.warning("%s holds episodes, whose observations would be trained on too.", table.name)
     for index, row in enumerate(table.rows):

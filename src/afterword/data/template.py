@@ -112,10 +112,17 @@ class ChatTemplate:
     @cached_property
     def _call_form(self) -> tuple[bool, bool]:
         """Whether the template needs arguments as JSON text, and whether a call needs content."""
-        for as_text, needs_content in ((False, False), (False, True), (True, False), (True, True)):
-            text = self._probe([QUESTION, _with_calls(marked_call(), as_text, needs_content)])
-            if text.count(MARK) >= 3 and f"{{'{MARK}'" not in text and "None" not in text:
-                return as_text, needs_content
+        for as_text in (False, True):
+            bare, filled = (
+                self._probe([QUESTION, _with_calls(marked_call(), as_text, needs_content)])
+                for needs_content in (False, True)
+            )
+            if _writes_call(filled):
+                # Without content, some print "None", and some do not end the turn.
+                is_alike = bare.count("None") == filled.count("None") and bare[-9:] == filled[-9:]
+                return as_text, not (is_alike and _writes_call(bare))
+            if _writes_call(bare):
+                return as_text, False
         return False, True
 
     def _probe(self, messages: list[Message]) -> str:
@@ -133,6 +140,11 @@ def _with_calls(message: Message, as_text: bool, needs_content: bool) -> Message
     if as_text:
         message = message | {"tool_calls": list(map(written, message["tool_calls"]))}
     return {"content": ""} | message if needs_content else message
+
+
+def _writes_call(text: str) -> bool:
+    """Whether `marked_call` is there, and its arguments are not printed as a Python dict."""
+    return text.count(MARK) >= 3 and f"{{'{MARK}'" not in text
 
 
 def _in_parts(message: Message) -> Message:

@@ -52,6 +52,7 @@ class Episodes:
 
     environments: Environments
     table: PromptTable
+    arguments: list[dict[str, Any]]  # each row's, for the chat template
     renderer: Renderer
     max_turns: int
     max_tokens: int  # in one context
@@ -63,7 +64,8 @@ class Episodes:
         tokens = min(settings.max_episode_tokens or 2**62, codec.context_length or 2**62)
         environments = Environments(settings.env, table, settings.env_timeout)
         renderer = Renderer(codec, settings.chat_template_kwargs)
-        return cls(environments, table, renderer, settings.max_turns, tokens)
+        arguments = [table.reader.arguments(index) for index in range(len(table.rows))]
+        return cls(environments, table, arguments, renderer, settings.max_turns, tokens)
 
     def play(
         self,
@@ -97,7 +99,7 @@ class Episodes:
         self, request: Request, index: int, environment: Any, prompt: Any, sampling: Sampling
     ) -> _Episode:
         content, own = self.table.contents[index], self.table.rows[index]["prompt"]
-        chat = Chat([], self.table.reader.arguments(index)) if isinstance(content, str) else content
+        chat = Chat([], self.arguments[index]) if isinstance(content, str) else content
         history = History(self.renderer, chat, self.renderer.prompt(content))
         episode = _Episode(environment, request.seed, own, history, request.prompt_ids)
         if isinstance(prompt, Failure):

@@ -24,8 +24,10 @@ log = logging.getLogger(__name__)
 _CLOSERS = dict(THINK_TAGS)
 _OPEN, _CLOSE = any_of(_CLOSERS), any_of(_CLOSERS.values())
 _TAG = re.compile(f"{_OPEN}|{_CLOSE}")
-_EMPTY_THINKING = re.compile(rf"\s*(?:(?:{_OPEN})\s*)?(?:{_CLOSE})\s*")
-_PROMPTS_TAGS = re.compile(rf"(?:(?P<open>{_OPEN})\s*|(?:(?:{_OPEN})\s*)?(?:{_CLOSE})\s*)\Z")
+# Some templates write only the closing tag where there is no thinking.
+_EMPTY = rf"(?:(?:{_OPEN})\s*(?:{_CLOSE})|</think>)\s*"
+_EMPTY_THINKING = re.compile(rf"\s*{_EMPTY}")
+_PROMPTS_TAGS = re.compile(rf"(?:(?P<open>{_OPEN})\s*|{_EMPTY})\Z")
 
 
 class Layout(NamedTuple):

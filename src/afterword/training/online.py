@@ -58,6 +58,8 @@ class Prompting:
             )
             for role, table in tables.items()
         }
+        if isinstance(settings, OnlineSettings):
+            codec.save_stops()
 
     def batches(self) -> Batches:
         settings, collector = self.settings, self.collectors["data"]
