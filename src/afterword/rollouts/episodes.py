@@ -92,7 +92,8 @@ class Episodes:
             for episode, action, step in zip(live, actions, steps, strict=True):
                 self._advance(episode, action, step, sampling)
         if failures := [episode.failure for episode in episodes if episode.failure]:
-            log.warning("Lost %d of %d episodes: %s.", len(failures), len(episodes), failures[0])
+            reason = failures[0].rstrip(".")
+            log.warning("Lost %d of %d episodes: %s.", len(failures), len(episodes), reason)
         return [self._trajectory(episode) for episode in episodes]
 
     def _begin(
