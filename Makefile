@@ -2,17 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+TRITON := triton==3.9.0
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 WORKLOADS ?= $(wildcard ../shared/bench)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+# With a GPU, `make test` has run the Triton kernels already. Without, Triton interprets them.
+test-all: test
+	nvidia-smi -L >/dev/null 2>&1 || { \
+		$(BIN)/pip install -q $(TRITON) && TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 tests/test_triton.py; }
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

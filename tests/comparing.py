@@ -47,6 +47,7 @@ def scored(policy, rows):
     policy.zero_grad()
     scores = policy(rows, entropy=True)
     weights = torch.randn(2, len(scores.logprobs), generator=torch.Generator().manual_seed(1))
+    weights = weights.to(scores.logprobs.device)
     (scores.logprobs @ weights[0] + scores.entropies @ weights[1]).backward()
     return scores, {n: p.grad for n, p in policy.named_parameters() if p.requires_grad}
 
@@ -61,12 +62,12 @@ def assert_same(fast, plain, rows):
         assert (our_grads[name] - grad).norm() <= 1e-4 * max(grad.norm(), 1e-3 * whole), name
 
 
-def assert_sampler_matches(policy, plain):
+def assert_sampler_matches(policy, plain, tokens=20):
     requests = [Request(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
-    rows = policy.sample(requests, Sampling(20, temperature=0.8))
+    rows = policy.sample(requests, Sampling(tokens, temperature=0.8))
     expected = plain(rows, entropy=True)
     reported = [x for row in rows for x in row.sampler_logprobs]
     entropies = [x for row in rows for x in row.sampler_entropies]
-    torch.testing.assert_close(torch.tensor(reported), expected.logprobs, atol=1e-4, rtol=0)
-    torch.testing.assert_close(torch.tensor(entropies), expected.entropies, atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor(reported), expected.logprobs.cpu(), atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.tensor(entropies), expected.entropies.cpu(), atol=1e-4, rtol=0)
     return rows

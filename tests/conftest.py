@@ -7,7 +7,7 @@ import tiny
 import torch
 
 from afterword.cli.main import main
-from afterword.policy.kernels import library
+from afterword.policy.backends.cpu import library
 from afterword.training.heap import kept_heap
 
 hypothesis.settings.register_profile(
@@ -21,7 +21,7 @@ torch.set_num_threads(1)  # tiny models gain nothing from more
 def compiled():
     """Or whichever test trains first on a new machine would find the compiling in its output."""
     with kept_heap():
-        library.serve(torch.empty(0))
+        library.has_kernels(torch.float32)
 
 
 @pytest.fixture(scope="session")

@@ -12,11 +12,12 @@ from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragge
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterword.policy import head, products
+from afterword.policy.backends.cpu import matmul
+from afterword.policy.backends.cpu.backend import CpuBackend
 from afterword.policy.fast import FastPath
 from afterword.policy.policy import Policy
 from afterword.policy.sampler import Request, Sampling
-from afterword.policy.stream import Stream, micro_batches
+from afterword.policy.stream import PackedBatch, micro_batches
 from afterword.trajectory import Trajectory
 
 FAST = {
@@ -108,16 +109,16 @@ def test_any_ragged_batch(gemmas, rows):
     assert_same(*gemmas, rows)
 
 
-@pytest.mark.skipif(not products._ONEDNN, reason="needs oneDNN")
+@pytest.mark.skipif(not matmul._HAS_ONEDNN, reason="needs oneDNN")
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_the_other_vendors_products_are_right_too(kind, monkeypatch):
-    monkeypatch.setattr(products, "_AVOID_MKL", not products._AVOID_MKL)
+    monkeypatch.setattr(matmul, "_AVOID_MKL", not matmul._AVOID_MKL)
     assert_same(*policies(kind), tiny.ragged_rows())
 
 
 def test_head_chunks_and_tiles_change_nothing(monkeypatch):
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 17 * tiny.VOCABULARY)
-    monkeypatch.setattr(head, "_CPU_TILE_LOGITS", 5 * tiny.VOCABULARY)
+    monkeypatch.setattr(CpuBackend, "matmul_logits", 17 * tiny.VOCABULARY)
+    monkeypatch.setattr(CpuBackend, "softmax_logits", 5 * tiny.VOCABULARY)
     assert_same(*policies("phi"), tiny.ragged_rows())
 
 
@@ -176,7 +177,7 @@ def test_activation_checkpointing_runs_layers_again_for_the_same_gradient(
 
 def test_shared_text_is_in_the_stream_once():
     rows = tiny.ragged_rows()
-    stream = Stream([(row.prompt_ids, row.response_ids) for row in rows])
+    stream = PackedBatch([(row.prompt_ids, row.response_ids) for row in rows])
     assert len(stream.ids) == 9 + 3 + 11 + 1 + sum(len(row.response_ids) for row in rows)
 
 
@@ -186,7 +187,7 @@ def test_micro_batches_keep_every_row_and_their_limit(limit):
     parts = micro_batches(rows, limit, shared=True)
     assert [index for part in parts for index in part] == list(range(len(rows)))
     for part in parts:
-        stream = Stream([(rows[i].prompt_ids, rows[i].response_ids[:-1]) for i in part])
+        stream = PackedBatch([(rows[i].prompt_ids, rows[i].response_ids[:-1]) for i in part])
         assert len(stream.ids) <= limit or len(part) == 1
 
 

@@ -13,22 +13,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama import modeling_llama
 
-from afterword.policy import products
+from afterword.policy import linear
+from afterword.policy.backends.cpu import library, matmul
+from afterword.policy.backends.cpu.fused_block import is_fusable
 from afterword.policy.fast import FastPath
-from afterword.policy.fused_block import is_fusable
-from afterword.policy.kernels import decoding, library
 from afterword.policy.sampler import Request, Sampling
 from afterword.trajectory import Trajectory
 
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
-needs_product = pytest.mark.skipif(
-    not (shutil.which("c++") and decoding._IS_TUNED), reason="needs a C++ compiler and AVX2"
+needs_matmul = pytest.mark.skipif(
+    not (shutil.which("c++") and library.HAS_AVX2), reason="needs a C++ compiler and AVX2"
 )
 
-ATTENTION = {"attend", "attend_back", "decode"}
-NORM = {"norm", "norm_back"}
-ROTARY = {"rotate_float32", "rotate_back_float32"}
-GATE = {"gated_float32", "gated_back_float32"}
+ATTENTION = {"attend", "attend_backward", "decode"}
+NORM = {"norm", "norm_backward"}
+ROTARY = {"rotate_float32", "rotate_backward_float32"}
+GATE = {"swiglu_float32", "swiglu_backward_float32"}
 ALL = ATTENTION | NORM | ROTARY | GATE
 
 # Each model, and the kernels that compute what it does.
@@ -50,15 +50,7 @@ MODELS = {
 
 def policies(name, lora=False, dtype=torch.float32):
     kind, options, _ = MODELS[name]
-
-    def new_model():
-        model = tiny.model(kind, **options)
-        for part, weight in model.named_parameters():
-            if "norm" in part or "bias" in part:  # they start at 1 and 0, which hides mistakes
-                weight.data += 0.2 * torch.randn_like(weight)
-        return model
-
-    pair = fast_and_plain(new_model, lora, dtype)
+    pair = fast_and_plain(lambda: tiny.perturbed(kind, **options), lora, dtype)
     assert isinstance(pair[0].path, FastPath)
     return pair
 
@@ -86,8 +78,8 @@ def test_kernels_equal_the_plain_path_and_serve_only_what_they_compute(name, lor
     kernels_used()
     assert_same(fast, plain, tiny.ragged_rows())
     assert_sampler_matches(fast, plain)
-    unreached = {"attend_back"} if name == "window reached in sampling" else set()
-    assert kernels_used() - {"product"} == MODELS[name][2] - unreached
+    unreached = {"attend_backward"} if name == "window reached in sampling" else set()
+    assert kernels_used() - {"matmul"} == MODELS[name][2] - unreached
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +93,7 @@ def test_any_ragged_batch(llamas, rows):
     assert_same(*llamas, rows)
 
 
-@needs_product
+@needs_matmul
 @given(
     rows=st.integers(1, 70),
     columns=st.integers(1, 70),
@@ -109,16 +101,16 @@ def test_any_ragged_batch(llamas, rows):
     has_bias=st.booleans(),
     add=st.booleans(),
 )
-def test_the_product_of_a_few_rows(rows, columns, depth, has_bias, add):
+def test_the_matmul_of_a_few_rows(rows, columns, depth, has_bias, add):
     torch.manual_seed(0)
     inputs, weight = torch.randn(rows, depth), torch.randn(columns, depth) / depth**0.5
     bias, outputs = torch.randn(columns) if has_bias else None, torch.randn(rows, columns)
     expected = F.linear(inputs, weight, bias) + add * outputs
-    decoding.product(inputs, weight, bias, outputs, add)()
+    matmul.matmul_call(inputs, weight, bias, outputs, add)()
     torch.testing.assert_close(outputs, expected, atol=2e-5, rtol=0)
 
 
-@needs_product
+@needs_matmul
 @pytest.mark.parametrize(
     ("name", "lora", "fuses"),
     [
@@ -141,7 +133,7 @@ def test_known_blocks_decode_without_their_own_python(name, lora, fuses, monkeyp
     assert kind.forward.call_count == 2 * (1 if fuses else len(row.response_ids))
 
 
-@needs_product
+@needs_matmul
 def test_a_hook_inside_a_block_still_acts_in_decoding():
     fast, plain = policies("grouped keys")
     for policy in (fast, plain):
@@ -152,11 +144,11 @@ def test_a_hook_inside_a_block_still_acts_in_decoding():
 
 @needs_compiler
 def test_large_groups_decode_as_their_rows_would_alone(llamas):
-    """They begin as too many for the kernels' product, and thin out."""
-    prompts = [(8, 9, 10) * 5] * decoding.MOST_ROWS + [(11,)] * 2 + [(8, 9, 10) * 5]
+    """They begin as too many for the kernels' matmul, and thin out."""
+    prompts = [(8, 9, 10) * 5] * matmul.KERNEL_TOKENS + [(11,)] * 2 + [(8, 9, 10) * 5]
     requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
     together, alone = (policy.sample(requests, Sampling(12, stop=("a",))) for policy in llamas)
-    assert 8 < sum(len(row.response_ids) > 8 for row in together) < decoding.MOST_ROWS
+    assert 8 < sum(len(row.response_ids) > 8 for row in together) < matmul.KERNEL_TOKENS
     for ours, theirs in zip(together, alone, strict=True):
         assert ours.response_ids == theirs.response_ids
         assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)
@@ -175,10 +167,10 @@ def test_what_is_cheap_to_make_again_is_not_kept(llamas, monkeypatch):
             llamas[0]([Trajectory(prompt_ids=(8, 9, 10), response_ids=(11, 12, 13))])
         return sum(tensor.numel() for tensor in tensors.values())
 
-    with_recipes = kept()
-    monkeypatch.setattr(products, "recipe_of", lambda _: None)
+    recomputing = kept()
+    monkeypatch.setattr(linear, "recompute_of", lambda _: None)
     layers, tokens, two_norms_and_a_gate = 2, 5, 2 * 32 + 48
-    assert kept() - with_recipes == layers * tokens * two_norms_and_a_gate
+    assert kept() - recomputing == layers * tokens * two_norms_and_a_gate
 
 
 @needs_compiler
@@ -194,7 +186,7 @@ def test_a_tensor_changed_in_place_is_not_made_again():
 def test_bfloat16_is_close(kernels_used):
     fast, plain = policies("grouped keys", dtype=torch.bfloat16)
     ours, theirs = (scored(policy, tiny.ragged_rows())[0] for policy in (fast, plain))
-    assert {"gated_back_bfloat16", "rotate_back_bfloat16"} <= kernels_used()
+    assert {"swiglu_backward_bfloat16", "rotate_backward_bfloat16"} <= kernels_used()
     assert 0 < (ours.logprobs - theirs.logprobs).abs().mean() < 0.05
     assert tiny.relative_gap(tiny.flat_gradient(fast), tiny.flat_gradient(plain)) < 0.1
 

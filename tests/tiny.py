@@ -1,6 +1,7 @@
 """Tiny models and tokenizers, and short runs on them."""
 
 import json
+import os
 import zlib
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 import afterword
 from afterword.trajectory import Trajectory
 
+DEVICE = os.environ.get("AFTERWORD_TEST_DEVICE", "cpu")  # of every short run
 LETTERS = "abcdefgh 0123456789?:\n"
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}"
@@ -73,6 +75,15 @@ def model(kind="llama", seed=0, **options):
     return transformers.AutoModelForCausalLM.from_config(config).eval()
 
 
+def perturbed(kind, **options):
+    """A model whose norms and biases are not 1 and 0, as those hide mistakes."""
+    result = model(kind, **options)
+    for part, weight in result.named_parameters():
+        if "norm" in part or "bias" in part:
+            weight.data += 0.2 * torch.randn_like(weight)
+    return result
+
+
 def fixed_logits_model(logits, kind="gpt2", **options):
     """A model whose head gives `logits` at every position."""
     result = model(kind, vocab_size=len(logits), tie_word_embeddings=False, **options)
@@ -128,7 +139,7 @@ class Watch(afterword.Callback):
 
 def flat_gradient(module):
     gradients = [p.grad.flatten() for p in module.parameters() if p.grad is not None]
-    return torch.cat(gradients or [torch.zeros(0)])
+    return torch.cat(gradients or [torch.zeros(0)]).cpu()
 
 
 def relative_gap(ours, theirs):
@@ -147,7 +158,7 @@ def train(out, **settings):
         "max_new_tokens": 6,
         "lr": 1e-3,
         "precision": "fp32",
-        "device": "cpu",
+        "device": DEVICE,
         "trackers": "none",
         "checkpoint_every": 0,
         "quiet": True,

@@ -5,13 +5,14 @@ from functools import partial
 
 import torch
 
-from afterword.policy.products import is_linear, packed, product
-from afterword.policy.stream import Stream
+from afterword.policy.backends.cpu.matmul import matmul, packed
+from afterword.policy.linear import is_linear
+from afterword.policy.stream import PackedBatch
 
 
 def useful_flop(model, rows):
     """One pass to sample and three to train. Shared text counts once; recomputing, not at all."""
-    stream = Stream([(row.prompt_ids, row.response_ids[:-1]) for row in rows])
+    stream = PackedBatch([(row.prompt_ids, row.response_ids[:-1]) for row in rows])
     head, config = model.get_output_embeddings(), model.config
     body = sum(x.weight.numel() for x in model.modules() if is_linear(x) and x is not head)
     pairs = sum(position + 1 for position in stream.positions)
@@ -31,6 +32,6 @@ def best_rate(precision):
             torch.randn(rows, inner, dtype=dtype),
             torch.randn(columns, inner, dtype=dtype),
         )
-        for multiply in (partial(torch.mm, left, right.t()), partial(product, left, packed(right))):
+        for multiply in (partial(torch.mm, left, right.t()), partial(matmul, left, packed(right))):
             rates.append(2 * rows * inner * columns / min(timeit.repeat(multiply, number=1)))
     return max(rates)

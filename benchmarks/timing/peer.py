@@ -13,6 +13,7 @@ from timing.finish_line import MOST_STEPS, FinishLine, classifier, openings
 
 
 def train(task, precision, micro_batch, continuous, callback, **options):
+    is_named = isinstance(task["model"], str)
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
             folder,
@@ -26,17 +27,18 @@ def train(task, precision, micro_batch, continuous, callback, **options):
             # By default its cache takes half of the memory, and filling that is slow.
             transformers_continuous_batching_config={"max_memory_percent": 0.1},
             bf16=precision == "bf16",
-            model_init_kwargs={"dtype": "float32"},
+            model_init_kwargs={"dtype": "float32"} if is_named else None,
             gradient_checkpointing=False,
             disable_dropout=True,
-            use_cpu=True,
+            use_cpu=is_named or task["model"].device.type == "cpu",
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
             **options,
         )
         rows = datasets.Dataset.from_list(task["data"])
-        trl.GRPOTrainer(task["model"], task["reward"], config, rows, callbacks=[callback]).train()
+        extras = {"processing_class": task.get("tokenizer"), "callbacks": [callback]}
+        trl.GRPOTrainer(task["model"], task["reward"], config, rows, **extras).train()
 
 
 def steps(report, workload, folder, precision, micro_batch, continuous):

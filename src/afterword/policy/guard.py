@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword.policy.attention import NoFastPath
-from afterword.policy.fast import FastPath, replaced
+from afterword.policy.attention import NoFastPath, sliding_windows
+from afterword.policy.fast import FastPath
 from afterword.policy.head import HeadShape
+from afterword.policy.patching import patched
 from afterword.policy.paths import Path, score_actions
 from afterword.policy.plain import PlainPath
 from afterword.trajectory import Row, Trajectory
@@ -24,19 +25,28 @@ _PROBE_WINDOW = 4
 
 @torch.no_grad()
 def choose_path(model: Any, vocabulary: int, dtype: torch.dtype) -> Path:
-    """The probe runs in the weights' own precision, where a gap is a fault and not rounding."""
-    exact = next(model.parameters()).dtype
-    oracle = PlainPath(model, vocabulary, exact, own_cache=False)
+    """Probe the model in its weights' own precision, where a gap is a fault and not rounding."""
+    oracle = PlainPath(model, vocabulary, next(model.parameters()).dtype, own_cache=False)
+    with oracle.backend.full_precision():
+        return _fastest_path(oracle, dtype)
+
+
+def _fastest_path(oracle: PlainPath, dtype: torch.dtype) -> Path:
+    model, vocabulary, exact = oracle.model, oracle.vocabulary, oracle.dtype
     rows = _probe_rows(vocabulary)
     # Third-party model code can fail in any way on a layout that it has never met.
     try:
         shape = _head_shape(model, oracle)
+        sliding_windows(model.config.get_text_config())  # refuses a hybrid before kernels compile
+        backend = oracle.backend.for_model(model, dtype)
         with _short_window(model.config.get_text_config()):
-            _compare(FastPath(model, shape, vocabulary, exact), oracle, rows)
-        path = FastPath(model, shape, vocabulary, dtype)
+            _compare(FastPath(model, backend, shape, vocabulary, exact), oracle, rows)
+        path = FastPath(model, backend, shape, vocabulary, dtype)
         if dtype == torch.bfloat16 and shape.cap is None:
             path.shape = replace(shape, level=_likely_logit(path, rows[0].prompt_ids[:4]))
         return path
+    except torch.OutOfMemoryError:
+        raise
     except Exception as error:
         reason = str(error) if isinstance(error, NoFastPath) else "its forward is not standard"
         log.debug("The fast path's probe failed.", exc_info=True)
@@ -72,8 +82,9 @@ def _compare(path: Path, oracle: PlainPath, rows: list[Trajectory]) -> None:
     expected = score_actions(oracle, rows).logprobs.view(len(rows), -1)
     with path.fixed_weights(sampling=False):
         scored = score_actions(path, rows).logprobs.view(len(rows), -1)
-    # Only a CPU decodes by other code when sampling. Elsewhere, spare the weights' working copy.
-    with path.fixed_weights(sampling=path.device.type == "cpu"):
+    # A working copy of the weights, in float32, might not fit.
+    in_place = path.backend.samples_in_place(next(oracle.model.parameters()), oracle.dtype)
+    with path.fixed_weights(sampling=True, keep=in_place):
         prompts = [row.prompt_ids for row in rows[::2]]
         decoder = path.decoder(prompts, [2] * len(prompts), limit=3)
         logits, decoded = decoder.start().logits, []
@@ -107,7 +118,7 @@ def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:
 
     def logits_of(raw: Tensor) -> Tensor:
         outputs = raw.to(head.weight)[None, :, None].repeat(1, 1, head.out_features)
-        with replaced(head, "forward", lambda _: outputs):
+        with patched(head, "forward", lambda _: outputs):
             output, _ = oracle.forward(torch.zeros(1, len(raw), dtype=torch.long), use_cache=False)
         return oracle.restricted(output.logits[0]).cpu().double()
 

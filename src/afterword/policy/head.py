@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword.policy.products import LinearProduct, SamplingWeight, add_product, product
+from afterword.policy.backends import backend_for
+from afterword.policy.linear import Multiplier, WorkingMatmul
 
-CHUNK_LOGITS = 2**25  # per matrix product
+CHUNK_LOGITS = 2**25  # that a loss on whole logits takes at a time
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
-_CPU_TILE_LOGITS = 2**20  # per softmax, so that its passes stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Head:
         self, layer: nn.Linear, shape: HeadShape, vocabulary: int, dtype: torch.dtype
     ) -> None:
         self.layer, self.shape, self.vocabulary, self.dtype = layer, shape, vocabulary, dtype
+        self.backend = backend_for(layer.weight.device)
         self.precise = torch.promote_types(dtype, torch.float32)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -59,8 +60,8 @@ class Head:
                 weight[: self.vocabulary],
                 None if bias is None else bias[: self.vocabulary],
             )
-        raw = LinearProduct.apply(
-            hidden.to(self.dtype), weight, bias, self.weight, self.bias, False, None
+        raw = WorkingMatmul.apply(
+            hidden.to(self.dtype), weight, bias, self.weight, self.bias, self.backend, False, None
         )
         return self.shaped(raw, 1.0)
 
@@ -69,6 +70,14 @@ class Head:
         if cap is not None:
             logits, scale = (logits * (scale / cap)).tanh_(), cap
         return logits if scale == temperature else logits * (scale / temperature)
+
+    def chunks(self, tokens: int) -> Iterator[slice]:
+        """Split tokens into the parts whose logits one matmul makes."""
+        return _slices(tokens, self.backend.matmul_logits // self.vocabulary)
+
+    def tiles(self, matrix: Tensor) -> Iterator[slice]:
+        """Split a matrix into the parts that are held in float32 at one time."""
+        return _slices(len(matrix), self.backend.softmax_logits // matrix.shape[1])
 
     @cached_property
     def weight(self) -> Tensor:
@@ -83,8 +92,8 @@ class Head:
         return torch.full((self.vocabulary,), -level, **options) if level else None
 
     @cached_property
-    def _for_sampling(self) -> SamplingWeight:
-        return SamplingWeight(self._working_weight())
+    def _for_sampling(self) -> Multiplier:
+        return self.backend.sampling_weight(self._working_weight())
 
     def _working_weight(self) -> Tensor:
         weight = self.layer.weight.detach()[: self.vocabulary]
@@ -93,7 +102,7 @@ class Head:
         # GPT-2's logits sit near -100, where bfloat16 moves in steps of 0.5. Centre them first.
         centre = weight[:: max(1, len(weight) // 1024)].mean(0)
         working = torch.empty_like(weight, dtype=self.dtype)
-        for rows in _tiles(weight):
+        for rows in self.tiles(weight):
             working[rows] = weight[rows] - centre
         return working
 
@@ -114,9 +123,9 @@ class _Score(torch.autograd.Function):
         picked = hidden.new_empty(ids.shape, dtype=head.precise)
         entropies = picked.new_zeros(len(ids))
         ctx.kept = []
-        for chunk in _slices(len(ids), CHUNK_LOGITS // head.vocabulary):
-            raw = product(hidden[chunk], head.weight, head.bias)
-            for tile in _tiles(raw):
+        for chunk in head.chunks(len(ids)):
+            raw = head.backend.matmul(hidden[chunk], head.weight, head.bias)
+            for tile in head.tiles(raw):
                 logprobs = head.shaped(raw[tile], temperature).log_softmax(-1)
                 picked[chunk][tile] = logprobs.gather(1, ids[chunk][tile])
                 if entropy:
@@ -131,45 +140,39 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        ctx: Any, to_picked: Tensor | None, to_entropy: Tensor | None
+        ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         (hidden, ids, entropies), head = ctx.saved_tensors, ctx.head
-        layer, vocabulary = head.layer, head.vocabulary
-        if to_picked is None:
-            to_picked = entropies.new_zeros(ids.shape)
-        to_hidden = torch.empty_like(hidden)
-        to_weight = torch.zeros_like(layer.weight) if ctx.needs_input_grad[1] else None
-        to_bias = torch.zeros_like(layer.bias) if ctx.needs_input_grad[2] else None
-        for chunk in _slices(len(ids), CHUNK_LOGITS // vocabulary):
-            raw = ctx.kept.pop(0) if ctx.kept else product(hidden[chunk], head.weight, head.bias)
-            for tile in _tiles(raw):  # each tile of `raw` is overwritten by its gradient
+        layer, vocabulary, matmul = head.layer, head.vocabulary, head.backend.matmul
+        if grad_picked is None:
+            grad_picked = entropies.new_zeros(ids.shape)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(layer.weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(layer.bias) if ctx.needs_input_grad[2] else None
+        for chunk in head.chunks(len(ids)):
+            raw = ctx.kept.pop(0) if ctx.kept else matmul(hidden[chunk], head.weight, head.bias)
+            for tile in head.tiles(raw):  # each tile of `raw` is overwritten by its gradient
                 logits = head.shaped(raw[tile], ctx.temperature)
-                upstream = to_picked[chunk][tile]
+                upstream = grad_picked[chunk][tile]
                 factor = -upstream
-                if ctx.entropy and to_entropy is not None:  # dH/dz = -p (log p + H)
+                if ctx.entropy and grad_entropy is not None:  # dH/dz = -p (log p + H)
                     surprise = logits.log_softmax(-1).add_(entropies[chunk][tile, None])
-                    factor = factor - to_entropy[chunk][tile, None] * surprise
+                    factor = factor - grad_entropy[chunk][tile, None] * surprise
                 grad = logits.softmax(-1).mul_(factor).scatter_add_(1, ids[chunk][tile], upstream)
                 if head.shape.cap is not None:
                     grad *= 1 - (logits * (ctx.temperature / head.shape.cap)).square()
                 if head.shape.scale != ctx.temperature:
                     grad *= head.shape.scale / ctx.temperature
                 raw[tile] = grad
-            to_hidden[chunk] = product(raw, head.weight.t())
-            if to_weight is not None:
-                for words in _slices(vocabulary, 4096):
-                    add_product(to_weight[words], raw[:, words].t(), hidden[chunk].t())
-            if to_bias is not None:
-                to_bias[:vocabulary] += raw.sum(0)
+            grad_hidden[chunk] = matmul(raw, head.weight.t())
+            if grad_weight is not None:
+                head.backend.add_matmul(grad_weight[:vocabulary], raw.t(), hidden[chunk].t())
+            if grad_bias is not None:
+                grad_bias[:vocabulary] += raw.sum(0)
             del raw
-        return to_hidden, to_weight, to_bias, *[None] * 5
+        return grad_hidden, grad_weight, grad_bias, *[None] * 5
 
 
 def _slices(length: int, size: int) -> Iterator[slice]:
     size = max(size, 1)
     return (slice(start, min(start + size, length)) for start in range(0, length, size))
-
-
-def _tiles(matrix: Tensor) -> Iterator[slice]:
-    rows, width = matrix.shape
-    return _slices(rows, (_CPU_TILE_LOGITS if matrix.is_cpu else CHUNK_LOGITS) // width)

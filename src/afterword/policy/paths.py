@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from afterword.policy.backends.reference.backend import Backend
 from afterword.policy.stream import Ids
 from afterword.trajectory import Row, Trajectory, rows_of
 
@@ -47,6 +48,7 @@ class Decoder(Protocol):
 
 class Path(Protocol):
     shares_prompts: bool
+    backend: Backend
 
     @property
     def device(self) -> torch.device: ...

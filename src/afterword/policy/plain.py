@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from afterword.policy.backends import backend_for
 from afterword.policy.paths import Outputs, Prediction, Scores, Tap, tapped
 from afterword.policy.stream import Ids
 from afterword.trajectory import Row
@@ -24,6 +25,7 @@ class PlainPath:
     def __init__(self, model: Any, vocabulary: int, dtype: torch.dtype, own_cache: bool) -> None:
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.own_cache = own_cache
+        self.backend = backend_for(self.device)  # only for its sizes
 
     @property
     def device(self) -> torch.device:

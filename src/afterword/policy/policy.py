@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from afterword.errors import UsageError
-from afterword.policy.fast import replaced
+from afterword.policy.backends import backend_for
 from afterword.policy.guard import choose_path
+from afterword.policy.patching import patched
 from afterword.policy.paths import Outputs, Path, Scores, Tap, score_actions
 from afterword.policy.plain import PlainPath
 from afterword.policy.sampler import Request, Sampling, sample_wave, waves
@@ -81,7 +82,7 @@ class Policy(nn.Module):
                 stack.enter_context(self.path.fixed_weights(sampling, keep))
                 for block in () if sampling else self.recomputed:
                     again = partial(checkpoint, block.forward, use_reentrant=False)
-                    stack.enter_context(replaced(block, "forward", again))
+                    stack.enter_context(patched(block, "forward", again))
             yield
 
     def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
@@ -98,12 +99,13 @@ class Policy(nn.Module):
     def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
         from afterword.policy.sharding import Shards  # slow to import
 
+        self.path.backend = backend_for(device).for_model(self.network, self.dtype)
         self.shards = Shards(self.model, self.network, device, processes, gather)
 
     def micro_batches(self, rows: Sequence[Trajectory]) -> list[list[int]]:
         # By default leave room beside a long prompt, or every pass would compute it again.
         longest = max((len(row.prompt_ids) for row in rows), default=0)
-        tokens = self.max_batch_tokens or max(self._default_tokens, 2 * longest)
+        tokens = self.max_batch_tokens or max(self.path.backend.batch_tokens, 2 * longest)
         return micro_batches(rows, tokens, self.path.shares_prompts and not self.replay)
 
     @torch.no_grad()
@@ -113,8 +115,8 @@ class Policy(nn.Module):
         batches = waves(
             requests,
             sampling.max_new_tokens,
-            max_rows=128 if self.device.type == "cpu" else 1024,
-            max_tokens=_CACHE_RATIO * (self.max_batch_tokens or self._default_tokens),
+            max_rows=self.path.backend.decode_sequences,
+            max_tokens=_CACHE_RATIO * (self.max_batch_tokens or self.path.backend.batch_tokens),
             mix_prompts=self.path.shares_prompts,
         )
         rows: list[Trajectory] = []
@@ -131,10 +133,6 @@ class Policy(nn.Module):
         """The policy as it is now. Weights that do not train, as under LoRA, are shared."""
         shared = [self.codec, *(p for p in self.parameters() if not p.requires_grad)]
         return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
-
-    @property
-    def _default_tokens(self) -> int:
-        return 1536 if self.device.type == "cpu" else 8192
 
 
 def _shifted(tap: Tap, start: int, rows: Sequence[int], lengths: Sequence[int]) -> Any:

@@ -95,16 +95,18 @@ def sample_wave(
     for position in range(limit):
         previous = [(row.ids or requests[row.index].prompt_ids)[-1] for row in live]
         logits = _adjusted(prediction, previous, sampling)
-        numbers = uniforms[[row.index for row in live], position]
+        numbers = uniforms[:, position]
         drawn = draw(logits, numbers[:, :2])
         if recorder:
             tensors = recorder.at_token(logits, prediction.hidden, numbers[:, 2:])
             for place, row in enumerate(live):
                 row.records.append({name: tensor[place] for name, tensor in tensors.items()})
-        for row, token, logprob, entropy in zip(live, *(x.tolist() for x in drawn), strict=True):
+        # One copy to the host, which is the only wait for the device in a step.
+        results = torch.stack([part.to(uniforms.dtype) for part in drawn], 1).tolist()
+        for row, (token, logprob, entropy) in zip(live, results, strict=True):
             if not math.isfinite(logprob):
                 raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
-            row.ids.append(token)
+            row.ids.append(int(token))
             row.logprobs.append(logprob)
             row.entropies.append(entropy)
             if codec.has_ended(row.ids, sampling.stop):
@@ -113,6 +115,8 @@ def sample_wave(
         live = [live[place] for place in survivors]
         if not live or position == limit - 1:
             break
+        if len(live) < len(uniforms):
+            uniforms = uniforms[torch.tensor(survivors).to(uniforms.device, non_blocking=True)]
         prediction = decoder.advance(survivors, [row.ids[-1] for row in live])
     return [
         Trajectory(

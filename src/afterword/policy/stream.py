@@ -28,7 +28,7 @@ class Block:
         return sum(self.segment_lengths)
 
 
-class Stream:
+class PackedBatch:
     """`rows` are (prompt, continuation) pairs. `paths[i]` says where row i's tokens ended up."""
 
     def __init__(

@@ -1,5 +1,5 @@
 // Attention over a stream, which computes no masked block and copies no key.
-#include "products.h"
+#include "matmul.h"
 
 namespace {
 
@@ -95,25 +95,30 @@ extern "C" void attend(float* query, float* key, float* value, float* output, co
   for (Size head = 0; head < heads; head++)
     for (Size index = 0; index < count; index++) {
       auto own = [&](float* all) { return Head(all, head, heads, width); };
-      auto shared = [&](float* all) { return Head(all, head * key_heads / heads, key_heads, width); };
+      auto shared = [&](float* all) {
+        return Head(all, head * key_heads / heads, key_heads, width);
+      };
       const Tile& tile = tiles[index];
       gather(tile, probabilities(tile, shared(key), own(query), scale), shared(value), own(output));
     }
 }
 
-// `to_key` and `to_value` have a head for each query head, so that no two threads add to one.
-extern "C" void attend_back(float* query, float* key, float* value, float* grad, float* to_query,
-                            float* to_key, float* to_value, const Tile* tiles, Size count,
-                            Size heads, Size key_heads, Size width, float scale) {
+// `grad_key` and `grad_value` have a head for each query head, so that no two threads add to one.
+extern "C" void attend_backward(float* query, float* key, float* value, float* grad,
+                                float* grad_query, float* grad_key, float* grad_value,
+                                const Tile* tiles, Size count, Size heads, Size key_heads,
+                                Size width, float scale) {
 #pragma omp parallel for schedule(dynamic)
   for (Size head = 0; head < heads; head++)
     for (Size index = 0; index < count; index++) {
       auto own = [&](float* all) { return Head(all, head, heads, width); };
-      auto shared = [&](float* all) { return Head(all, head * key_heads / heads, key_heads, width); };
+      auto shared = [&](float* all) {
+        return Head(all, head * key_heads / heads, key_heads, width);
+      };
       const Tile& tile = tiles[index];
       Buffer weights = probabilities(tile, shared(key), own(query), scale);
-      Buffer to_scores = products(tile, shared(value), own(grad));
-      float mean[LANES] = {}, *to = to_scores.data();
+      Buffer grad_scores = products(tile, shared(value), own(grad));
+      float mean[LANES] = {}, *to = grad_scores.data();
       for (Size row = 0; row < tile.seen() * LANES; row += LANES)
 #pragma omp simd
         for (Size i = 0; i < LANES; i++) mean[i] += weights[row + i] * to[row + i];
@@ -121,8 +126,8 @@ extern "C" void attend_back(float* query, float* key, float* value, float* grad,
 #pragma omp simd
         for (Size i = 0; i < LANES; i++)
           to[row + i] = scale * weights[row + i] * (to[row + i] - mean[i]);
-      scatter(tile, weights, own(grad), own(to_value));
-      scatter(tile, to_scores, own(query), own(to_key));
-      gather(tile, to_scores, shared(key), own(to_query));
+      scatter(tile, weights, own(grad), own(grad_value));
+      scatter(tile, grad_scores, own(query), own(grad_key));
+      gather(tile, grad_scores, shared(key), own(grad_query));
     }
 }

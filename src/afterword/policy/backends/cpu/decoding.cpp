@@ -1,12 +1,12 @@
-// One new token for each row: its matrix products and its attention.
-#include "products.h"
+// One new token for each row: its matmuls and its attention.
+#include "matmul.h"
 
 namespace {
 
-constexpr Size DEPTH = 768;        // so much of a strip stays in the nearest cache,
-constexpr Size CACHED_ROWS = 128;  // and so many rows of x, each that deep, in the next one
-constexpr Size FEW = 16;           // so few rows wait for memory, best read in several places
-constexpr Size SHARERS = 8;        // rows that read their prompt's keys together
+constexpr Size DEPTH = 768;       // so much of a strip stays in the nearest cache,
+constexpr Size CACHED_X = 98304;  // and so many numbers of x in the next one
+constexpr Size FEW = 16;          // so few rows wait for memory, best read in several places
+constexpr Size SHARERS = 8;       // rows that read their prompt's keys together
 
 struct Cached {
   const float *keys, *values;
@@ -66,16 +66,15 @@ std::vector<std::vector<Size>> sharers(const Size* prompt_of_row, Size rows) {
 
 }  // namespace
 
-// y[m, n] = x[m, k] weight[n, k]^T + bias + residual. Either addend may be null, and y may be the
-// residual. The weight is read where it lies; libraries need a copy of it to be as fast.
-extern "C" void product(const float* x, const float* weight, const float* bias,
-                        const float* residual, float* y, Size m, Size n, Size k) {
+// y[m, n] becomes x[m, k] weight[n, k]^T + bias, or with `add` gains it. The bias may be null.
+// The weight is read where it lies; on so few rows, libraries need a copy of it to be as fast.
+extern "C" void matmul(const float* x, const float* weight, const float* bias, float* y, Size add,
+                       Size m, Size n, Size k) {
 #pragma omp parallel for if (m * n > WORTH_THREADS)
   for (Size row = 0; row < m; row++)
-    for (Size i = 0; i < n; i++)
-      y[row * n + i] = (bias ? bias[i] : 0) + (residual ? residual[row * n + i] : 0);
+    for (Size i = 0; i < n; i++) y[row * n + i] = (bias ? bias[i] : 0) + (add ? y[row * n + i] : 0);
   Size strips = n / STRIP, gap = m <= FEW ? strips : 1, next = m <= FEW ? 1 : STRIP;
-  Size span = DEPTH * std::max<Size>(1, CACHED_ROWS / std::max<Size>(m, 1));
+  Size span = DEPTH * std::max<Size>(1, CACHED_X / DEPTH / std::max<Size>(m, 1));
 #pragma omp parallel if (n * k > WORTH_THREADS)
   for (Size start = 0; start < k; start += span)
 #pragma omp for schedule(static) nowait  // so each thread keeps its own columns of y

@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from afterword import native
+from afterword.policy.fused_layers import KERNEL_DTYPES
 
 log = logging.getLogger(__name__)
 
 _FLAGS = "-std=c++17 -O3 -fno-trapping-math -fno-math-errno -fopenmp"
 # Not -march=native, since machines that share a home folder may differ.
 _TARGETS = {"AVX512": "-march=skylake-avx512 -mprefer-vector-width=512", "AVX2": "-march=haswell"}
+_TARGET = _TARGETS.get(torch.backends.cpu.get_cpu_capability(), "")
+HAS_AVX2 = bool(_TARGET)
 
 
-def serve(tensor: Tensor) -> bool:
-    """Whether there are kernels for this tensor's device and type."""
-    is_known = tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16)
-    return is_known and _library() is not None
+def has_kernels(dtype: torch.dtype) -> bool:
+    """Whether there are kernels for this type. The first call compiles them."""
+    return dtype in KERNEL_DTYPES and _library() is not None
 
 
 class Call:
@@ -54,8 +56,7 @@ def _converted(argument: Tensor | int | float | None) -> object:
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    target = _TARGETS.get(torch.backends.cpu.get_cpu_capability(), "")
-    library = native.load("kernels", Path(__file__).parent, f"{_FLAGS} {target}".split())
+    library = native.load("kernels", Path(__file__).parent, f"{_FLAGS} {_TARGET}".split())
     if library is None:
         log.info(
             "Steps on a CPU would be faster with a C++ compiler that has OpenMP (CXX is %r) and a "

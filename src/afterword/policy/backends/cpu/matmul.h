@@ -1,4 +1,4 @@
-// Small matrix products on one thread, whose sums stay in registers.
+// Small matmuls on one thread, whose sums stay in registers.
 #include <utility>
 
 #include "numbers.h"

@@ -1,0 +1,1 @@
+"""The CUDA back end: Triton kernels, a paged KV cache and CUDA graphs."""

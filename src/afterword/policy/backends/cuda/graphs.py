@@ -1,0 +1,86 @@
+"""Record a decoding step as a CUDA graph, so that later steps cost one launch and no Python."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+from warnings import catch_warnings
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+Step = Callable[[], Tensor]  # reads fixed buffers, and may be run twice on the same contents
+
+_FEWEST_STEPS = 4  # recording takes about as long as two plain steps
+
+
+class Graphs:
+    """Records one model's steps, until it finds that the model cannot be recorded."""
+
+    def __init__(self) -> None:
+        self.is_possible = True
+
+    def run(self, step: Step, steps_left: int) -> tuple[Tensor, Step | None]:
+        """Run a step. Return its result, and a replay of it if that is possible and worth it.
+
+        The plain run compiles the kernels, and shows whether the model waits for the GPU.
+        """
+        if not self.is_possible or steps_left < _FEWEST_STEPS:
+            return step(), None
+        try:
+            with _syncs_refused():
+                result = step()
+        except RuntimeError as error:
+            if "synchronizing CUDA operation" not in str(error):
+                raise
+            self.is_possible = False
+            log.warning(
+                "This model reads from the GPU within its forward pass, as experts and dynamic "
+                "rotary scaling may, so it decodes without CUDA graphs, several times slower."
+            )
+            return step(), None
+        return result, _recorder(torch.cuda.current_device()).record(step)
+
+
+class _Recorder:
+    """A device's graphs share one stream and one pool of memory. Only the newest is replayed."""
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self._newest: Any = None  # keeps the pool alive
+
+    def record(self, step: Step) -> Step:
+        graph, pool = torch.cuda.CUDAGraph(), self._newest and self._newest.pool()
+        # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache.
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            try:
+                result = step()
+            finally:
+                graph.capture_end()
+        self._newest = graph
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+@cache
+def _recorder(device_index: int) -> _Recorder:
+    return _Recorder()
+
+
+@contextmanager
+def _syncs_refused() -> Iterator[None]:
+    earlier = torch.cuda.get_sync_debug_mode()
+    with catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(earlier)

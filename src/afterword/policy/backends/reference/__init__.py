@@ -1,0 +1,1 @@
+"""Plain torch, for any device. It is the oracle for the other back ends, and their base."""
