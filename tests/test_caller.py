@@ -129,3 +129,12 @@ def test_the_help_gives_memory_rls_learning_rate(cli, capsys):
     with pytest.raises(SystemExit):
         cli("train", "--help")
     assert "in Memory RL, 1e-3" in " ".join(capsys.readouterr().out.split())
+
+
+def test_evaluating_with_a_random_reward_leaves_the_generators(model_folder):
+    def reward(completions):
+        return torch.rand(len(completions))
+
+    before = torch.get_rng_state()
+    afterword.evaluate(model=model_folder, data=tiny.PROMPTS, reward=reward, max_new_tokens=2)
+    assert torch.equal(torch.get_rng_state(), before)

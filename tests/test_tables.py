@@ -10,7 +10,9 @@ import pytest
 import tiny
 
 from afterword import UsageError
+from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
+from afterword.settings.shared import DataSettings
 
 
 @pytest.fixture
@@ -234,3 +236,8 @@ def test_exact_scores_the_number_and_refuses_the_gap(train):
 def test_a_frame_with_a_column_twice_is_refused():
     with pytest.raises(UsageError, match="'prompt' twice"):
         read_table(pandas.DataFrame([["a", "b"]], columns=["prompt", "prompt"]))
+
+
+def test_a_position_counts_the_files_own_columns():
+    settings = DataSettings.parse({"data": [{"q": "a", "gold": "1"}], "prompt_column": 0})
+    assert with_prompts(read_table(settings.data), settings).find(1) == "gold"

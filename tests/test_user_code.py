@@ -257,3 +257,22 @@ def test_a_live_classifier_scores_as_its_folder_does(tmp_path):
         tmp_path, dtype=torch.float32
     )
     assert totals(live) == pytest.approx(totals(f"model:{tmp_path}"))
+
+
+def test_a_reward_is_told_the_epoch(train):
+    seen = []
+
+    def reward(completions, trainer_state):
+        seen.append(trainer_state.epoch)
+        return tiny.noise(completions)
+
+    train(reward=reward, steps=3)  # of three prompts each, out of six
+    assert seen == [0, 0.5, 1]
+
+
+def test_a_loss_that_exits_is_named(train):
+    def quitter(logprobs):
+        sys.exit(0)
+
+    with pytest.raises(UsageError, match=r"loss quitter failed.*SystemExit"):
+        train(loss=quitter)

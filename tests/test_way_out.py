@@ -217,14 +217,14 @@ def test_a_run_with_nothing_scored_stops(tmp_path, monkeypatch, settings, cause)
 
 def test_abstentions_are_counted_and_uneven_ones_warned_of(train_two, caplog):
     run = train_two(lambda completions: [1, None, 1, 1] * 3)
-    assert run.metrics["reward/second/abstained"] == 3
+    assert run.metrics["reward/second/abstained"] == 3 / 12
     assert run.metrics["reward/noise/abstained"] == 0
     assert caplog.text.count("The reward second abstained") == 1
 
 
 def test_abstaining_on_a_whole_group_harms_nobody(train_two, caplog):
     run = train_two(lambda completions: [None] * 4 + [1] * 8)
-    assert run.metrics["reward/second/abstained"] == 4 and "abstained" not in caplog.text
+    assert run.metrics["reward/second/abstained"] == 4 / 12 and "abstained" not in caplog.text
 
 
 @pytest.fixture

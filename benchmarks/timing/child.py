@@ -68,6 +68,8 @@ def _serve(function, arguments):
 
     if sys.stdin.readline():
         module, name = function.split(".")
+        if module == "ours":  # before torch is imported, as the command does
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         getattr(importlib.import_module(f"timing.{module}"), name)(report, **json.loads(arguments))
 
 

@@ -1,13 +1,12 @@
 """afterword's side."""
 
-import afterword  # isort: skip - before torch, as the command does
-
 import time
 
 import tokenizers
 import transformers
 from common import train
 
+import afterword
 from afterword.demos.reviews import SETTINGS
 from timing import arithmetic, workloads
 from timing.finish_line import MOST_STEPS, FinishLine

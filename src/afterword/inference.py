@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from afterword.caller_state import kept_generators
 from afterword.conversation import load_recall
 from afterword.data.dialogues import read_dialogues
 from afterword.data.prompts import PromptTable, with_prompts
@@ -20,6 +21,7 @@ from afterword.policy.q_heads import FILE_NAME, QHeads
 from afterword.policy.sampler import Sampling
 from afterword.rewards.recall import with_memory_reward
 from afterword.rewards.scorer import Rewards, Scorer
+from afterword.rewards.workers import closing_workers
 from afterword.rollouts.collector import Collector
 from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
@@ -39,6 +41,8 @@ _NOT_WITH_MEMORY = frozenset(
 )
 
 
+@kept_generators()
+@closing_workers()
 def evaluate(**settings: Any) -> dict[str, Any]:
     """Score `model` on `data` with `reward`. Returns `reward/mean`, its 95% interval, and more."""
     given = EvalSettings.parse(settings)
@@ -77,6 +81,7 @@ def _evaluate_memory(given: EvalSettings) -> dict[str, Any]:
     return player.evaluate(encode_scripts(dialogues, recall, given), given.seed)[0]
 
 
+@kept_generators()
 def generate(**settings: Any) -> list[dict[str, Any]]:
     """Complete `prompt`, or each row of `data`. A result has `prompt`, `completion`, `finish`."""
     return list(stream_completions(GenerateSettings.parse(settings)))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afterword.containment import contained
 from afterword.errors import UsageError
 from afterword.user_code import Signature, describe, name_of
 
@@ -83,7 +84,8 @@ class UserLoss:
             raise UsageError(f"The loss {self.name} failed: {describe(error)}") from error
 
     def _call(self, **batch: Any) -> Tensor:
-        return self.function(**self.signature.select(batch))
+        with contained():
+            return self.function(**self.signature.select(batch))
 
     def _attempt(self, batch: Batch) -> Result | None:
         try:

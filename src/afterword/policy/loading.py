@@ -1,8 +1,6 @@
 """From a name, a folder or a live model to a policy on the right device."""
 
 import logging
-import weakref
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -70,40 +68,12 @@ def load_policy(
     if lora:
         model = _with_lora(model, lora)
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}
-    policy = Policy(
+    return Policy(
         model,
         tokenizer,
         dtype[choose_precision(settings.precision, device)],
         fast=settings.fast_path,
         max_batch_tokens=settings.max_batch_tokens,
-    )
-    _guard_embeddings(policy, tokenizer)
-    return policy
-
-
-def _guard_embeddings(policy: Policy, tokenizer: Any) -> None:
-    """Tokens that the model lacks are refused once used: some published tokenizers have spares."""
-    layer: Any = getattr(policy.network, "get_input_embeddings", lambda: None)()
-    if not hasattr(layer, "weight"):
-        return
-    size = len(layer.weight)
-    extra = {index: token for token, index in tokenizer.get_vocab().items() if index >= size}
-    if tokenizer.eos_token_id in extra:
-        raise _no_embedding(tokenizer.eos_token)
-    if extra:
-        hook = layer.register_forward_pre_hook(partial(_check_ids, size, extra))
-        weakref.finalize(policy, hook.remove)
-
-
-def _check_ids(size: int, extra: dict[int, str], layer: Any, inputs: tuple[Any, ...]) -> None:
-    if inputs and (largest := int(inputs[0].max())) >= max(size, len(layer.weight)):
-        raise _no_embedding(extra.get(largest, str(largest)))
-
-
-def _no_embedding(token: str) -> UsageError:
-    return UsageError(
-        f"The tokenizer has the token {token!r}, and the model has no embedding for it. Call "
-        "model.resize_token_embeddings(len(tokenizer)) and save it, or use its own tokenizer."
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from afterword.errors import UsageError
 from afterword.policy.stream import Ids
 from afterword.spans import any_of
 
@@ -30,6 +31,8 @@ class Codec:
         # A padded head has rows that no token stands for. They are never sampled or scored.
         known = max(tokenizer.get_vocab().values()) + 1
         self.vocabulary = min(known, getattr(_text_config(model), "vocab_size", known))
+        self._has_spares = self.vocabulary < known
+        self._check_embedded([tokenizer.eos_token_id or 0])
         self.context_length: int | None = getattr(
             _text_config(model), "max_position_embeddings", None
         )
@@ -45,7 +48,9 @@ class Codec:
         for start in range(0, len(texts), 1024):
             batch = list(texts[start : start + 1024])
             encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)
-            yield from map(tuple, encoded["input_ids"])
+            for ids in encoded["input_ids"]:
+                self._check_embedded(ids)
+                yield tuple(ids)
 
     def encode_after(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Ids]:
         """The tokens of each second text, where it follows the first. No token spans the two."""
@@ -117,6 +122,15 @@ class Codec:
             return True
         # A token holds at least one byte, so this tail holds any stop string that just ended.
         return any(s in self.decode(ids[-len(s.encode()) - 1 :]) for s in stop)
+
+    def _check_embedded(self, ids: Sequence[int]) -> None:
+        """Refuse a token that the model lacks, but only once used: some tokenizers have spares."""
+        if self._has_spares and (largest := max(ids, default=0)) >= self.vocabulary:
+            raise UsageError(
+                f"The tokenizer has the token {self.decode([largest])!r}, and the model has no "
+                "embedding for it. Call model.resize_token_embeddings(len(tokenizer)) and save "
+                "it, or use its own tokenizer."
+            )
 
     def _continuation(self, before: Ids, ids: Ids) -> str:
         """Some tokenizers drop a leading space unless a token comes before it."""

@@ -29,6 +29,7 @@ class Collector:
     processes: Processes = field(default_factory=Processes)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     episodes: Episodes | None = None
+    epochs: float = 0.0  # passes over the training data in all those steps
 
     def collect(
         self, prompts: Sequence[Prompt], seed: tuple[int, ...], first_group: int = 0
@@ -61,7 +62,7 @@ class Collector:
             completion_of(row, table.rows[row.row], table.where(row.row), self.thinking)
             for row in rows
         ]
-        scores = scorer.score(Batch(completions, rows[0].version, self.steps))
+        scores = scorer.score(Batch(completions, rows[0].version, self.steps, epochs=self.epochs))
         for row, score in zip(rows, scores, strict=True):
             totals = [total for total in (row.reward, score.total) if total is not None]
             row.reward = sum(totals) if totals else None

@@ -13,7 +13,8 @@ from typing import Any
 
 from afterword import time_limit
 from afterword.containment import contained, copied
-from afterword.data.prompts import checked_messages, checked_text
+from afterword.data.cells import checked_text
+from afterword.data.messages import checked_messages
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.user_code import Signature, describe, load_function, name_of

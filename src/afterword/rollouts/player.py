@@ -57,6 +57,7 @@ class Player:
     teacher_forcing: bool = False
     control: str = "intact"  # or what is done to the memory just before each question
     steps: int = 0  # of the whole run, for rewards that follow a schedule
+    epochs: float = 0.0  # passes over this stage's data in as many steps
     processes: Processes = field(default_factory=Processes)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
@@ -67,7 +68,8 @@ class Player:
             played = sorted(self._play(own), key=lambda pair: pair[0].group) if own else []
         if played:
             with self.stopwatch("reward"):
-                batch = Batch([pair[1] for pair in played], self.recall.policy.version, self.steps)
+                completions, step = [pair[1] for pair in played], self.recall.policy.version
+                batch = Batch(completions, step, self.steps, epochs=self.epochs)
                 for (row, _), score in zip(played, self.scorer.score(batch), strict=True):
                     row.reward, row.reward_parts = score.total, score.parts
                     row.notes |= score.notes

@@ -39,7 +39,7 @@ def summarise(rows: Sequence[Trajectory]) -> Metrics:
         "reward/unscored": len(rows) - len(rewards),
         **{f"rewards/{name}": mean(row.reward_parts.get(name) for row in rows) for name in parts},
         **{
-            f"reward/{name}/abstained": sum(row.reward_parts.get(name, 0) is None for row in rows)
+            f"reward/{name}/abstained": mean(row.reward_parts.get(name, 0) is None for row in rows)
             for name in parts
         },
         "entropy": mean(entropy for row in rows for entropy in row.sampler_entropies),

@@ -7,6 +7,7 @@ from typing import Any
 from afterword.doctor.findings import findings
 from afterword.doctor.history import History, read_history
 from afterword.doctor.learning import verdict
+from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
 
 log = logging.getLogger(__name__)
@@ -48,4 +49,7 @@ class Watchdog(Callback):
         if run.settings["report"]:
             from afterword.doctor.report import write_report  # slow to import
 
-            write_report([history], run.folder / "report.html")
+            try:
+                write_report([history], run.folder / "report.html")
+            except UsageError:
+                log.warning("report.html in %s is not our report, and is left alone.", run.folder)

@@ -129,4 +129,12 @@ def _storable(name: str, value: Any) -> Any:
         is_file = file.endswith(".py") and Path(file).expanduser().exists()
         return f"{Path(file).expanduser().resolve()}:{function}" if is_file else value
     path = Path(value).expanduser()
+    folder, at, split = value.rpartition("@")
+    if (
+        name.endswith("data")
+        and folder
+        and not path.exists()
+        and Path(folder).expanduser().is_dir()
+    ):
+        return f"{Path(folder).expanduser().resolve()}{at}{split}"
     return str(path.resolve()) if name == "out" or path.exists() else value

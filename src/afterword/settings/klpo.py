@@ -65,8 +65,8 @@ class KLPOSettings(RecordSettings, OnlineSettings):
 
 
 _SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature"
-_PROMPTING = """env reward reward_weights reward_timeout header prompt_column chat system_prompt
-stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts"""
+_PROMPTING = """env reward reward_weights reward_timeout reward_workers header prompt_column chat
+system_prompt stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts"""
 
 
 class CollectSettings(RecordSettings, BatchSettings, DataSettings, ModelSettings):

@@ -53,10 +53,10 @@ class DataSettings(Settings):
     """Data"""
 
     data: Source
-    """A JSON Lines, JSON, CSV, TSV, Parquet or text file, or a Hub data set as
-    OWNER/NAME[:CONFIG][@SPLIT]."""
+    """A JSON Lines, JSON, CSV, TSV, Parquet or text file; a FOLDER[@SPLIT] of them; or a Hub data
+    set as OWNER/NAME[:CONFIG][@SPLIT]."""
     header: bool | None = None
-    """Whether a CSV or TSV file starts with column names. Detected by default."""
+    """Whether a CSV or TSV file starts with column names. Needed where it does not show that."""
     prompt_column: Column | None = None
     """The prompts' column: a name, or a position from 0. By default `prompt`, `instruction`,
     or a whole chat without its last reply."""

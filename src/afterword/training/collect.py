@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from afterword import atomic
+from afterword.caller_state import kept_generators
 from afterword.errors import UsageError, explained_failures
 from afterword.policy.loading import choose_device, load_policy, load_tokenizer
 from afterword.processes import joined
 from afterword.replay.store import Store
+from afterword.rewards.workers import closing_workers
 from afterword.rollouts.summary import mean
 from afterword.settings.klpo import CollectSettings
 from afterword.terminal import messages, progress_bar
@@ -20,10 +22,12 @@ from afterword.training.online import Prompting
 log = logging.getLogger(__name__)
 
 
+@kept_generators()
+@closing_workers()
 def collect(**settings: Any) -> Path:
     """Add `steps` batches of rollouts to the store `out`, which is created if need be."""
     given = CollectSettings.parse(settings)
-    path, device = Path(given.out).expanduser(), choose_device(given.device)
+    path, device = Path(given.out).expanduser().absolute(), choose_device(given.device)
     is_new = not (path / "store.json").exists()
     if is_new and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
         raise UsageError(f"{path} is neither a store nor an empty folder. Choose a new --out.")

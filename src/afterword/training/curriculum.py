@@ -88,11 +88,7 @@ class Curriculum(Source):
         metrics: Metrics = {"stage": progress.stage + 1, "epoch": epoch + 1}
         if lesson.stage.method == "supervised":
             return Batch([row for x in episodes for row in x.as_written()], [], metrics)
-        try:
-            rows: list[Trajectory] = [*lesson.player.collect(episodes)]
-        except Exception:
-            progress.steps -= 1  # the loop saves the state before this step
-            raise
+        rows: list[Trajectory] = [*lesson.player.collect(episodes)]
         return Batch(rows, rows, metrics | summarise(rows))
 
     def evaluate(self) -> tuple[Metrics, list[Trajectory]] | None:

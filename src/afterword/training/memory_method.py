@@ -85,8 +85,9 @@ def build(settings: MemorySettings, context: Context) -> Method:
         recall.centre_on(_typical_turns(lessons[-1].scripts))
     length = sum(lesson.steps for lesson in lessons)
     settings.steps = settings.steps or (_DEFAULT_STEPS if length == math.inf else int(length))
-    for player in (x for lesson in lessons for x in (lesson.player, lesson.examiner) if x):
-        player.steps = settings.steps
+    for lesson in lessons:
+        for player in filter(None, (lesson.player, lesson.examiner)):
+            player.steps, player.epochs = settings.steps, settings.steps / lesson.epoch_steps
     if not any("model" in lesson.rates for lesson in lessons):
         if settings.lora_rank:
             raise UsageError("lora_rank would be ignored: no stage's lr names the model.")

@@ -60,6 +60,10 @@ class Prompting:
         }
         if isinstance(settings, OnlineSettings):
             codec.save_stops()
+        if training := self.collectors.get("data"):
+            epochs = settings.steps * settings.prompts_per_step / len(training.prompts)
+            for collector in self.collectors.values():
+                collector.epochs = epochs
 
     def batches(self) -> Batches:
         settings, collector = self.settings, self.collectors["data"]
@@ -91,12 +95,10 @@ class OnlineSource(Source):
     ) -> None:
         self.settings, self.resample_tied, self.recorder = settings, resample_tied, recorder
         self.batches, self.digests, self.position = prompting.batches(), prompting.digests, 0
-        prompts = self.batches.order.size
         self.description = (
             f"{settings.steps} steps of {settings.prompts_per_step} prompts x "
             f"{settings.group_size} samples: "
-            f"{settings.steps * settings.prompts_per_step / prompts:.2g} passes over "
-            f"{prompts:,} prompts."
+            f"{self.batches.collector.epochs:.2g} passes over {self.batches.order.size:,} prompts."
         )
 
     def batch(self, step: int) -> Batch:

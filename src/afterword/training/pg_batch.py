@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from afterword import objectives as ops
+from afterword.containment import contained
 from afterword.diagnostics import clipping
 from afterword.errors import UsageError
 from afterword.policy.paths import Scores
@@ -164,7 +165,8 @@ class BatchTables:
         try:
             kl_coef = 0.0 if self.kl_is_reward else self.objective.kl_coef
             offered = self._inputs(indices, logprobs) | {"kl_coef": kl_coef}
-            loss = function(**Signature(function).select(offered))
+            with contained():
+                loss = function(**Signature(function).select(offered))
             (slopes[indices],) = torch.autograd.grad(loss, logprobs)
         except Exception as error:
             raise UsageError(

@@ -1,5 +1,6 @@
 """What a resumed run takes from its folder, and what it may not change."""
 
+import logging
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import torch
 
+from afterword.data.legacy import is_legacy_digest
 from afterword.errors import UsageError
 from afterword.policy.policy import Policy
 from afterword.settings.config_file import Config, relocated, storable, stored_file
+
+log = logging.getLogger(__name__)
 
 # None of these changes what is learned. Data is compared by its rows, not by its name.
 _MAY_CHANGE = frozenset(
@@ -20,6 +24,7 @@ _MAY_CHANGE = frozenset(
         "steps",
         "data",
         "eval_data",
+        "header",
         "eval_every",
         "checkpoint_every",
         "keep_checkpoints",
@@ -103,12 +108,25 @@ def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name
             )
 
 
-def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], steps: int) -> None:
+def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settings: Any) -> None:
+    steps = settings.steps
     for name, digest in state["digests"].items():
-        if digests.get(name) != digest:
+        if digests.get(name) == digest:
+            continue
+        source = _source(name, settings) if state["format_version"] == 1 else None
+        if source is not None and is_legacy_digest(digest, source, settings):
+            log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
+        else:
             raise UsageError(
                 f"Cannot resume: the rows of {name} have changed since the checkpoint. "
                 "Restore them, or start a new run in another --out."
             )
     if steps < state["step"]:
         raise UsageError(f"Cannot resume: steps is {steps}, and {state['step']} are done already.")
+
+
+def _source(name: str, settings: Any) -> Any:
+    """The table that a digest's name, such as "stage 2's data", stands for."""
+    *stage, role = name.split()
+    own = getattr(settings.stages[int(stage[1].removesuffix("'s")) - 1], role) if stage else None
+    return getattr(settings, role) if own is None and role != "rollouts" else own

@@ -17,6 +17,7 @@ from afterword.policy.blocks import blocks_of
 from afterword.policy.loading import choose_device, choose_precision, load_policy, load_tokenizer
 from afterword.policy.policy import Policy
 from afterword.processes import joined
+from afterword.rewards.workers import closing_workers
 from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
@@ -79,6 +80,7 @@ def train(
         level = logging.WARNING if parsed.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
         stack.enter_context(explained_failures())
+        stack.enter_context(closing_workers())
         # Sharding cannot be taken back, so such a model stays as the run leaves it.
         live = stack.enter_context(
             apart_from_caller(None if parsed.shard else parsed.model, device)
@@ -168,7 +170,7 @@ def _begin(loop: Loop, request: Request) -> None:
         knows_model = "model" in state
         resuming.check_same_settings(request.stored, loop.run.settings, request.given, knows_model)
     if state:
-        resuming.check_same_data(state, source.digests, settings.steps)
+        resuming.check_same_data(state, source.digests, settings)
         resuming.check_same_model(state, loop.model_identity, name)
         loop.restore(state)
     elif (folder.path / "model").exists():

@@ -32,7 +32,7 @@ class Vitals:
             log.warning(
                 "The reward %s abstained on some completions of a group and scored others. In the "
                 "sum, None counts as 0 against them. Return a number for each, or None from every "
-                "reward. reward/%s/abstained counts them.",
+                "reward. reward/%s/abstained is their share.",
                 name,
                 name,
             )

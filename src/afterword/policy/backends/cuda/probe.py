@@ -87,7 +87,7 @@ def _decoding(
         cache.attend(layer, *map(cast, prefill))
         for inputs in steps:
             attend = partial(cache.attend, layer, *map(cast, inputs))
-            result = cache.decode(lambda *_, attend=attend: attend(), range(3), [0] * 3)  # type: ignore[misc]
+            result = cache.decode(lambda *_, attend=attend: attend(), range(3), [0] * 3)
         results.append(result)
     yield "decoding's attention", results[0], results[1]
 

@@ -1,0 +1,91 @@
+"""Train every method on two commits, and say whether weights and logs are the same, bit for bit.
+
+    python benchmarks/compare_commits.py OLD [NEW]
+
+NEW is by default the working tree. A change that should not alter the mathematics must pass.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT / "tests"))  # the same tiny runs for both commits
+
+
+def train_all(folder):
+    import methods
+    import tiny
+    import torch
+
+    import afterword
+
+    torch.set_num_threads(1)
+    for name in methods.METHODS:
+        methods.train(name, folder / name)
+        model = tiny.model("qwen3", head_dim=32)  # wide enough for every CPU kernel
+        methods.train(name, folder / f"{name}-kernels", model=model)
+    for name in ("grpo", "klpo", "ilql"):
+        model = tiny.model("qwen2", head_dim=32)
+        methods.train(name, folder / f"{name}-bf16", model=model, precision="bf16")
+    methods.train("ppo", folder / "ppo-plain", fast_path=False)
+    methods.train("grpo", folder / "grpo-gpt2", model=tiny.model("gpt2"))
+    start = {"model": tiny.model(), "tokenizer": tiny.tokenizer(), "device": "cpu", "steps": 2}
+    prompting = {"data": tiny.PROMPTS, "reward": tiny.noise, "max_new_tokens": 6}
+    store = afterword.collect(out=folder.with_suffix(".store"), **start, **prompting, quiet=True)
+    tiny.train(folder / "store", rollouts=store, **dict.fromkeys(prompting))
+
+
+def source_of(commit, folder):
+    if commit is None:
+        return ROOT / "src"
+    archive = subprocess.run(
+        ["git", "archive", commit, "src"], cwd=ROOT, check=True, capture_output=True
+    )
+    folder.mkdir()
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder / "src"
+
+
+def differences(old, new):
+    import methods
+
+    weights, logs = (list(map(read, (old, new))) for read in (methods.weights, methods.logs))
+    assert weights[0] and logs[0]["metrics.jsonl"]
+    raw = [{name: x.numpy().tobytes() for name, x in side.items()} for side in weights]
+    return [
+        name
+        for before, after in (raw, logs)
+        for name in sorted(before.keys() | after.keys())
+        if before.get(name) != after.get(name)
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("old")
+    parser.add_argument("new", nargs="?")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(scratch, side) for side in ("old", "new")]
+        children = [
+            subprocess.Popen(
+                [sys.executable, __file__, "--train", folder],
+                env=os.environ | {"PYTHONPATH": str(source_of(commit, folder.with_suffix(".git")))},
+            )
+            for commit, folder in zip((given.old, given.new), folders, strict=True)
+        ]
+        if any([child.wait() for child in children]):  # noqa: C419 - wait for both
+            sys.exit("Training failed.")
+        runs = sorted(run.name for run in folders[0].iterdir())
+        found = {run: differences(*(folder / run for folder in folders)) for run in runs}
+    for run, names in found.items():
+        print(f"{run:<20}{'differs in ' + ', '.join(names[-3:]) if names else 'identical'}")
+    sys.exit(any(found.values()))
+
+
+if __name__ == "__main__":
+    train_all(Path(sys.argv[2])) if sys.argv[1:2] == ["--train"] else main()
