@@ -18,7 +18,7 @@ test: $(VENV)/.installed-dev
 # With a GPU, `make test` has run the Triton kernels already. Without, Triton interprets them.
 test-all: test
 	nvidia-smi -L >/dev/null 2>&1 || { \
-		$(BIN)/pip install -q $(TRITON) && TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 tests/test_triton.py; }
+		$(BIN)/pip install -q $(TRITON) && TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 tests/model/backends/test_cuda.py; }
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,7 +27,7 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -B benchmarks/speed.py $(if $(WORKLOADS),--folder $(WORKLOADS)) $(ARGS)
+	$(BIN)/python -B -m benchmarks.speed.cpu_steps $(if $(WORKLOADS),--folder $(WORKLOADS)) $(ARGS)
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no GPU, ask for the CPU build by name:
 # first where pip already looks, then at PyTorch's own index.

@@ -9,7 +9,7 @@ import transformers
 
 import afterword
 from afterword.demos.reviews import SETTINGS
-from afterword.policy.policy import Policy
+from afterword.model.policy import Policy
 
 RESULTS = Path(__file__).with_name("results")
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"

@@ -1,6 +1,6 @@
 """Train every method on two commits, and say whether weights and logs are the same, bit for bit.
 
-    python benchmarks/compare_commits.py OLD [NEW]
+    python -m benchmarks.compare_commits OLD [NEW]
 
 NEW is by default the working tree. A change that should not alter the mathematics must pass.
 """
@@ -17,22 +17,22 @@ sys.path.append(str(ROOT / "tests"))  # the same tiny runs for both commits
 
 
 def train_all(folder):
-    import methods
+    import small_runs
     import tiny
     import torch
 
     import afterword
 
     torch.set_num_threads(1)
-    for name in methods.METHODS:
-        methods.train(name, folder / name)
+    for name in small_runs.METHODS:
+        small_runs.train(name, folder / name)
         model = tiny.model("qwen3", head_dim=32)  # wide enough for every CPU kernel
-        methods.train(name, folder / f"{name}-kernels", model=model)
+        small_runs.train(name, folder / f"{name}-kernels", model=model)
     for name in ("grpo", "klpo", "ilql"):
         model = tiny.model("qwen2", head_dim=32)
-        methods.train(name, folder / f"{name}-bf16", model=model, precision="bf16")
-    methods.train("ppo", folder / "ppo-plain", fast_path=False)
-    methods.train("grpo", folder / "grpo-gpt2", model=tiny.model("gpt2"))
+        small_runs.train(name, folder / f"{name}-bf16", model=model, precision="bf16")
+    small_runs.train("ppo", folder / "ppo-plain", fast_path=False)
+    small_runs.train("grpo", folder / "grpo-gpt2", model=tiny.model("gpt2"))
     start = {"model": tiny.model(), "tokenizer": tiny.tokenizer(), "device": "cpu", "steps": 2}
     prompting = {"data": tiny.PROMPTS, "reward": tiny.noise, "max_new_tokens": 6}
     store = afterword.collect(out=folder.with_suffix(".store"), **start, **prompting, quiet=True)
@@ -51,9 +51,9 @@ def source_of(commit, folder):
 
 
 def differences(old, new):
-    import methods
+    import small_runs
 
-    weights, logs = (list(map(read, (old, new))) for read in (methods.weights, methods.logs))
+    weights, logs = (list(map(read, (old, new))) for read in (small_runs.weights, small_runs.logs))
     assert weights[0] and logs[0]["metrics.jsonl"]
     raw = [{name: x.numpy().tobytes() for name, x in side.items()} for side in weights]
     return [

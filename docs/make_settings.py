@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from afterword.cli.flags import choices, description, flag, sections
-from afterword.settings.memory import Stage
-from afterword.settings.methods import METHODS
-from afterword.settings.shared import EvalSettings, GenerateSettings
+from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.methods.memory.settings import StageSettings
+from afterword.methods.registry import ALGORITHMS
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
@@ -14,7 +14,8 @@ INTRODUCTION = """# Settings
 
 In a config and in Python, a setting has its flag's name with underscores. One that is unknown, or
 that the other settings would leave without effect, is refused. `afterword COMMAND --help` lists
-those that a command takes; Prompts and Decoding are for `generate` and `eval`.
+those that a command takes, and for `train`, `--help-all`. Prompts and Decoding
+are for `generate` and `eval`.
 """
 
 
@@ -26,12 +27,15 @@ def meaning(field):
 
 def page():
     lines = [INTRODUCTION]
-    for title, fields in sections([*METHODS.values(), GenerateSettings, EvalSettings]).items():
+    training = [algorithm.settings for algorithm in ALGORITHMS.values()]
+    for title, fields in sections([*training, GenerateSettings, EvalSettings]).items():
         lines += [f"## {title}", "", "| Flag | Meaning |", "|---|---|"]
         lines += [f"| `{flag(name)}` | {meaning(field)} |" for name, field in fields.items()]
         lines.append("")
-    lines += [f"## {Stage.__doc__}", "", "| Key | Meaning |", "|---|---|"]
-    lines += [f"| `{name}` | {meaning(field)} |" for name, field in Stage.model_fields.items()]
+    lines += [f"## {StageSettings.__doc__}", "", "| Key | Meaning |", "|---|---|"]
+    lines += [
+        f"| `{name}` | {meaning(field)} |" for name, field in StageSettings.model_fields.items()
+    ]
     lines.append("")
     return "\n".join(lines)
 

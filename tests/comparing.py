@@ -5,8 +5,9 @@ import tiny
 import torch
 from hypothesis import strategies as st
 
-from afterword.policy.policy import Policy
-from afterword.policy.sampler import Request, Sampling
+from afterword.model.policy import Policy
+from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.sampler import PolicySampler
 from afterword.trajectory import Trajectory
 
 
@@ -64,7 +65,7 @@ def assert_same(fast, plain, rows):
 
 def assert_sampler_matches(policy, plain, tokens=20):
     requests = [Request(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
-    rows = policy.sample(requests, Sampling(tokens, temperature=0.8))
+    rows = PolicySampler(policy).sample(requests, Sampling(tokens, temperature=0.8))
     expected = plain(rows, entropy=True)
     reported = [x for row in rows for x in row.sampler_logprobs]
     entropies = [x for row in rows for x in row.sampler_entropies]

@@ -7,8 +7,8 @@ import tiny
 import torch
 
 from afterword.cli.main import main
-from afterword.policy.backends.cpu import library
-from afterword.training.heap import kept_heap
+from afterword.model.backends.cpu import library
+from afterword.model.backends.cpu.allocator import kept_heap
 
 hypothesis.settings.register_profile(
     "quick", derandomize=True, max_examples=25, deadline=None, database=None

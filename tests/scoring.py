@@ -7,11 +7,11 @@ import torch
 from afterword.data.table import Table, read_table
 from afterword.rewards.reward import Batch, Completion
 from afterword.rewards.scorer import Rewards
-from afterword.settings.shared import RewardSettings
+from afterword.settings.reward import TaskSettings
 
 
 def scorer(reward, table, **settings):
-    parsed = RewardSettings.parse({"reward": reward, **settings})
+    parsed = TaskSettings.parse({"reward": reward, **settings})
     return Rewards(parsed, torch.device("cpu")).scorer(table)
 
 

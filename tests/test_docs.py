@@ -9,8 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import methods
 import pytest
+import small_runs
 import tiny
 
 from afterword.cli.main import build_parser
@@ -36,7 +36,7 @@ def test_snippets_run(code, model_folder, tmp_path, monkeypatch):
 
 FILES = {
     "questions.jsonl": [{"question": prompt, "answer": "1"} for prompt in tiny.PROMPTS],
-    "scored.jsonl": methods.SCORED,
+    "scored.jsonl": small_runs.SCORED,
     "episodes.jsonl": tiny.EPISODES,
     "test.jsonl": tiny.EPISODES,
 }

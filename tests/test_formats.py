@@ -9,11 +9,10 @@ import pytest
 import safetensors.torch
 import tiny
 import torch
+from tiny import FIXTURES
 
 import afterword
-from afterword.formats import VERSIONS
-
-FIXTURES = Path(__file__).with_name("fixtures")
+from afterword._support.formats import VERSIONS
 
 
 @pytest.fixture(params=sorted(FIXTURES.iterdir()), ids=lambda path: path.name)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-import methods
+import small_runs
 import tiny
 import torch
 import torch.distributed as dist
@@ -15,7 +15,7 @@ import afterword
 from afterword.training.optimizer import Optimizer
 
 CASES = {
-    **{name: (name, {}) for name in methods.METHODS},
+    **{name: (name, {}) for name in small_runs.METHODS},
     "one prompt": ("klpo", {"prompts_per_step": 1}),  # so the second process has no rows
     "one episode": ("klpo-env", {"prompts_per_step": 1}),
     "one dialogue": ("memory", {"prompts_per_step": 1}),
@@ -38,7 +38,7 @@ def run_case(case, folder, **settings):
 
     with mock.patch.object(Optimizer, "step", watched):
         # Adam turns rounding in a near-zero gradient into a whole step, so keep the steps small.
-        methods.train(name, folder, **own | {"steps": 2, "lr": 1e-5} | settings)
+        small_runs.train(name, folder, **own | {"steps": 2, "lr": 1e-5} | settings)
     return gradients
 
 

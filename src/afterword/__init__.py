@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from afterword.conversation import MemoryModel
-    from afterword.inference import evaluate, generate
+    from afterword.inference.evaluate import evaluate, generate
+    from afterword.methods.klpo.collect import collect
+    from afterword.methods.memory.conversation import MemoryModel
+    from afterword.methods.offline.samples import make_experience
+    from afterword.methods.train import train
     from afterword.objectives import loss_function
     from afterword.rollouts.environment import Step
     from afterword.rollouts.thinking import thinking_weights
     from afterword.runs.callback import Callback, Run
-    from afterword.samples import make_experience
-    from afterword.training.collect import collect
-    from afterword.training.train import train
     from afterword.trajectory import Trajectory
 
 __version__ = "0.1.0"
@@ -42,17 +42,17 @@ __all__ = [
 # Imported on first use, so that `afterword --help` does not wait for torch.
 _HOMES = {
     "Callback": "runs.callback",
-    "MemoryModel": "conversation",
+    "MemoryModel": "methods.memory.conversation",
     "Run": "runs.callback",
     "Trajectory": "trajectory",
-    "evaluate": "inference",
-    "generate": "inference",
+    "evaluate": "inference.evaluate",
+    "generate": "inference.evaluate",
     "loss_function": "objectives",
     "thinking_weights": "rollouts.thinking",
-    "train": "training.train",
+    "train": "methods.train",
     "Step": "rollouts.environment",
-    "collect": "training.collect",
-    "make_experience": "samples",
+    "collect": "methods.klpo.collect",
+    "make_experience": "methods.offline.samples",
 }
 
 

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword.choices import Correction, Route
+from afterword._support.choices import Correction, Route
 from afterword.errors import UsageError
+from afterword.methods.klpo.integrity import sealed, verify
+from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, stored_q
+from afterword.model.backends.float64 import precise
 from afterword.objectives.klpo import moment_terms, row_losses
-from afterword.replay.integrity import sealed, verify
-from afterword.replay.recording import Estimator, OutputLayer, Recorder, stored_q
-from afterword.trajectory import Trajectory, precise
+from afterword.trajectory import Trajectory
 
 __all__ = ["collect", "loss", "verify"]
 

@@ -105,8 +105,3 @@ def action_mask(trajectories: Sequence[Trajectory]) -> Tensor:
 def padded(flat: Tensor, mask: Tensor) -> Tensor:
     """Lay one value per action, row after row, out as [B, T], with 0 in the padding."""
     return flat.new_zeros(mask.shape).masked_scatter(mask.to(flat.device), flat)
-
-
-def precise(numbers: Tensor, device: torch.device) -> Tensor:
-    """Float64 numbers on a device; MPS has only float32."""
-    return (numbers.float() if device.type == "mps" else numbers).to(device)

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from afterword.conversation import MemoryModel
-from afterword.terminal import console, one_line, say
+from afterword._support.terminal import console, one_line, say
+from afterword.methods.memory.conversation import MemoryModel
 
 
 def converse(model: MemoryModel, file: Path | None) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import afterword
 from afterword.errors import UsageError
-from afterword.settings.offline import ScoredDataSettings
-from afterword.settings.shared import ChatSettings, EvalSettings, GenerateSettings
+from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.methods.memory.settings import ChatSettings
+from afterword.settings.data import ScoredDataSettings
 
 
 def demo(name: str, out: str | None, seed: int) -> None:
@@ -26,7 +27,7 @@ def train(**settings: Any) -> None:
 def evaluate(**settings: Any) -> None:
     """Score a model; print one JSON object."""
     parsed = EvalSettings.parse(settings)
-    from afterword.inference import stream_evaluations
+    from afterword.inference.evaluate import stream_evaluations
 
     for line in stream_evaluations(parsed):
         _print(line)
@@ -35,7 +36,7 @@ def evaluate(**settings: Any) -> None:
 def generate(**settings: Any) -> None:
     """Complete prompts; print JSON Lines."""
     parsed = GenerateSettings.parse(settings)
-    from afterword.inference import stream_completions
+    from afterword.inference.evaluate import stream_completions
 
     for line in stream_completions(parsed):
         _print(line)
@@ -56,14 +57,14 @@ def collect(**settings: Any) -> None:
 
 def verify(store: str) -> None:
     """Verify every rollout of a store; print its summary as JSON."""
-    from afterword.replay.store import Store
+    from afterword.methods.klpo.store import Store
 
     _print(Store(store).summary())
 
 
 def data(file: str | None, **settings: Any) -> None:
     """Print a file's rows as training will read them."""
-    from afterword.data.preview import preview
+    from afterword.cli.preview import preview
 
     for row in preview(ScoredDataSettings.parse({"data": file} | settings)):
         _print(row)
@@ -103,7 +104,7 @@ def algorithms(name: str | None) -> None:
 def check(function: str, algorithm: str | None) -> int:
     """Say which algorithm's loss a function equals, or how it differs."""
     from afterword.conformance import identify
-    from afterword.user_code import load_function
+    from afterword.user_code.functions import load_function
 
     verdict = identify(load_function(function, "loss"), algorithm)
     print(verdict)
@@ -111,6 +112,6 @@ def check(function: str, algorithm: str | None) -> int:
 
 
 def _print(values: dict[str, Any]) -> None:
-    from afterword.run_folder import json_line
+    from afterword.runs.folder import json_line
 
     print(json_line(values))

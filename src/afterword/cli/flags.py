@@ -9,17 +9,9 @@ from pydantic.fields import FieldInfo
 
 from afterword.errors import UsageError, suggestion
 from afterword.settings.base import ADVICE, OTHER_NAMES, Settings
+from afterword.settings.online import OnlineSettings
 
-_FIRST = [
-    "Model",
-    "Data",
-    "Chat template",
-    "Prompts",
-    "Reward",
-    "Run",
-    "Online training",
-    "Sampling",
-]
+_FIRST = "Model, Data, Chat template, Prompts, Reward, Run, Online training, Sampling"
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,19 +34,28 @@ class Parser(argparse.ArgumentParser):
 
 def sections(classes: Sequence[type[Settings]]) -> dict[str, dict[str, FieldInfo]]:
     """Each setting once, under the title (the docstring) of the class that declares it."""
-    found: dict[str, dict[str, FieldInfo]] = {title: {} for title in _FIRST}
+    found: dict[str, dict[str, FieldInfo]] = {title: {} for title in _FIRST.split(", ")}
     seen: set[str] = set()
     for settings in classes:
         for part in settings.__mro__[: settings.__mro__.index(Settings)]:
             for name in inspect.get_annotations(part):
-                if name not in seen:
+                if name not in seen and name in settings.model_fields:
                     seen.add(name)
                     found.setdefault(part.__doc__ or "", {})[name] = settings.model_fields[name]
     return {title: fields for title, fields in found.items() if fields}
 
 
+def own_fields(settings: type[Settings]) -> dict[str, FieldInfo]:
+    """Return the settings that a method adds to those which the online methods share."""
+    return {k: x for k, x in settings.model_fields.items() if k not in OnlineSettings.model_fields}
+
+
 def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
-    for title, fields in sections(classes).items():
+    add_sections(parser, sections(classes))
+
+
+def add_sections(parser: argparse.ArgumentParser, titled: dict[str, dict[str, FieldInfo]]) -> None:
+    for title, fields in titled.items():
         group = parser.add_argument_group(title)
         for name, field in fields.items():
             kinds = list(_parts(field.annotation))

@@ -1,6 +1,5 @@
 """The `afterword` command. Each command imports what it needs, so that `--help` is quick."""
 
-import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -9,11 +8,13 @@ from typing import Any
 from afterword import __version__
 from afterword.cli import commands
 from afterword.cli.flags import Parser, add_flags
+from afterword.cli.train_help import add_config_flag, short_help
 from afterword.errors import RunError, UsageError
-from afterword.settings.klpo import CollectSettings
-from afterword.settings.methods import METHODS
-from afterword.settings.offline import ScoredDataSettings
-from afterword.settings.shared import ChatSettings, EvalSettings, GenerateSettings
+from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.methods.klpo.settings import CollectSettings
+from afterword.methods.memory.settings import ChatSettings
+from afterword.methods.registry import ALGORITHMS
+from afterword.settings.data import ScoredDataSettings
 
 
 def build_parser() -> Parser:
@@ -21,7 +22,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(name: str, function: Callable[..., Any], usage: str) -> argparse.ArgumentParser:
+    def add(name: str, function: Callable[..., Any], usage: str, **options: Any) -> Parser:
         about = function.__doc__
         command = subparsers.add_parser(
             name,
@@ -29,6 +30,7 @@ def build_parser() -> Parser:
             description=about,
             usage=f"afterword {name} {usage}",
             prog=f"afterword {name}",
+            **options,
         )
         command.set_defaults(command=function)
         return command
@@ -40,9 +42,13 @@ def build_parser() -> Parser:
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")
 
-    train = add("train", commands.train, "--model M --data F --reward R --out DIR [settings]")
-    train.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")
-    add_flags(train, *METHODS.values())
+    usage = "--model M --data F --reward R --out DIR [settings]"
+    train = add("train", commands.train, usage, add_help=False)
+    # Not argparse's own action, which would print before it had read a later --algorithm.
+    train.add_argument("-h", "--help", action="store_const", const=train, help="The usual flags.")
+    train.add_argument("--help-all", action="help", help="Every flag.")
+    add_config_flag(train)
+    add_flags(train, *(algorithm.settings for algorithm in ALGORITHMS.values()))
 
     add_flags(add("eval", commands.evaluate, "--model M --data F --reward R"), EvalSettings)
     generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
@@ -83,12 +89,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: far fewer page faults
     try:
         values = vars(build_parser().parse_args(arguments))
-        from afterword.terminal import messages
+        if full := values.pop("help", None):
+            print(short_help(full, values), end="")
+            full.exit()
+        from afterword._support.terminal import messages
 
         with messages():
             return values.pop("command")(**values) or 0
     except (UsageError, RunError) as error:
-        from afterword.terminal import say
+        from afterword._support.terminal import say
 
         say(f"Error: {error}", "red")
         return 2 if isinstance(error, UsageError) else 1

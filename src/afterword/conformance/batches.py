@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from afterword.containment import contained
 from afterword.errors import UsageError
-from afterword.user_code import Signature, describe, name_of
+from afterword.user_code.containment import contained
+from afterword.user_code.functions import Signature, describe, name_of
 
 Batch = dict[str, Tensor]
 Result = tuple[Tensor, Tensor]  # the loss, and its gradient on the log-probs

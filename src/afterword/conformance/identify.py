@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from afterword.choices import PRESET_NAMES
+from afterword._support.choices import PRESET_NAMES
 from afterword.conformance.batches import UserLoss, is_close, ragged_batches, result_of
 from afterword.conformance.probes import candidates
 from afterword.objectives import Objective

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import torch
 
-from afterword import choices
+from afterword._support import choices
 from afterword.conformance.batches import UserLoss
 from afterword.objectives import Objective
 

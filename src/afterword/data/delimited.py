@@ -7,13 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from afterword.data.dialect import split_records
-from afterword.data.header import (
-    USUAL_COLUMNS,
-    Record,
-    is_value,
-    starts_with_header,
-    title_length,
-)
+from afterword.data.header import USUAL_COLUMNS, Record, is_value, starts_with_header, title_length
 from afterword.data.rows import MAX_ROW_SIZE, Rows
 from afterword.errors import UsageError
 

@@ -13,6 +13,7 @@ from afterword.data.prompts import with_prompts
 from afterword.data.rows import MAX_ROW_SIZE
 from afterword.data.table import Table, as_table
 from afterword.errors import UsageError
+from afterword.settings.data import DataSettings
 
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<split>.+))?")
 _USUAL_COLUMNS = {"prompt", "question", "text", "completion", "messages", "chosen"}
@@ -23,7 +24,10 @@ def is_legacy_digest(digest: str, source: Any, settings: Any) -> bool:
     if (table := legacy_table(source, settings.header)) is None:
         return False
     try:
-        return digest == table.digest() or digest == with_prompts(table, settings).digest()
+        has_prompts = isinstance(settings, DataSettings)
+        return digest == table.digest() or (
+            has_prompts and digest == with_prompts(table, settings).digest()
+        )
     except UsageError:  # these rows are no prompts
         return False
 

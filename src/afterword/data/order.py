@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from afterword import seeds
+from afterword._support import seeds
 
 
 class Order:

@@ -10,7 +10,7 @@ from afterword.data.chats import Chat, ChatReader
 from afterword.data.messages import Message, checked_messages, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.settings.shared import DataSettings
+from afterword.settings.data import DataSettings
 
 CHAT_COLUMNS = ("messages", "conversations", "conversation")  # each holds a whole chat
 

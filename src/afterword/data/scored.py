@@ -19,7 +19,7 @@ from afterword.data.prompts import (
 )
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.settings.offline import ScoredDataSettings
+from afterword.settings.data import ScoredDataSettings
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from rich.table import Table
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import afterword
-from afterword.run_folder import RunFolder
+from afterword.runs.folder import RunFolder
 
 KEYS = ["hat", "car", "door", "kite"]
 VALUES = ["red", "blue", "green", "black", "white", "pink", "gold", "grey"]

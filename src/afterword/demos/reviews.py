@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 import afterword
-from afterword.run_folder import RunFolder
-from afterword.terminal import one_line
+from afterword._support.terminal import one_line
+from afterword.runs.folder import RunFolder
 
 SETTINGS: dict[str, Any] = {
     "model": "distilbert/distilgpt2",

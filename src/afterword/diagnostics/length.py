@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from scipy import special
 from torch import Tensor
 
-from afterword.choices import Aggregation
+from afterword._support.choices import Aggregation
 from afterword.errors import UsageError
 from afterword.objectives import token_weights
 from afterword.objectives._tensors import check_tokens, masked, per_token

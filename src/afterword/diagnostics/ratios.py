@@ -7,7 +7,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from afterword.choices import Level
+from afterword._support.choices import Level
 from afterword.errors import UsageError
 from afterword.objectives import kl_estimate
 from afterword.objectives._tensors import check_choice, check_tokens, masked, per_token

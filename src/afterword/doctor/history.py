@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from afterword.errors import UsageError
-from afterword.run_folder import RunFolder
+from afterword.runs.folder import RunFolder
 
 _SAMPLES_READ = 64
 _FROM_TRL = {

@@ -10,16 +10,16 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from afterword import atomic
+from afterword._support import atomic
+from afterword._support.spans import find_spans
+from afterword._support.terminal import printable
 from afterword.doctor.charts import COLOURS, chart
 from afterword.doctor.findings import findings
 from afterword.doctor.history import History
 from afterword.doctor.learning import verdict
 from afterword.errors import UsageError
-from afterword.run_folder import RunFolder
-from afterword.settings.shared import THINK_TAGS
-from afterword.spans import find_spans
-from afterword.terminal import printable
+from afterword.runs.folder import RunFolder
+from afterword.settings.reward import THINK_TAGS
 
 _CURVES = {
     "reward/mean": "Reward",

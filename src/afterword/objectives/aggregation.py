@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from afterword.choices import Aggregation
+from afterword._support.choices import Aggregation
 from afterword.errors import UsageError
 from afterword.objectives._tensors import check_choice, check_tokens, masked
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from afterword.choices import KLEstimator
+from afterword._support.choices import KLEstimator
 from afterword.objectives._tensors import bounded, check_choice, check_tokens, masked
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from afterword.choices import Route
+from afterword._support.choices import Route
 from afterword.objectives._tensors import check_choice
 from afterword.objectives.support import FLOOR, Support
 

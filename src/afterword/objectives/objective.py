@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from afterword.choices import (
+from afterword._support.choices import (
     Advantage,
     Aggregation,
     KLEstimator,

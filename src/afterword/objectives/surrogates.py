@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from afterword.choices import Level, Ratio
+from afterword._support.choices import Level, Ratio
 from afterword.objectives._tensors import bounded, check_choice, check_tokens, masked, per_token
 
 

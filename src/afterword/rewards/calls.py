@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from numbers import Real
 from typing import Any
 
-from afterword.containment import contained
 from afterword.errors import UsageError
 from afterword.rewards.reward import Batch
-from afterword.user_code import describe
+from afterword.user_code.containment import contained
+from afterword.user_code.functions import describe
 
 
 @contextmanager

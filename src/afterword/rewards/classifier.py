@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import transformers
 
+from afterword._support.pretrained import from_pretrained
 from afterword.data.chats import Chat, tool_schemas
 from afterword.data.messages import normalised
 from afterword.data.template import ChatTemplate
 from afterword.errors import UsageError, suggestion
-from afterword.pretrained import from_pretrained
+from afterword.model.backends.choose import backend_for
 from afterword.rewards.reward import Batch, Completion
 
 log = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ def _load(name: str, device: torch.device) -> Any:
     model, loading = from_pretrained(
         transformers.AutoModelForSequenceClassification,
         name,
-        dtype=torch.float32 if device.type == "cpu" else "auto",
+        dtype=backend_for(device).reward_dtype,
         output_loading_info=True,
     )
     if loading["missing_keys"]:

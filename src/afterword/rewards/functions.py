@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from afterword.containment import copied
 from afterword.errors import UsageError
 from afterword.rewards.reward import Batch, Completion, Reward
-from afterword.user_code import Signature, load_function, name_of
+from afterword.user_code.containment import copied
+from afterword.user_code.functions import Signature, load_function, name_of
 
 if TYPE_CHECKING:  # workers have no use for the readers of tables, which are slow to import
     from afterword.data.table import Table

@@ -32,3 +32,7 @@ class Reward:
     per_completion: bool = False  # no score depends on another completion
     is_async: bool = False
     is_local: bool = False  # it uses this process's models, so it never goes to a worker
+
+
+class LocalFunction:
+    """The base of a reward function that uses this process's models, so never runs in a worker."""

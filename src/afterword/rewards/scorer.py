@@ -13,17 +13,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from afterword import time_limit
-from afterword.containment import contained
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rewards.builtin import answer_reward, regex_reward
 from afterword.rewards.calls import calling, checked
 from afterword.rewards.functions import function_reward
-from afterword.rewards.recall import MemoryReward
-from afterword.rewards.reward import Batch, Reward
+from afterword.rewards.reward import Batch, LocalFunction, Reward
 from afterword.rewards.workers import Workers
-from afterword.settings.shared import RewardSettings
+from afterword.settings.reward import RewardSettings
+from afterword.user_code import time_limit
+from afterword.user_code.containment import contained
 
 
 class Score(NamedTuple):
@@ -111,7 +110,7 @@ class Rewards:
         self._workers: Workers | None = None  # and so are these
 
     def scorer(self, table: Table) -> Scorer:
-        if not self.settings.reward and self.settings.env is None:
+        if not self.settings.reward and getattr(self.settings, "env", None) is None:
             raise UsageError(
                 "reward is missing: give --reward or --env. For text that is already scored, "
                 "give --algorithm ilql."
@@ -130,7 +129,7 @@ class Rewards:
         if isinstance(source, str):
             kind, colon, argument = source.partition(":")
             if source in ("math", "exact"):
-                return answer_reward(source, table, self.settings.answer_column)
+                return answer_reward(source, table, getattr(self.settings, "answer_column", None))
             if source == "memory":
                 raise UsageError("The reward 'memory' scores episodes. Give --memory, or its run.")
             if not colon:
@@ -144,7 +143,7 @@ class Rewards:
                 return self._classifier(argument)
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
             return self._classifier(source)
-        return replace(function_reward(source, table), is_local=isinstance(source, MemoryReward))
+        return replace(function_reward(source, table), is_local=isinstance(source, LocalFunction))
 
 
 def _classifier(source: Any, device: Any) -> Reward:

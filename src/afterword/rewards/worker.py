@@ -13,12 +13,12 @@ from typing import Any
 
 import psutil
 
-from afterword import time_limit
-from afterword.containment import contained
 from afterword.errors import UsageError
 from afterword.rewards.calls import calling, checked
 from afterword.rewards.reward import Batch, Reward
-from afterword.user_code import describe
+from afterword.user_code import time_limit
+from afterword.user_code.containment import contained
+from afterword.user_code.functions import describe
 
 _rewards: dict[int, Reward] = {}
 _gates: list[Any] = []  # two semaphores that all workers share

@@ -23,8 +23,8 @@ from loky.backend.context import LokyContext
 from afterword.errors import UsageError
 from afterword.rewards import worker
 from afterword.rewards.reward import Batch, Reward
-from afterword.time_limit import OutOfTime
-from afterword.user_code import describe
+from afterword.user_code.functions import describe
+from afterword.user_code.time_limit import OutOfTime
 
 _LOADING_SECONDS = 600.0  # for a worker's start and imports, which reward_timeout does not count
 _PARTS_PER_WORKER = 4  # so that one slow part does not leave the other workers idle

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from afterword import seeds
+from afterword._support import seeds
 from afterword.data.order import Order
 from afterword.errors import UsageError
 from afterword.objectives import overlong_penalty

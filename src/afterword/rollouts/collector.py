@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from afterword._support.processes import Processes
+from afterword._support.stopwatch import Stopwatch
 from afterword.data.table import Table
-from afterword.policy.sampler import Request, Sampler, Sampling
-from afterword.processes import Processes
 from afterword.rewards.reward import Batch, Completion
 from afterword.rewards.scorer import Scorer
 from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.prompts import Prompt
 from afterword.rollouts.thinking import Thinking
-from afterword.stopwatch import Stopwatch
+from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 
 

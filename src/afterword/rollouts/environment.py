@@ -11,13 +11,13 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-from afterword import time_limit
-from afterword.containment import contained, copied
 from afterword.data.cells import checked_text
 from afterword.data.messages import checked_messages
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.user_code import Signature, describe, load_function, name_of
+from afterword.user_code import time_limit
+from afterword.user_code.containment import contained, copied
+from afterword.user_code.functions import Signature, describe, load_function, name_of
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
+from afterword._support.processes import Processes
 from afterword.data.chats import Chat
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
-from afterword.policy.sampler import Request, Sampler, Sampling
-from afterword.policy.stream import Ids
-from afterword.policy.text import Codec, Text
-from afterword.processes import Processes
+from afterword.model.codec import Codec, Text
+from afterword.model.packing import Ids
 from afterword.rollouts.environment import Environments, Failure, Step
 from afterword.rollouts.history import Change, History
 from afterword.rollouts.renderer import Renderer
+from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Row, Trajectory, Turn
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from afterword import seeds
+from afterword._support import seeds
 from afterword.rollouts.collector import Collector
 from afterword.rollouts.summary import Metrics, reward_interval, summarise
 from afterword.trajectory import Trajectory

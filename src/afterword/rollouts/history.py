@@ -8,8 +8,8 @@ from afterword.data.chats import Chat, tool_name
 from afterword.data.messages import Message, checked_messages, normalised
 from afterword.data.template import MARK, marked_call
 from afterword.errors import UsageError
-from afterword.policy.stream import Ids
-from afterword.policy.text import Text
+from afterword.model.codec import Text
+from afterword.model.packing import Ids
 from afterword.rollouts.renderer import Renderer
 from afterword.rollouts.replies import open_thinking
 

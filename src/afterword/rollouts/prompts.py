@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.policy.stream import Ids
-from afterword.policy.text import Codec
+from afterword.model.codec import Codec
+from afterword.model.packing import Ids
 from afterword.rollouts.renderer import Renderer
-from afterword.settings.shared import SamplingSettings
+from afterword.settings.sampling import SamplingSettings
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from afterword.data.chats import Chat
 from afterword.data.template import MARK, ChatTemplate, Ending
 from afterword.errors import UsageError
-from afterword.policy.stream import Ids
-from afterword.policy.text import Codec
+from afterword.model.codec import Codec
+from afterword.model.packing import Ids
 from afterword.rollouts.replies import Replies, without_empty_thinking
 
 log = logging.getLogger(__name__)

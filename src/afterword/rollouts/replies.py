@@ -11,13 +11,13 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+from afterword._support.spans import any_of
 from afterword.data.chats import Chat
 from afterword.data.messages import REASONING_KEYS, Message
 from afterword.data.template import MARK, QUESTION, ChatTemplate
 from afterword.errors import UsageError
-from afterword.policy.text import Codec
-from afterword.settings.shared import THINK_TAGS
-from afterword.spans import any_of
+from afterword.model.codec import Codec
+from afterword.settings.reward import THINK_TAGS
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from afterword._support.spans import Span, Tags, any_of, find_spans
 from afterword.errors import UsageError
-from afterword.settings.shared import THINK_TAGS
-from afterword.spans import Span, Tags, any_of, find_spans
+from afterword.settings.reward import THINK_TAGS
 from afterword.trajectory import Trajectory
 
 Unclosed = Literal["auto", "inside", "outside"]

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from afterword.trajectory import Trajectory
+if TYPE_CHECKING:  # the doctor is a callback, and needs no torch
+    from afterword.trajectory import Trajectory
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Callback:
     def on_start(self, run: Run) -> None:
         """Before the first step. After a resume, `run.step` is the checkpoint's."""
 
-    def on_batch(self, run: Run, trajectories: Sequence[Trajectory]) -> None:
+    def on_batch(self, run: Run, trajectories: Sequence["Trajectory"]) -> None:
         """The step's batch is scored, and not yet trained on."""
 
     def on_gradient(self, run: Run) -> None:
@@ -48,7 +49,7 @@ class Callback:
         """The step is done and logged."""
 
     def on_evaluation(
-        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+        self, run: Run, metrics: dict[str, Any], trajectories: Sequence["Trajectory"]
     ) -> None:
         """Held-out data has been scored."""
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from afterword import atomic
+from afterword._support import atomic
+from afterword._support.formats import VERSIONS, check_version
+from afterword._support.processes import Processes
 from afterword.errors import UsageError
-from afterword.formats import VERSIONS, check_version
-from afterword.processes import Processes
 
 Files = Callable[[Path], None]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
+from afterword._support.terminal import console, one_line, progress_bar, say
 from afterword.runs.callback import Callback, Run
-from afterword.terminal import console, one_line, progress_bar, say
 from afterword.trajectory import Trajectory
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import safetensors.torch
 from torch import nn
 
-from afterword import atomic
-from afterword.pretrained import no_progress_bars
+from afterword._support import atomic
+from afterword._support.pretrained import no_progress_bars
 
 log = logging.getLogger(__name__)
 

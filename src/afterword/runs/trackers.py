@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from afterword import atomic
+from afterword._support import atomic
 from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory

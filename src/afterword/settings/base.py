@@ -58,6 +58,7 @@ def _named(value: Any) -> Any:
 OneOrMore = BeforeValidator(_listed)
 Source = Annotated[Any, BeforeValidator(_named)]  # a name or path, or in Python a live object
 Column = int | str
+NonEmpty = Annotated[str, pydantic.Field(min_length=1)]
 
 
 class Settings(pydantic.BaseModel):
@@ -100,9 +101,9 @@ class Settings(pydantic.BaseModel):
         if error["type"] == "missing":
             flag = "--" + name.replace("_", "-")
             return f"{name} is missing: give {flag}. {cls.model_fields[name].description}"
-        if name == "stages":  # its value may hold whole data sets
-            return f"stages is wrong {error['msg'].removeprefix('Value error, ')}."
         problem = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if isinstance(error.get("ctx", {}).get("error"), UsageError):  # from nested settings
+            return f"{name} is wrong {problem}."
         return f"{name} cannot be {error['input']!r}: {problem}."
 
 

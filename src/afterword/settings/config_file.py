@@ -9,8 +9,8 @@ from typing import Any
 
 import tomli_w
 
+from afterword._support.formats import VERSIONS, check_version
 from afterword.errors import UsageError
-from afterword.formats import VERSIONS, check_version
 
 _LIVE = "<passed from Python: "
 _PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts")
@@ -70,7 +70,7 @@ def relocated(config: Config, folder: Path, always: bool = False) -> Config:
     def moved(name: str, value: Any) -> Any:
         if isinstance(value, list):
             return [moved(name, item) for item in value]
-        if name == "stages":
+        if isinstance(value, dict):  # nested settings
             return {key: moved(key, item) for key, item in value.items()}
         if (file := stored_file(name, value)) is None or (file.exists() and not always):
             return value
@@ -100,7 +100,7 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
-            if name == "stages" and isinstance(item, dict):
+            if isinstance(item, dict) and name not in _PATHS:  # nested settings
                 refuse_placeholders(item)
             if isinstance(item, str) and item.startswith(_LIVE):
                 raise UsageError(f"That run's {name} was a Python object. Give {name} again.")
@@ -114,8 +114,8 @@ def _reward_model(value: str) -> str | None:
 def _storable(name: str, value: Any) -> Any:
     if name == "reward" and isinstance(value, list):
         return [_storable(name, item) for item in value]
-    if name == "stages":
-        return [storable(stage) for stage in value]
+    if isinstance(value, list) and name not in _PATHS and all(isinstance(x, dict) for x in value):
+        return [storable(table) for table in value]  # nested settings
     if name not in _PATHS + _FUNCTIONS:
         return (
             [list(x) if isinstance(x, tuple) else x for x in value]

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from typing import Any, Self
 
-from afterword.processes import Processes
+from afterword._support.processes import Processes
 
 _ALWAYS = [signal.SIGINT, signal.SIGTERM]
 # Taken only where they would kill: nohup ignores SIGHUP, and a caller may handle the others.

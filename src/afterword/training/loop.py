@@ -1,18 +1,19 @@
 """The one training loop. It owns steps, accumulation, evaluation, logs and checkpoints."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from afterword.caller_state import seed_globals
+from afterword._support.generators import seed_globals
 from afterword.rollouts.summary import Metrics, mean, sample_line
-from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
-from afterword.settings.train import TrainSettings
+from afterword.runs.folder import RunFolder
+from afterword.settings.run import TrainSettings
 from afterword.training.interrupts import Interrupts
 from afterword.training.method import Batch, Context, Method
 from afterword.training.optimizer import Optimizer
@@ -82,25 +83,28 @@ class Loop:
         return metrics
 
     def _learn(self, batch: Batch, step: int) -> Metrics:
-        metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
-        norms = []
-        self.optimizer.rates = self.method.learner.rates() or self.optimizer.rates
-        if self.settings.updates_per_step > 1:
-            self.snapshot.copy_weights()
-        for update in self.method.learner.updates(batch.rows, step, metrics):
+        norms: list[float] = []
+
+        @contextmanager
+        def update() -> Iterator[None]:
             with self.method.policy.fixed_weights():
-                for loss in update:
-                    loss.backward()
+                yield
             self.optimizer.complete_gradient()
             self._notify("on_gradient")
             norms.append(self.optimizer.step(step))
             self._notify("on_update")
+
+        self.optimizer.lrs = self.method.learner.lrs() or self.optimizer.lrs
+        if self.settings.updates_per_step > 1:
+            self.snapshot.copy_weights()
+        metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
+        metrics |= self.method.learner.learn(batch.rows, step, update)
         finite = [norm for norm in norms if math.isfinite(norm)]
         self.vitals.note(step, batch.rows, len(norms), len(finite))
         self.updates += len(finite)
         return metrics | {
             "grad_norm": mean(finite),
-            "lr": next(iter(self.optimizer.rates.values())) * self.optimizer.lr_factor(step),
+            "lr": next(iter(self.optimizer.lrs.values())) * self.optimizer.lr_factor(step),
             "updates": len(finite),
         }
 

@@ -1,20 +1,22 @@
 """What a method gives the loop: a source of trajectories, and a learner that makes losses."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from afterword.policy.policy import Policy
-from afterword.processes import Processes
+from afterword._support.processes import Processes
+from afterword._support.stopwatch import Stopwatch
+from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
-from afterword.stopwatch import Stopwatch
 from afterword.trajectory import Trajectory
 
-Update = Iterable[Tensor]  # the losses of one optimiser step's micro-batches, which add up
+# `with update():` is one optimiser step, on the gradient of the backward passes made inside.
+Update = Callable[[], AbstractContextManager[None]]
 
 
 @dataclass
@@ -70,16 +72,20 @@ class Learner(Stateful):
     reference: Policy | None = None
     is_done = False  # it has nothing more to learn from this source
 
-    def updates(self, rows: list[Trajectory], step: int, metrics: Metrics) -> Iterator[Update]:
-        """The weights change between one update and the next. Adds to `metrics` by the end."""
+    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+        """Make any number of updates from a batch, and return the step's metrics."""
         raise NotImplementedError
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return a function that puts back what `save_files` would write now."""
+        return lambda: None
 
     def parts(self, lr: float) -> dict[str, tuple[nn.Module, float]]:
         """What trains beside the policy, by the prefix of its weights' names, with its rate."""
         return {"heads": (self.heads, lr if self.head_lr is None else self.head_lr)}
 
-    def rates(self) -> dict[str, float] | None:
-        """Where they change during a run: the parts that train now, and their rates."""
+    def lrs(self) -> dict[str, float] | None:
+        """Where they change during a run: the parts that train now, and their lrs."""
         return None
 
     def save_files(self, folder: Path) -> None:

@@ -7,8 +7,6 @@ from typing import Any
 from afterword.data.order import Order
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
-from afterword.policy.sampler import Sampling
-from afterword.replay.recording import Recorder
 from afterword.rewards.scorer import Rewards
 from afterword.rollouts.batches import Batches
 from afterword.rollouts.collector import Collector
@@ -17,8 +15,9 @@ from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import Metrics, is_tied, mean, summarise
 from afterword.rollouts.thinking import Thinking
-from afterword.settings.klpo import CollectSettings
-from afterword.settings.train import OnlineSettings
+from afterword.sampling.interface import Recorder, Sampling
+from afterword.sampling.sampler import PolicySampler
+from afterword.settings.online import OnlineSettings
 from afterword.training.method import Batch, Context, Source
 from afterword.trajectory import Trajectory
 
@@ -26,9 +25,12 @@ Evaluation = Callable[[], tuple[Metrics, list[Trajectory]]]
 
 
 class Prompting:
-    """The policy, and a collector for each of `data` and `eval_data` that is given."""
+    """The policy, and a collector for each of `data` and `eval_data` that is given.
 
-    def __init__(self, settings: OnlineSettings | CollectSettings, context: Context) -> None:
+    `settings` are PromptSettings, with a model, `steps` and `shuffle`.
+    """
+
+    def __init__(self, settings: Any, context: Context) -> None:
         self.settings = settings
         tables = {
             role: with_prompts(read_table(source, settings.header, role), settings)
@@ -46,7 +48,7 @@ class Prompting:
             role: Collector(
                 table,
                 encode_prompts(table, codec, settings),
-                self.policy,
+                PolicySampler(self.policy),
                 sampling,
                 settings.group_size,
                 self.thinking,

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from afterword._support.processes import Processes
 from afterword.errors import RunError, UsageError
-from afterword.processes import Processes
-from afterword.settings.train import TrainSettings
+from afterword.settings.run import TrainSettings
 
 _MOST_FAILURES = 3
 
@@ -22,7 +22,7 @@ class Optimizer:
         """`modules` gives each part that trains a name and a learning rate."""
         self.settings, self.processes = settings, processes
         self.parameters: dict[str, nn.Parameter] = {}
-        self.rates = {prefix: lr for prefix, (_, lr) in modules.items()}  # of what trains now
+        self.lrs = {prefix: lr for prefix, (_, lr) in modules.items()}  # of what trains now
         groups = []
         for prefix, (module, _) in modules.items():
             named = {n: p for n, p in module.named_parameters(prefix) if p.requires_grad}
@@ -49,7 +49,7 @@ class Optimizer:
         """Add up the processes' gradients. A skipped pass counts as the zero that it would give."""
         for group in self.adam.param_groups:
             for parameter in group["params"]:
-                if group["part"] not in self.rates:  # Adam then leaves its state alone too
+                if group["part"] not in self.lrs:  # Adam then leaves its state alone too
                     parameter.grad = None
                 elif parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
@@ -64,7 +64,7 @@ class Optimizer:
                 scale = self.settings.max_grad_norm / norm
                 torch._foreach_mul_([local(grad) for grad in self._gradients()], scale)
             for group in self.adam.param_groups:
-                group["lr"] = self.rates.get(group["part"], 0.0) * self.lr_factor(step)
+                group["lr"] = self.lrs.get(group["part"], 0.0) * self.lr_factor(step)
             self.applied += 1
             self.adam.step()
         else:

@@ -2,7 +2,8 @@
 
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,39 +11,31 @@ import torch
 
 from afterword.data.legacy import is_legacy_digest
 from afterword.errors import UsageError
-from afterword.policy.policy import Policy
+from afterword.model.policy import Policy
 from afterword.settings.config_file import Config, relocated, storable, stored_file
+from afterword.settings.run import TrainSettings
 
 log = logging.getLogger(__name__)
 
 # None of these changes what is learned. Data is compared by its rows, not by its name.
-_MAY_CHANGE = frozenset(
-    [
-        "out",
-        "resume",
-        "memory",
-        "steps",
-        "data",
-        "eval_data",
-        "header",
-        "eval_every",
-        "checkpoint_every",
-        "keep_checkpoints",
-        "trackers",
-        "quiet",
-        "report",
-        "device",
-        "max_batch_tokens",
-        "activation_checkpointing",
-        "fast_path",
-        "shard",
-        "gather_for_sampling",
-        "rollouts",
-        "reward_timeout",
-        "reward_workers",
-        "env_timeout",
-    ]
-)
+_MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
+trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
+gather_for_sampling reward_timeout reward_workers env_timeout"""
+
+
+@dataclass
+class Request:
+    """What a call of `train` asks for."""
+
+    settings: TrainSettings
+    given: set[str]  # the settings named in this call
+    chosen: set[str]  # those that the user has set, now or before a resume
+    stored: Config | None  # of the run that it resumes
+
+    def config(self, in_effect: dict[str, Any]) -> Config:
+        """Split the values in effect into the user's and the derived."""
+        given = {name: x for name, x in in_effect.items() if name in self.chosen}
+        return Config(given, {name: x for name, x in in_effect.items() if name not in given})
 
 
 def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -56,16 +49,17 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
 
 
 def check_same_settings(
-    stored: Config, config: Mapping[str, Any], given: Mapping[str, Any], knows_model: bool
+    request: Request, config: Mapping[str, Any], digested: Iterable[str], knows_model: bool
 ) -> None:
     """A setting that is newer than the run is missing from `stored`, and passes unless given.
 
     With `knows_model`, the checkpoint recognises its model, which may then have any new name.
     """
-    folder = Path(config["out"])
+    folder, stored = Path(config["out"]), request.stored
+    assert stored is not None
     earlier = storable(stored.values)
     moved = [relocated(stored, folder, always).values for always in (False, True)]
-    for name in sorted((earlier.keys() | given.keys()) - _MAY_CHANGE):
+    for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested}):
         was, now = earlier.get(name), config.get(name)
         if any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
             continue
@@ -79,7 +73,7 @@ def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
     """A file that is gone may be given again from another folder."""
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         return all(_is_same(name, *pair, knows_model) for pair in zip(was, now, strict=True))
-    if name == "stages" and isinstance(was, dict) and isinstance(now, dict):
+    if isinstance(was, dict) and isinstance(now, dict):
         keys = was.keys() | now.keys()
         return all(_is_same(key, was.get(key), now.get(key), knows_model) for key in keys)
     old, new = stored_file(name, was), stored_file(name, now)
@@ -113,7 +107,7 @@ def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settin
     for name, digest in state["digests"].items():
         if digests.get(name) == digest:
             continue
-        source = _source(name, settings) if state["format_version"] == 1 else None
+        source = settings.table_source(name) if state["format_version"] == 1 else None
         if source is not None and is_legacy_digest(digest, source, settings):
             log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
         else:
@@ -123,10 +117,3 @@ def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settin
             )
     if steps < state["step"]:
         raise UsageError(f"Cannot resume: steps is {steps}, and {state['step']} are done already.")
-
-
-def _source(name: str, settings: Any) -> Any:
-    """The table that a digest's name, such as "stage 2's data", stands for."""
-    *stage, role = name.split()
-    own = getattr(settings.stages[int(stage[1].removesuffix("'s")) - 1], role) if stage else None
-    return getattr(settings, role) if own is None and role != "rollouts" else own

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from afterword.rollouts.summary import Metrics
-from afterword.training.klpo_learner import KLPO
 from afterword.training.method import Method
 from afterword.training.optimizer import Optimizer, local
 
@@ -32,9 +31,7 @@ class Snapshot:
         )
         self._applied = optimizer.applied
         self._copies: list[tuple[Tensor, Tensor]] = []
-        if isinstance(learner := method.learner, KLPO):
-            self._replay = [copy.copy(entry) for entry in learner.buffer.entries]
-            self._layers = dict(learner.layers)
+        self._restore_learner = method.learner.snapshot()
 
     @property
     def is_recoverable(self) -> bool:
@@ -49,12 +46,10 @@ class Snapshot:
 
     @torch.no_grad()
     def roll_back(self) -> None:
-        """Put back what a checkpoint holds besides `state`: the tensors and the replay buffer."""
+        """Put back what a checkpoint holds besides `state`: the tensors and the learner's files."""
         for tensor, earlier in self._copies:
             tensor.copy_(earlier)
         for policy in filter(None, (self.method.policy, self.method.learner.reference)):
             if policy.shards:
                 policy.shards.release()
-        if isinstance(learner := self.method.learner, KLPO):
-            learner.buffer.entries = self._replay
-            learner.layers.update(self._layers)
+        self._restore_learner()

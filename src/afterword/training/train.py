@@ -1,8 +1,7 @@
-"""`afterword.train`: from settings to a finished run folder."""
+"""Set a run up: the processes, the folder, the method, the optimiser and any resume."""
 
 import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,68 +9,39 @@ from typing import Any
 
 import torch
 
-from afterword import atomic
-from afterword.caller_state import apart_from_caller, seed_globals
+from afterword._support import atomic
+from afterword._support.generators import seed_globals
+from afterword._support.terminal import messages
+from afterword.doctor.watchdog import Watchdog
 from afterword.errors import UsageError, explained_failures
-from afterword.policy.blocks import blocks_of
-from afterword.policy.loading import choose_device, choose_precision, load_policy, load_tokenizer
-from afterword.policy.policy import Policy
-from afterword.processes import joined
+from afterword.model.backends.choose import choose_device, choose_precision
+from afterword.model.blocks import blocks_of
+from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.policy import Policy
 from afterword.rewards.workers import closing_workers
-from afterword.run_folder import RunFolder
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.display import Display
+from afterword.runs.folder import RunFolder
 from afterword.runs.trackers import trackers
-from afterword.runs.watchdog import Watchdog
-from afterword.samples import as_rows
 from afterword.settings.config_file import storable
-from afterword.settings.klpo import KLPOSettings
-from afterword.settings.memory import MemorySettings
-from afterword.settings.offline import ILQLSettings, SupervisedSettings
-from afterword.settings.train import PolicyGradientSettings, TrainSettings
-from afterword.terminal import messages
-from afterword.training import klpo_method, memory_method, offline_learners, pg_method, resuming
-from afterword.training.configuring import Request, default_lr, read_request
+from afterword.settings.run import TrainSettings, default_lr
+from afterword.training import resuming
+from afterword.training.live_model import apart_from_caller
 from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
 from afterword.training.optimizer import Optimizer
+from afterword.training.resuming import Request
+from afterword.training.torchrun import joined
 from afterword.training.way_out import run_to_end
 
 log = logging.getLogger(__name__)
 
-_BUILDERS: dict[type, Any] = {
-    PolicyGradientSettings: pg_method.build,
-    KLPOSettings: klpo_method.build,
-    MemorySettings: memory_method.build,
-    ILQLSettings: offline_learners.build_ilql,
-    SupervisedSettings: offline_learners.build_supervised,
-}
 
-
-def train(
-    *,
-    config: str | os.PathLike[str] | None = None,
-    callbacks: Sequence[Callback] = (),
-    samples: Sequence[Any] | None = None,
-    rewards: Sequence[float] | None = None,
-    **settings: Any,
+def train_method(
+    build: Callable[[Any, Context], Method], request: Request, callbacks: Sequence[Callback]
 ) -> Run:
-    """Train `model` on `data` from `reward`, and leave the run in the folder `out`.
-
-    Settings are the command's flags, with underscores; they win over those in the TOML file
-    `config`. `model`, `tokenizer`, `data` and `reward` may be names or live objects. A live model
-    is trained in place. For offline training, `samples` and `rewards` can stand for `data`.
-    """
-    for callback in callbacks:
-        if not isinstance(callback, Callback):
-            raise UsageError(f"callbacks must be afterword.Callback objects; found {callback!r}.")
-    defaults = {}
-    if samples is not None or rewards is not None:
-        if samples is None or settings.get("data") is not None:
-            raise UsageError("Give data, or samples with rewards. A reward function is `reward`.")
-        defaults, settings["data"] = {"algorithm": "ilql"}, as_rows(samples, rewards)
-    request = read_request(defaults, config, settings)
+    """Build a method, train it to its last step, and export its model."""
     parsed = request.settings
     device = choose_device(parsed.device)
     _fill_in(parsed, device)
@@ -93,7 +63,7 @@ def train(
             displays = [] if parsed.quiet else [Display()]
             callbacks = [*trackers(parsed.trackers), Watchdog(), *displays, *callbacks]
         context = Context(device, processes, partial(_load_policy, request, device))
-        method = _BUILDERS[type(parsed)](parsed, context)
+        method = build(parsed, context)
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
@@ -111,8 +81,6 @@ def train(
 def _fill_in(settings: TrainSettings, device: torch.device) -> None:
     # Absolute, since users' code may change the working directory.
     settings.out = str(Path(settings.out).expanduser().absolute())
-    if isinstance(settings, KLPOSettings) and settings.rollouts is not None:
-        settings.rollouts = str(Path(settings.rollouts).expanduser().absolute())
     settings.precision = choose_precision(settings.precision, device)
     if settings.lr is None:
         settings.lr = default_lr(settings.lora_rank)
@@ -168,7 +136,7 @@ def _begin(loop: Loop, request: Request) -> None:
     state = loop.checkpoints.state() or {}
     if request.stored:
         knows_model = "model" in state
-        resuming.check_same_settings(request.stored, loop.run.settings, request.given, knows_model)
+        resuming.check_same_settings(request, loop.run.settings, source.digests, knows_model)
     if state:
         resuming.check_same_data(state, source.digests, settings)
         resuming.check_same_model(state, loop.model_identity, name)

@@ -4,16 +4,15 @@ import logging
 import os
 import signal
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+from afterword._support.processes import OtherProcessFailed, Processes
 from afterword.errors import RunError, UsageError
-from afterword.processes import OtherProcessFailed, Processes
 from afterword.runs.export import export_model
-from afterword.training.heap import kept_heap
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
-from afterword.user_code import describe
+from afterword.user_code.functions import describe
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ def run_to_end(loop: Loop) -> None:
             callback.on_start(loop.run)
             endings.callback(callback.on_end, loop.run)
         with _saved_on_failure(loop, interrupts):
-            with kept_heap() if loop.context.device.type == "cpu" else nullcontext():
+            with loop.method.policy.path.backend.training_allocator():
                 loop.train(interrupts)
             _export(loop)
 

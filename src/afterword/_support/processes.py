@@ -1,0 +1,61 @@
+"""The processes that share a run. One process is the same code, with nothing to exchange."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from afterword.errors import RunError
+
+T = TypeVar("T")
+
+
+class OtherProcessFailed(RunError):
+    """Raised in every process that is still well, at its next exchange with the others."""
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def shares(self, items: Sequence[T]) -> list[Sequence[T]]:
+        """Each process's part: neighbouring items, as evenly as they divide."""
+        edges = [-(-len(items) * rank // self.size) for rank in range(self.size + 1)]
+        return [items[start:end] for start, end in pairwise(edges)]
+
+    def gather(self, items: Sequence[T]) -> list[T]:
+        """Every process's items, in the order of their ranks."""
+        if self.size == 1:
+            return list(items)
+        parts: list[Any] = [None] * self.size
+        dist.all_gather_object(parts, list(items))
+        for rank, part in enumerate(parts):
+            if isinstance(part, str):
+                raise OtherProcessFailed(f"Process {rank} has stopped: {part}.")
+        return [item for part in parts for item in part]
+
+    def announce_failure(self, cause: str) -> None:
+        """Take this process's part in the others' next `gather`, and make that raise."""
+        if self.size > 1:
+            dist.all_gather_object([None] * self.size, cause)
+
+    def any(self, flag: bool) -> bool:
+        return any(self.gather([flag]))
+
+    def sum(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor, in place, by its sum over the processes."""
+        if self.size > 1:
+            self.wait()  # only there can a process that has failed say so
+            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                work.wait()
+
+    def wait(self) -> None:
+        self.gather([])

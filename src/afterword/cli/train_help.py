@@ -1,0 +1,27 @@
+"""`afterword train --help`: the flags that most runs need, and those of a named algorithm."""
+
+import argparse
+from typing import Any
+
+from afterword.cli.flags import Parser, add_sections, own_fields
+from afterword.methods.registry import ALGORITHMS, algorithm_name
+
+_USUAL = """model data prompt_column chat reward env algorithm out steps prompts_per_step group_size
+max_new_tokens lr lora_rank kl_coef eval_data resume"""
+_MORE = "--algorithm NAME --help adds that algorithm's own flags, and --help-all shows every flag."
+
+
+def short_help(full: argparse.ArgumentParser, given: dict[str, Any]) -> str:
+    name = algorithm_name(given)
+    settings, usual = ALGORITHMS[name].settings, _USUAL.split()
+    titled = {"Usual flags": {k: x for k in usual if (x := settings.model_fields.get(k))}}
+    if given.keys() & {"algorithm", "memory", "rollouts"}:
+        titled[f"Flags of {name}"] = own_fields(settings)
+    parser = Parser(usage=full.usage, epilog=_MORE, add_help=False)
+    add_config_flag(parser)
+    add_sections(parser, titled)
+    return parser.format_help()
+
+
+def add_config_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")

@@ -1,0 +1,1 @@
+"""The training methods, one folder each. `registry.py` lists them."""

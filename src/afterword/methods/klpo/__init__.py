@@ -1,0 +1,1 @@
+"""KLPO: its records of the sampler, its replay buffer and store, and its loss."""

@@ -1,0 +1,85 @@
+"""`afterword.collect`: sample and score rollouts now, to train on them later."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from afterword._support import atomic
+from afterword._support.generators import kept_generators
+from afterword._support.terminal import messages, progress_bar
+from afterword.errors import UsageError, explained_failures
+from afterword.methods.klpo.records import Recording, has_plain_head
+from afterword.methods.klpo.settings import CollectSettings
+from afterword.methods.klpo.store import Store
+from afterword.model.backends.choose import choose_device
+from afterword.model.loading import load_policy, load_tokenizer
+from afterword.rewards.workers import closing_workers
+from afterword.rollouts.summary import mean
+from afterword.training.method import Context
+from afterword.training.online import Prompting
+from afterword.training.torchrun import joined
+
+log = logging.getLogger(__name__)
+
+
+@kept_generators()
+@closing_workers()
+def collect(**settings: Any) -> Path:
+    """Add `steps` batches of rollouts to the store `out`, which is created if need be."""
+    given = CollectSettings.parse(settings)
+    path, device = Path(given.out).expanduser().absolute(), choose_device(given.device)
+    is_new = not (path / "store.json").exists()
+    if is_new and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
+        raise UsageError(f"{path} is neither a store nor an empty folder. Choose a new --out.")
+    with joined(device) as processes, explained_failures():
+        level = logging.INFO if processes.is_first and not given.quiet else logging.WARNING
+        with messages(level):
+            context = Context(device, processes, lambda: load_policy(given, load_tokenizer(given)))
+            _fill(path, given, context)
+    return path
+
+
+def _fill(path: Path, given: CollectSettings, context: Context) -> None:
+    prompting, writes = Prompting(given, context), context.processes.is_first
+    policy, batches = prompting.policy, prompting.batches()
+    will_be_frozen = given.lora_rank > 0 or "moment" in (given.record, given.correction)
+    recording = Recording(policy, given, will_be_frozen and has_plain_head(policy), reused=True)
+    recorder, estimator = recording.recorder(), recording.estimator
+    if recording.kind != "sparse" and (given.budget or given.head_size is not None):
+        raise UsageError("budget and head_size would be ignored: they need --record sparse.")
+    batches.collector.sampling = replace(batches.collector.sampling, recorder=recorder)
+    form = f"sparse {estimator.correction} {estimator.budget}/{estimator.draws}"
+    about = {
+        "temperature": given.temperature,
+        "record": form if recording.kind == "sparse" else recording.kind,
+    }
+    context.processes.wait()
+    with atomic.locked(path, writes), progress_bar() as bar:
+        store, written = None, 0
+        if writes:
+            store = Store.open_or_create(path, about | policy.codec.identity())
+            written = len(store.shards())
+            if recorder.layer and recording.kind == "hidden":
+                store.save_head(recorder.layer)
+        written = context.processes.gather([written])[0]
+        task, rewards = bar.add_task("collecting", total=given.steps, status=""), []
+        # Numbered on from the store's last shard, so that adding to it repeats no sample.
+        for step in range(written + 1, written + given.steps + 1):
+            groups = batches.groups(
+                step, (step - 1) * given.prompts_per_step, given.prompts_per_step
+            )
+            rows = [row for group in groups for row in group if row.reward is not None]
+            if store:
+                store.append(rows, step)
+            rewards += [row.reward for row in rows]
+            bar.advance(task)
+    if unscored := given.steps * given.prompts_per_step * given.group_size - len(rewards):
+        log.warning("Left out %d completions that no reward could score.", unscored)
+    log.info(
+        "Added %d %s rollouts, of mean reward %.3f, to %s.",
+        len(rewards),
+        recording.kind,
+        mean(rewards) or 0,
+        path,
+    )

@@ -1,0 +1,171 @@
+"""The KLPO learner: baselines, the replay buffer, and when to stop replaying."""
+
+import copy
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from afterword._support import seeds
+from afterword.methods.klpo.buffer import Buffer, Entry
+from afterword.methods.klpo.loss import KLPOLoss
+from afterword.methods.klpo.recorder import Estimator, OutputLayer
+from afterword.methods.klpo.settings import KLPOSettings
+from afterword.methods.klpo.store import Store
+from afterword.model.policy import Policy
+from afterword.objectives.klpo import leave_one_out_baselines
+from afterword.rollouts.summary import Metrics, mean
+from afterword.rollouts.thinking import Thinking
+from afterword.training.method import Context, Learner, Update
+from afterword.training.micro_batches import MicroBatcher
+from afterword.training.reference_kl import ReferenceKL
+from afterword.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+_RUNNING_DECAY = 0.7
+
+
+class KLPO(Learner):
+    def __init__(
+        self,
+        policy: Policy,
+        settings: KLPOSettings,
+        context: Context,
+        thinking: Thinking,
+        estimator: Estimator,
+        layers: dict[str, OutputLayer],
+        load_layer: Callable[[str], OutputLayer] | None = None,
+    ) -> None:
+        """`layers` holds the samplers' heads by fingerprint; `load_layer` gets the rest."""
+        self.policy, self.settings, self.processes = policy, settings, context.processes
+        self.thinking, self.estimator = thinking, estimator
+        self.layers, self.load_layer = layers, load_layer
+        self.reference = policy.frozen_copy() if settings.kl_coef else None
+        self.buffer = Buffer(settings.buffer_size, settings.max_age, settings.max_reuse)
+        self.running_mean: float | None = None
+
+    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+        settings, history = self.settings, []
+        metrics: Metrics = dict.fromkeys(["loss", "kl", "mismatch/mean", "replay/kl", "replay/ess"])
+        entries = self._entries([row for row in rows if row.reward is not None])
+        if settings.updates_per_batch > 1:
+            self.buffer.add(entries, self.policy.version)
+        generator, size = np.random.default_rng((settings.seed, seeds.REPLAY, step)), len(entries)
+        for number in range(settings.updates_per_batch):
+            entries = self.buffer.sample(size, generator) if number else entries
+            if not entries:
+                break
+            loss = self._loss(entries, (settings.seed, seeds.SUPPORT, step, number))
+            with update():
+                loss.backward()
+            history.append(loss.metrics(is_fresh=number == 0 and settings.rollouts is None))
+            for entry in entries:
+                entry.uses += 1
+            kls = zip(entries, loss.row_kls(), strict=True)
+            self.buffer.discard([entry for entry, kl in kls if kl > settings.max_sampler_kl])
+            if history[-1]["replay/kl"] > settings.max_sampler_kl:
+                self._note_drift(step)
+                break
+        if history:
+            replay = [name for name in history[0] if name.startswith(("replay/", "loss"))]
+            metrics |= history[0] | {name: mean(x[name] for x in history) for name in replay}
+        metrics["replay/size"] = len(self.buffer.entries)
+        self._forget_layers(rows)
+        return metrics
+
+    def snapshot(self) -> Callable[[], None]:
+        entries, layers = list(map(copy.copy, self.buffer.entries)), dict(self.layers)
+
+        def restore() -> None:
+            self.buffer.entries = entries
+            self.layers.update(layers)
+
+        return restore
+
+    def state(self) -> dict[str, Any]:
+        return {"running_mean": self.running_mean}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.running_mean = state["running_mean"]
+
+    def save_files(self, folder: Path) -> None:
+        if entries := self.buffer.entries:
+            store = Store.open_or_create(folder / "buffer", {})
+            store.append([entry.rollout for entry in entries], 1)
+            for fingerprint in _heads([entry.rollout for entry in entries], "hidden"):
+                store.save_head(self.layers[fingerprint])
+            counts = json.dumps([(entry.baseline, entry.uses) for entry in entries])
+            (store.path / "entries.json").write_text(counts, encoding="utf-8")
+
+    def load_files(self, folder: Path) -> None:
+        if (folder / "buffer").exists():
+            store = Store(folder / "buffer")
+            rollouts = store.read(store.shards()[0])
+            counts = json.loads((store.path / "entries.json").read_text(encoding="utf-8"))
+            self.buffer.entries = [
+                Entry(x, *count) for x, count in zip(rollouts, counts, strict=True)
+            ]
+            for fingerprint in _heads(rollouts, "hidden"):
+                self.layers[fingerprint] = store.head(fingerprint, self.policy.device)
+
+    def _entries(self, rows: list[Trajectory]) -> list[Entry]:
+        if not rows:
+            return []
+        rewards = torch.tensor([row.reward for row in rows], dtype=torch.float64)
+        baselines = torch.zeros_like(rewards)
+        if self.settings.baseline == "leave_one_out":
+            baselines = leave_one_out_baselines(rewards, torch.tensor([row.group for row in rows]))
+        elif self.settings.baseline == "running":
+            baselines += self.running_mean or 0.0
+            latest = float(rewards.mean())
+            earlier = latest if self.running_mean is None else self.running_mean
+            self.running_mean = _RUNNING_DECAY * earlier + (1 - _RUNNING_DECAY) * latest
+        return [Entry(*pair) for pair in zip(rows, baselines.tolist(), strict=True)]
+
+    def _loss(self, entries: list[Entry], seed: tuple[int, ...]) -> KLPOLoss:
+        settings = self.settings
+        batcher = MicroBatcher([entry.rollout for entry in entries], self.policy, self.processes)
+        reference_kl = None
+        if self.reference:
+            reference_kl = ReferenceKL(
+                self.reference, batcher, self.thinking, settings.think_kl_weight
+            )
+        kl_coef = settings.kl_coef or 0.0
+        return KLPOLoss(
+            entries,
+            batcher,
+            self.estimator,
+            settings.klpo_beta,
+            self._layer,
+            reference_kl,
+            kl_coef,
+            seed,
+        )
+
+    def _layer(self, fingerprint: str) -> OutputLayer:
+        if fingerprint not in self.layers and self.load_layer:
+            self.layers[fingerprint] = self.load_layer(fingerprint)
+        return self.layers[fingerprint]
+
+    def _forget_layers(self, latest: list[Trajectory]) -> None:
+        held = [*latest, *(entry.rollout for entry in self.buffer.entries)]
+        for fingerprint in self.layers.keys() - _heads(held, "hidden", "moment"):
+            del self.layers[fingerprint]
+
+    def _note_drift(self, step: int) -> None:
+        if self.settings.rollouts is not None:
+            self.is_done = True
+            log.warning(
+                "Stopping at step %d: the policy is further than max_sampler_kl from the store's "
+                "sampler. Collect again with the trained model.",
+                step,
+            )
+
+
+def _heads(rollouts: list[Trajectory], *kinds: str) -> set[str]:
+    return {row.record.head for row in rollouts if row.record and row.record.kind in kinds}

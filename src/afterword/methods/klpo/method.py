@@ -1,0 +1,83 @@
+"""KLPO: from settings to a source, which samples or reads a store, and a learner."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from afterword.errors import UsageError
+from afterword.methods.klpo import records
+from afterword.methods.klpo.learner import KLPO
+from afterword.methods.klpo.recorder import Estimator
+from afterword.methods.klpo.settings import KLPOSettings
+from afterword.methods.klpo.source import StoreSource
+from afterword.methods.klpo.store import Store
+from afterword.training.method import Context, Method
+from afterword.training.online import OnlineSource, Prompting
+from afterword.training.reference_kl import check_thinking_has_kl
+
+
+def build(settings: KLPOSettings, context: Context) -> Method:
+    check_thinking_has_kl(settings, settings.kl_coef or 0.0)
+    if settings.rollouts is None and settings.data is None:
+        raise UsageError("data is missing: give --data, or a store as --rollouts.")
+
+    return (
+        _online(settings, context) if settings.rollouts is None else _from_store(settings, context)
+    )
+
+
+def _online(settings: KLPOSettings, context: Context) -> Method:
+    prompting = Prompting(settings, context)
+    policy, reused = prompting.policy, settings.updates_per_batch > 1
+    recording = records.Recording(policy, settings, records.has_frozen_head(policy), reused)
+    source = OnlineSource(settings, prompting, recorder=recording.recorder)
+    learner = KLPO(
+        policy, settings, context, prompting.thinking, recording.estimator, recording.layers
+    )
+    resolved = {"record": recording.kind, **_resolved(recording.estimator)}
+    return Method(policy, source, learner, prompting.evaluation(), resolved)
+
+
+def _from_store(settings: KLPOSettings, context: Context) -> Method:
+    store = Store(Path(settings.rollouts).expanduser().absolute())  # users' code may chdir
+    source = StoreSource(store, settings)
+    settings.temperature = store.about["temperature"]  # for evaluation
+    prompting = Prompting(settings, context)
+    policy, first = prompting.policy, source.rollout(0)
+    assert first.record is not None
+    store.check_shares(policy.codec.identity())
+    default = first.record.correction or {"moment": "moment"}.get(
+        first.record.kind, "stratified_safe"
+    )
+    estimator = records.choose_estimator(settings, default, records.has_frozen_head(policy))
+    estimator.check_can_read(first.record, f"The store {store.path}")
+    if first.record.kind == "sparse" and (settings.budget or settings.head_size is not None):
+        raise UsageError(
+            "budget and head_size would be ignored: the store's ids are already drawn."
+        )
+    layers = {}
+    if estimator.correction == "moment":
+        layer = records.output_layer(policy, as_sampled=False)
+        layers[layer.fingerprint] = layer
+        for head, name in source.heads.items():
+            if head != layer.fingerprint:
+                raise UsageError(
+                    f"The rollout {name!r} has a moment record of another output head. "
+                    "Train the model that it was collected from."
+                )
+    load = partial(store.head, device=context.device)
+    learner = KLPO(policy, settings, context, prompting.thinking, estimator, layers, load)
+    source.digests |= prompting.digests
+    resolved = (
+        {"correction": estimator.correction}
+        if first.record.kind == "sparse"
+        else _resolved(estimator)
+    )
+    return Method(policy, source, learner, prompting.evaluation(), resolved)
+
+
+def _resolved(estimator: Estimator) -> dict[str, Any]:
+    has_budget = estimator.correction in records.BUDGETED
+    return {"correction": estimator.correction} | (
+        {"budget": estimator.budget} if has_budget else {}
+    )

@@ -1,0 +1,93 @@
+"""Choosing KLPO's correction and record for a model, and making its recorder."""
+
+from typing import Any
+
+from afterword.errors import UsageError
+from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder
+from afterword.methods.klpo.settings import RecordSettings
+from afterword.model.fast import FastPath
+from afterword.model.policy import Policy
+
+BUDGETED = ("stratified_safe", "mc", "topk")
+
+
+def has_plain_head(policy: Policy) -> bool:
+    return isinstance(policy.path, FastPath) and policy.path.shape.cap is None
+
+
+def has_frozen_head(policy: Policy) -> bool:
+    """A tied head trains with its embeddings, as the two are one parameter."""
+    return has_plain_head(policy) and not any(
+        parameter.requires_grad for parameter in policy.model.get_output_embeddings().parameters()
+    )
+
+
+def choose_estimator(settings: RecordSettings, default: Any, head_is_frozen: bool) -> Estimator:
+    correction = settings.correction or default
+    if correction == "moment" and not head_is_frozen:
+        raise UsageError(
+            "moment is exact only for a linear output head that does not train. Give --lora-rank, "
+            "or use the correction stratified_safe on hidden records."
+        )
+    if settings.budget is not None and correction not in BUDGETED:
+        raise UsageError(f"budget would be ignored: the correction {correction} draws no ids.")
+    if settings.head_size is not None and correction != "stratified_safe":
+        raise UsageError("head_size would be ignored: it needs the correction stratified_safe.")
+    estimator = Estimator(
+        correction, settings.klpo_route, settings.budget or 32, settings.head_size
+    )
+    if (estimator.head_size or 0) >= estimator.budget:
+        raise UsageError(f"head_size must be below the budget, {estimator.budget}.")
+    return estimator
+
+
+class Recording:
+    """Gives the sampler its recorder, and keeps the heads that `hidden` records will need."""
+
+    def __init__(
+        self, policy: Policy, settings: RecordSettings, head_is_frozen: bool, reused: bool
+    ) -> None:
+        self.policy, self.head_is_frozen = policy, head_is_frozen
+        wants_moment = settings.record == "moment" or (head_is_frozen and settings.record is None)
+        default = "moment" if wants_moment else "stratified_safe"
+        self.estimator = choose_estimator(settings, default, head_is_frozen)
+        self.kind = settings.record or self._smallest_unbiased(reused)
+        self.layers: dict[str, OutputLayer] = {}
+        self._newest: OutputLayer | None = None
+        correction = self.estimator.correction
+        if (self.kind == "moment") != (correction == "moment") or (self.kind, correction) == (
+            "sparse",
+            "full",
+        ):
+            raise UsageError(f"A {self.kind} record cannot give the correction {correction}.")
+        if self.kind == "hidden" and not isinstance(policy.path, FastPath):
+            raise UsageError("A hidden record needs the fast path. Use dense or sparse.")
+
+    def recorder(self) -> Recorder:
+        """For the policy's weights as they are now."""
+        if self.kind in ("moment", "hidden") and not (self._newest and self.head_is_frozen):
+            self._newest = output_layer(self.policy, as_sampled=self.kind == "hidden")
+        if self._newest:  # the learner forgets a head that no rollout of a step used
+            self.layers[self._newest.fingerprint] = self._newest
+        return Recorder(self.kind, self.estimator, self._newest)
+
+    def _smallest_unbiased(self, reused: bool) -> Any:
+        """Ids that were drawn once are unbiased for one update, so reuse must draw afresh."""
+        correction = self.estimator.correction
+        if correction == "moment":
+            return "moment"
+        if correction == "full" or (reused and self.estimator.draws):
+            return "hidden" if isinstance(self.policy.path, FastPath) else "dense"
+        return "sparse"
+
+
+def output_layer(policy: Policy, as_sampled: bool) -> OutputLayer:
+    """A copy of the head: its master weights, or the working form that the sampler uses."""
+    path = policy.path
+    assert isinstance(path, FastPath)
+    with policy.fixed_weights():
+        head = path.head
+        parts = (head.weight, head.bias) if as_sampled else (head.layer.weight, head.layer.bias)
+        weight, bias = (x if x is None else x.detach()[: path.vocabulary].clone() for x in parts)
+    assert weight is not None
+    return OutputLayer(weight, bias, path.shape.scale, path.shape.cap)

@@ -1,0 +1,88 @@
+"""The settings of KLPO, and of collecting rollouts for it."""
+
+from typing import Literal
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from afterword._support import choices
+from afterword.settings.base import Settings, Source, needs
+from afterword.settings.model import ModelSettings
+from afterword.settings.online import OnlineSettings, PromptSettings
+
+
+class RecordSettings(Settings):
+    """KLPO"""
+
+    klpo_route: choices.Route = "token"
+    """Whether each token has its own weight, or each completion."""
+    correction: choices.Correction | None = None
+    """How the score is centred. By default `moment` where the output head is frozen, as under
+    LoRA, and else `stratified_safe`."""
+    budget: PositiveInt | None = None
+    """Ids per token for `stratified_safe`, `mc` and `topk`. By default 32."""
+    head_size: NonNegativeInt | None = None
+    """How many of them `stratified_safe` takes exactly. By default the safest number."""
+    record: choices.RecordKind | None = None
+    """What is kept of the sampler's distribution. By default the smallest that stays unbiased."""
+
+
+class KLPOSettings(RecordSettings, OnlineSettings):
+    """KLPO"""
+
+    title = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
+
+    data: Source = None
+
+    rollouts: Source = None
+    """Train from this store, made by `afterword collect`, and sample nothing."""
+    klpo_beta: PositiveFloat = 0.1
+    """The pull towards each rollout's own sampler."""
+    baseline: choices.Baseline = "none"
+    """Subtracted from the reward. It changes the gradient's variance alone."""
+    updates_per_batch: PositiveInt = 1
+    """The first update is on the fresh batch, and the rest on batches from the replay buffer."""
+    buffer_size: PositiveInt = 1024
+    """The most rollouts in the buffer."""
+    max_age: NonNegativeInt = 2
+    """Steps that a rollout stays in the buffer. With `hidden` records, each keeps a head."""
+    max_reuse: PositiveInt = 16
+    """The most updates that one rollout takes part in."""
+    max_sampler_kl: PositiveFloat = 0.5
+    """Replay stops where KL(sampler || policy), per token, passes this."""
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates_per_batch
+
+    def unused(self) -> dict[str, str]:
+        online, evaluates = self.rollouts is None, self.eval_data is not None
+        replays = self.updates_per_batch > 1
+        return (
+            super().unused()
+            | needs(online and replays, "updates_per_batch above 1", "buffer_size", "max_age")
+            | needs(not online or replays, "replay or a store", "max_reuse", "max_sampler_kl")
+            | needs(online, "sampling, not a store", *_SAMPLING_ONLY.split())
+            | needs(online or evaluates, "data or eval_data", *_PROMPTING.split())
+        )
+
+
+_SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature"
+_PROMPTING = """env reward reward_weights reward_timeout reward_workers header prompt_column chat
+system_prompt stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts"""
+
+
+class CollectSettings(RecordSettings, PromptSettings, ModelSettings):
+    """Run"""
+
+    out: Source
+    """The store. One that exists is added to."""
+    steps: PositiveInt = 100
+    """Batches to collect."""
+    algorithm: Literal["klpo"] = "klpo"
+    """The one that will train on the store."""
+    lora_rank: NonNegativeInt = 0
+    """That of the later training. Above 0 the head stays frozen, so the record is `moment`."""
+    shuffle: bool = True
+    """Go through the data in a new order each time."""
+    quiet: bool = False
+    """Print warnings only."""

@@ -1,0 +1,63 @@
+"""A rollout store as a source of batches."""
+
+import hashlib
+from bisect import bisect_right
+from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate
+
+from afterword.data.order import Order
+from afterword.errors import UsageError
+from afterword.methods.klpo.settings import KLPOSettings
+from afterword.methods.klpo.store import Store
+from afterword.rollouts.summary import summarise
+from afterword.training.method import Batch, Source
+from afterword.trajectory import Trajectory
+
+
+class StoreSource(Source):
+    """Streams a store: shards in a new order on each pass, and only two in memory at a time."""
+
+    def __init__(self, store: Store, settings: KLPOSettings) -> None:
+        self.shards, self.counts, self.heads = store.shards(), [], dict[str, str]()
+        digest = hashlib.sha256()
+        for shard in self.shards:
+            rollouts = store.read(shard)  # damage is refused now, not in the middle of the run
+            self.counts.append(len(rollouts))
+            for rollout in rollouts:
+                digest.update(rollout.digest.encode())
+                self.heads.setdefault(rollout.record.head if rollout.record else "", rollout.name)
+        self.size, self.total = settings.prompts_per_step * settings.group_size, sum(self.counts)
+        if not self.total:
+            raise UsageError(f"The store {store.path} has no rollouts.")
+        self.size = min(self.size, self.total)
+        passes = settings.steps * self.size / self.total
+        if passes > settings.max_reuse:
+            raise UsageError(
+                f"{settings.steps} steps would use each of the {self.total} rollouts {passes:.0f} "
+                f"times, and max_reuse is {settings.max_reuse}. Give --steps "
+                f"{settings.max_reuse * self.total // self.size} or fewer, or collect more."
+            )
+        self.order = Order(len(self.shards), settings.seed, settings.shuffle)
+        self.digests = {"rollouts": digest.hexdigest()}
+        self.description = (
+            f"{settings.steps} steps of {self.size} rollouts: {passes:.2g} passes over the "
+            f"{self.total:,} in {store.path}."
+        )
+        self._read, self._pass = lru_cache(2)(store.read), lru_cache(1)(self._plan)
+
+    def batch(self, step: int) -> Batch:
+        rows = [self.rollout(place) for place in range((step - 1) * self.size, step * self.size)]
+        return Batch(rows, [], summarise(rows) | {"tokens/sampled": None})
+
+    def rollout(self, place: int) -> Trajectory:
+        epoch, offset = divmod(place, self.total)
+        order, starts = self._pass(epoch)
+        index = bisect_right(starts, offset) - 1
+        rollout = self._read(self.shards[order[index]])[offset - starts[index]]
+        # Groups are numbered within their shard; in a batch they must differ across shards.
+        return replace(rollout, group=epoch * self.total + starts[index] + (rollout.group << 40))
+
+    def _plan(self, epoch: int) -> tuple[list[int], list[int]]:
+        order = self.order.take(epoch * len(self.shards), len(self.shards))
+        return order, [0, *accumulate(self.counts[shard] for shard in order)]

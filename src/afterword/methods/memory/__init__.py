@@ -1,0 +1,1 @@
+"""Memory RL: episodes that the model sees only through a fixed-size memory."""

@@ -1,0 +1,113 @@
+"""Talking to a model that was trained with memory. The state is a value: keep one for each user."""
+
+import hashlib
+import os
+import threading
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from afterword._support import weight_files
+from afterword.data.cells import checked_text
+from afterword.errors import UsageError
+from afterword.methods.memory.networks import Memory
+from afterword.methods.memory.policy import MemoryPolicy
+from afterword.methods.memory.settings import ChatSettings
+from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.packing import Ids
+from afterword.sampling.interface import Request, Sampling
+
+# A pass puts hooks on its model, and patches code that all models of a family share.
+_ONE_PASS = threading.Lock()
+
+
+class MemoryModel:
+    """`model` is a run folder of `train --memory`; `settings` are those of `afterword chat`.
+
+    Threads may share it. Their calls run one at a time.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self._settings = given = ChatSettings.parse({"model": model, **settings})
+        with _ONE_PASS:
+            self._memory_policy = load_memory_policy(given)
+        self._sampling = Sampling.of(given)
+
+    @torch.no_grad()
+    def reset(self) -> Tensor:
+        """An empty memory: [banks, slots, width]."""
+        return self._memory_policy.memory.reset((self._settings.seed,))
+
+    def reply(self, query: str, state: Tensor) -> tuple[str, Tensor]:
+        """The answer, and the state with this turn written to it."""
+        # From the state too, so that turns differ, and a saved conversation goes on as it would.
+        seed = (self._settings.seed, int(_digest({"state": self._checked(state)})[:8], 16))
+        with _ONE_PASS, self._memory_policy.policy.fixed_weights(sampling=True):
+            ids = self._ids(query, None, self._settings.max_new_tokens)
+            (row,) = self._memory_policy.answer([Request(ids, seed)], self._sampling, state[None])
+            return row.completion.strip(), self._write(ids + row.response_ids, state)
+
+    def write(self, query: str, answer: str | None, state: Tensor) -> Tensor:
+        """The state with a given turn written to it. With no answer, the turn is a statement."""
+        with _ONE_PASS:
+            return self._write(self._ids(query, answer, 0), self._checked(state))
+
+    def save(self, state: Tensor, path: str | os.PathLike[str]) -> None:
+        tensors = {"state": self._checked(state).contiguous()}
+        try:
+            weight_files.save("memory_state", Path(path), tensors, {"memory": self._fingerprint})
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UsageError(f"Cannot write {path}: {error}. Choose another place.") from None
+
+    def load(self, path: str | os.PathLike[str]) -> Tensor:
+        tensors, about = weight_files.load("memory_state", Path(path), "Start a new one.")
+        if about.get("memory") != self._fingerprint:
+            raise UsageError(f"{path} was written by another model's memory. Use that model.")
+        return tensors["state"].to(self._memory_policy.policy.device)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        return _digest(self._memory_policy.memory.state_dict())[:16]
+
+    def _checked(self, state: Tensor) -> Tensor:
+        if getattr(state, "shape", None) != (size := self._memory_policy.memory.state_size):
+            raise UsageError(f"A state is a tensor of shape {size}, from reset() or load().")
+        return state
+
+    def _ids(self, query: str, answer: str | None, room: int) -> Ids:
+        """Of a turn, which must leave `room` tokens of the context for a sampled answer."""
+        checked_text(f"{query}{answer}", "This turn")
+        turn = self._memory_policy.exchange(
+            query, answer, self._settings.system_prompt, "This turn", {}
+        )
+        ((ids, answer_ids),) = self._memory_policy.ids([turn])
+        room += len(answer_ids)
+        if len(ids) + room > (context := self._memory_policy.policy.codec.context_length or 2**62):
+            raise UsageError(
+                f"This turn needs {len(ids)} tokens and {room} for its answer, and the model's "
+                f"context is {context}. Shorten it, or lower max_new_tokens."
+            )
+        return ids + answer_ids
+
+    @torch.no_grad()
+    def _write(self, ids: Ids, state: Tensor) -> Tensor:
+        self._memory_policy.forget()
+        return self._memory_policy.write(state[None], [0], [ids])[0]
+
+
+def load_memory_policy(settings: Any) -> MemoryPolicy:
+    if (path := Memory.saved_with(settings.model)) is None:
+        raise UsageError(f"{settings.model} has no memory. Give the folder of a `train --memory`.")
+    policy = load_policy(settings, load_tokenizer(settings))
+    return MemoryPolicy(policy, Memory.load(path), settings.chat_template_kwargs)
+
+
+def _digest(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].cpu().numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,38 @@
+"""`eval` for a run that has a memory."""
+
+from typing import Any
+
+from afterword.data.table import read_table
+from afterword.errors import UsageError
+from afterword.methods.memory.collector import MemoryCollector
+from afterword.methods.memory.conversation import load_memory_policy
+from afterword.methods.memory.dialogues import read_dialogues
+from afterword.methods.memory.reward import with_memory_reward
+from afterword.methods.memory.scripts import encode_scripts
+from afterword.model.backends.choose import choose_device
+from afterword.rewards.scorer import Rewards
+from afterword.rollouts.thinking import Thinking
+from afterword.sampling.interface import Sampling
+
+_NOT_WITH_MEMORY = frozenset(
+    ["env", "chat", "prompt_column", "long_prompts", "samples", "guidance", "forbidden_pairs"]
+)
+
+
+def evaluate_memory(given: Any) -> dict[str, Any]:
+    for name in given.model_fields_set & _NOT_WITH_MEMORY:
+        raise UsageError(f"{name} would be ignored: it needs a model without memory.")
+    dialogues, turns = read_dialogues(read_table(given.data, given.header), given.system_prompt)
+    given.reward, memory_reward = with_memory_reward(given.reward)
+    scorer = Rewards(given, choose_device(given.device)).scorer(turns)
+    memory_policy = load_memory_policy(given)
+    codec = memory_policy.policy.codec
+    if memory_reward:
+        memory_reward.attach(
+            codec.encode, memory_policy.policy.network.get_input_embeddings().weight
+        )
+    thinking, control = Thinking(codec.tokenizer, given.think_tags), given.memory_control
+    collector = MemoryCollector(
+        memory_policy, Sampling.of(given), thinking, scorer, control=control or "intact"
+    )
+    return collector.evaluate(encode_scripts(dialogues, memory_policy, given), given.seed)[0]

@@ -1,0 +1,188 @@
+"""Memory RL: from settings to a curriculum, a memory and a learner."""
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from afterword.data.table import read_table
+from afterword.errors import UsageError
+from afterword.methods.memory.collector import MemoryCollector
+from afterword.methods.memory.curriculum import Curriculum, Stage
+from afterword.methods.memory.dialogues import Dialogue, read_dialogues
+from afterword.methods.memory.learner import MemoryLearner, TurnPPO
+from afterword.methods.memory.networks import Memory, MemoryShape
+from afterword.methods.memory.policy import MemoryPolicy
+from afterword.methods.memory.reward import with_memory_reward
+from afterword.methods.memory.scripts import Script, encode_scripts
+from afterword.methods.memory.settings import MemorySettings, StageSettings
+from afterword.methods.policy_gradient import method as pg_method
+from afterword.model.blocks import blocks_of
+from afterword.model.packing import Ids
+from afterword.model.policy import Policy
+from afterword.objectives.presets import preset
+from afterword.rewards.scorer import Rewards, Scorer
+from afterword.rollouts.thinking import Thinking
+from afterword.sampling.interface import Sampling
+from afterword.training.method import Context, Method
+
+_DEFAULT_STEPS, _TYPICAL_TOKENS = 100, 4096
+OBJECTIVE = replace(
+    preset("ppo").objective, normalize_advantages=True, aggregation="row_mean", entropy_coef=0.01
+)
+
+
+class _Files:
+    """Each stage's episodes, read and checked against the rewards before the model is loaded."""
+
+    def __init__(self, settings: MemorySettings, rewards: Rewards) -> None:
+        self.settings, self.digests = settings, dict[str, str]()
+        self._read: dict[Any, tuple[list[Dialogue], Scorer, str]] = {}
+        for number, stage in enumerate(settings.stages, 1):
+            sources = {role: settings.source_of(stage, role) for role in ("data", "eval_data")}
+            for role, source in sources.items():
+                if source is None:
+                    continue
+                if _key(source) not in self._read:
+                    table = read_table(source, settings.header, role)
+                    dialogues, turns = read_dialogues(table, settings.system_prompt)
+                    self._read[_key(source)] = dialogues, rewards.scorer(turns), table.digest()
+                self.digests[f"stage {number}'s {role}"] = self._read[_key(source)][2]
+            _check(stage, number, **sources)
+
+    def of(
+        self, stage: StageSettings, role: str, memory_policy: MemoryPolicy
+    ) -> tuple[list[Script], Any]:
+        if (source := self.settings.source_of(stage, role)) is None:
+            return [], None
+        dialogues, scorer, _ = self._read[_key(source)]
+        turns, long_range = stage.turns, stage.strategy == "long-range"
+        turns = 1 if stage.strategy == "single-step" else turns
+        dialogues = [dialogue.shortened(turns, long_range) for dialogue in dialogues]
+        return encode_scripts(dialogues, memory_policy, self.settings, long_range), scorer
+
+
+def build(settings: MemorySettings, context: Context) -> Method:
+    settings.stages = settings.stages or _default_stages(settings)
+    for number, given in enumerate(settings.stages[:-1], 1):
+        if not (given.epochs or given.steps or given.patience or given.stop_at is not None):
+            raise UsageError(f"Stage {number} would never end. Give it epochs or steps.")
+    objective, resolved = pg_method.resolve_objective(settings, OBJECTIVE)
+    pg_method.check_kl(settings, objective)
+    own_loss = pg_method.own_loss(settings, objective)
+    sources, memory_reward = with_memory_reward(settings.reward)
+    files = _Files(
+        settings, Rewards(settings.model_copy(update={"reward": sources}), context.device)
+    )
+
+    policy = context.load_policy()
+    if memory_reward:
+        memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
+    memory_policy = MemoryPolicy(policy, _memory(settings, policy), settings.chat_template_kwargs)
+    thinking = Thinking(policy.codec.tokenizer, settings.think_tags, settings.think_unclosed)
+    stages = [_ready(x, files, memory_policy, thinking, context) for x in settings.stages]
+    if not Memory.saved_with(settings.model):
+        memory_policy.centre_on(_typical_turns(stages[-1].scripts))
+    length = sum(stage.steps for stage in stages)
+    settings.steps = settings.steps or (_DEFAULT_STEPS if length == math.inf else int(length))
+    for stage in stages:
+        for collector in filter(None, (stage.collector, stage.eval_collector)):
+            collector.steps, collector.epochs = settings.steps, settings.steps / stage.epoch_steps
+    if not any("model" in stage.lrs for stage in stages):
+        if settings.lora_rank:
+            raise UsageError("lora_rank would be ignored: no stage's lr names the model.")
+        policy.requires_grad_(False)
+        if not settings.shard:
+            scripts = (script for x in stages for script in (*x.scripts, *x.held_out))
+            memory_policy.keep(line.ids for script in scripts for line in script)
+    curriculum = Curriculum(stages, settings, files.digests)
+    ppo = TurnPPO(policy, objective, settings, thinking, context, own_loss)
+    shape = {f"memory_{name}": value for name, value in asdict(memory_policy.memory.shape).items()}
+    del shape["memory_model_width"], resolved["advantage"]
+    resolved |= shape | {"stages": [stage.in_effect() for stage in settings.stages]}
+    learner = MemoryLearner(memory_policy, curriculum, ppo)
+    return Method(policy, curriculum, learner, curriculum.evaluate, resolved)
+
+
+def _default_stages(settings: MemorySettings) -> list[StageSettings]:
+    half = (settings.steps or _DEFAULT_STEPS) // 2
+    supervised = [StageSettings(method="supervised", steps=half)] if half else []
+    return [*supervised, StageSettings(lr=(settings.lr or 0) / 10 or None)]
+
+
+def _check(stage: StageSettings, number: int, data: Any, eval_data: Any) -> None:
+    if data is None:
+        raise UsageError(f"data is missing: give --data, or data in stage {number}.")
+    if eval_data is None and (stage.patience or stage.stop_at is not None):
+        raise UsageError(f"Stage {number} needs eval_data, to know when to stop early.")
+    if stage.method == "supervised" and isinstance(stage.lr, dict) and "critic" in stage.lr:
+        raise UsageError(f"The critic's lr would be ignored: stage {number} is supervised.")
+    if isinstance(stage.lr, dict) and not stage.lr:
+        raise UsageError(f"Stage {number} would train nothing. Name a part in its lr.")
+
+
+def _ready(
+    stage: StageSettings,
+    files: _Files,
+    memory_policy: MemoryPolicy,
+    thinking: Thinking,
+    context: Context,
+) -> Stage:
+    settings = files.settings
+    sampling = Sampling.of(settings)
+    (scripts, scorer), (held_out, judge) = (
+        files.of(stage, x, memory_policy) for x in ("data", "eval_data")
+    )
+    collector = MemoryCollector(memory_policy, sampling, thinking, scorer, stage.teacher_forcing)
+    collector.processes, collector.stopwatch = context.processes, context.stopwatch
+    if settings.eval_temperature is not None:
+        sampling = replace(sampling, temperature=settings.eval_temperature)
+    eval_collector = judge and replace(
+        collector, sampling=sampling, scorer=judge, teacher_forcing=False
+    )
+    lrs = _lrs(stage, settings)
+    return Stage(
+        stage, lrs, scripts, collector, held_out, eval_collector, settings.prompts_per_step
+    )
+
+
+def _lrs(stage: StageSettings, settings: MemorySettings) -> dict[str, float]:
+    if isinstance(stage.lr, dict):
+        lrs = {str(part): lr for part, lr in stage.lr.items()}
+    else:
+        parts = ["reader", "writer", *(["model"] if settings.lora_rank else [])]
+        lrs = dict.fromkeys(parts, stage.lr or settings.lr or 0.0)
+    if stage.method == "rl":
+        lrs.setdefault("critic", max(lrs.values()))
+    return lrs
+
+
+def _memory(settings: MemorySettings, policy: Policy) -> Memory:
+    """A run that has a memory goes on with it."""
+    names = ("banks", "slots", "width", "gate", "reset")
+    given = {name: x for name in names if (x := getattr(settings, f"memory_{name}")) is not None}
+    if path := Memory.saved_with(settings.model):
+        memory = Memory.load(path)
+        for name, value in given.items():
+            if value != (own := getattr(memory.shape, name)):
+                raise UsageError(f"{path} has memory_{name} {own!r}. Leave that setting out.")
+        return memory
+    layers = len(blocks_of(policy.network, "memory"))
+    if given.get("banks", 1) > layers:
+        raise UsageError(f"memory_banks cannot be more than the model's {layers} layers.")
+    model_width = policy.network.get_input_embeddings().weight.shape[1]
+    width = min(256, -(-model_width // 4) * 4)
+    shape = MemoryShape(model_width, min(4, layers), 16, width, "sigmoid", "learned")
+    return Memory(replace(shape, **given))
+
+
+def _typical_turns(scripts: list[Script]) -> list[tuple[Ids, Ids]]:
+    turns, tokens = [], 0
+    for line in (line for script in scripts for line in script):
+        turns.append((line.prompt_ids, line.answer_ids))
+        if (tokens := tokens + len(line.ids)) > _TYPICAL_TOKENS and line.answer_ids:
+            break
+    return turns
+
+
+def _key(source: Any) -> Any:
+    return source if isinstance(source, str) else id(source)

@@ -1,0 +1,77 @@
+"""The reward `memory`: BLEU and embedding cosines, against the answer and the earlier turns."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from afterword.rewards.reward import LocalFunction
+
+Ids = Sequence[int]
+_HISTORY_DECAY = 0.2
+
+
+class MemoryReward(LocalFunction):
+    """A function in TRL's signature. It is checked before the model loads, and attached after."""
+
+    __name__ = "memory"
+
+    def attach(self, encode: Callable[[Sequence[str]], Iterable[Ids]], embeddings: Tensor) -> None:
+        # A copy: embeddings that trained could learn to please the reward.
+        self.encode, self.embeddings = encode, embeddings.detach().to("cpu", copy=True)
+
+    def __call__(
+        self,
+        completions_without_thinking: list[str],
+        answer: list[str],
+        history: list[list[dict[str, Any]]],
+        mode: list[str],
+    ) -> list[float]:
+        means: dict[str, Tensor] = {}
+
+        def embed(text: str) -> Tensor:
+            if text not in means:
+                (ids,) = self.encode([text])
+                means[text] = self.embeddings[list(ids)].sum(0) / max(len(ids), 1)
+            return means[text]
+
+        turns = zip(completions_without_thinking, answer, history, mode, strict=True)
+        return [self._score(embed, text.strip(), *rest) for text, *rest in turns]
+
+    def _score(self, embed: Callable[[str], Tensor], text: str, *turn: Any) -> float:
+        reference, history, mode = turn
+        earlier = [f"{x['query']} {(x['answer'] or '').strip()}".strip() for x in history]
+
+        def closeness(other: Tensor) -> float:
+            return max(0.0, float(torch.cosine_similarity(embed(text), other, 0)))
+
+        to_saved = closeness(embed(earlier[-1 if mode == "standard" else 0]))
+        to_reference, summary = closeness(embed(reference)), None
+        for older in earlier[1:] if mode == "long-range" else earlier[:-1]:
+            summary = (
+                embed(older) if summary is None else embed(older).lerp(summary, _HISTORY_DECAY)
+            )
+        if mode == "negative":
+            cosine = (1 - to_saved + to_reference) / 2
+        elif summary is None:
+            cosine = (to_saved + to_reference) / 2
+        else:
+            to_history = closeness(summary) if mode == "standard" else 1 - closeness(summary)
+            cosine = 0.5 * to_saved + 0.3 * to_reference + 0.2 * to_history
+        return (bleu(*self.encode([text, reference])) + cosine) / 2
+
+
+def bleu(ids: Ids, reference: Ids) -> float:
+    """Of single tokens and pairs, with NLTK's smoothing method 4."""
+    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu  # slow to import
+
+    return float(sentence_bleu([reference], ids, (0.5, 0.5), SmoothingFunction().method4))
+
+
+def with_memory_reward(rewards: list[Any]) -> tuple[list[Any], MemoryReward | None]:
+    """The rewards with `memory` made live. It is the default where none is given."""
+    if rewards and "memory" not in rewards:
+        return rewards, None
+    reward = MemoryReward()
+    return [reward if source == "memory" else source for source in rewards or ["memory"]], reward

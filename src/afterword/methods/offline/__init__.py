@@ -1,0 +1,1 @@
+"""Training from written samples: supervised, and ILQL."""

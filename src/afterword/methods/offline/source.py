@@ -1,0 +1,106 @@
+"""Written samples as a source of trajectories."""
+
+import logging
+import math
+from itertools import groupby
+from statistics import fmean, pstdev
+
+from afterword._support.terminal import one_line
+from afterword.data.order import Order
+from afterword.data.scored import Sample, scored_samples
+from afterword.data.table import read_table
+from afterword.errors import UsageError
+from afterword.methods.offline.experience import Encoding, Experiences
+from afterword.methods.offline.settings import OfflineSettings
+from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.summary import mean
+from afterword.training.method import Batch, Context, Source
+
+log = logging.getLogger(__name__)
+
+
+class OfflineSource(Source):
+    def __init__(
+        self,
+        settings: OfflineSettings,
+        context: Context,
+        needs_reward: bool,
+        best_fraction: float = 1,
+    ) -> None:
+        self.size = settings.prompts_per_step
+        self.digests, read = {}, {}
+        for role, source in (("data", settings.data), ("eval_data", settings.eval_data)):
+            if source is not None:
+                table = read_table(source, settings.header, role)
+                samples = list(scored_samples(table, settings, needs_reward))
+                self.digests[role] = table.digest()
+                table.rows = []  # only its name is needed from here on
+                read[role] = _best(samples, best_fraction) if needs_reward else samples, table.where
+        self.policy = context.load_policy()
+        codec = self.policy.codec
+        if settings.split_token is None and any(
+            isinstance(s.content, str) for s in read["data"][0]
+        ):
+            codec.always_open_with_bos()
+        if (settings.max_length or 0) > (codec.context_length or math.inf):
+            raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
+        encoding = Encoding(
+            Renderer(codec, settings.chat_template_kwargs),
+            settings.max_length or codec.context_length,
+            settings.truncate,
+            settings.split_token,
+        )
+        self.experiences, self.held_out = (
+            Experiences(read["data"][0], encoding, read["data"][1]),
+            None,
+        )
+        if "eval_data" in read:
+            samples, where = read["eval_data"]
+            self.held_out = Experiences(samples, encoding, where, scale=self.experiences)
+        codec.save_stops()
+        self.order = Order(len(self.experiences), settings.seed, settings.shuffle)
+        self.description = _description(self.experiences, settings)
+        if cut := sum(self.experiences.cut):
+            lost = "their ending" if settings.truncate == "right" else "their start"
+            log.warning(
+                "%d samples were cut to %d tokens and lost %s.", cut, encoding.max_length, lost
+            )
+
+    def batch(self, step: int) -> Batch:
+        indices = self.order.take((step - 1) * self.size, self.size)
+        rows = [self.experiences.trajectory(index) for index in indices]
+        metrics = {
+            "reward/mean": mean(self.experiences.scores[index] for index in indices),
+            "length/mean": mean(len(row.action_ids) for row in rows),
+        }
+        return Batch(rows, [], metrics)
+
+
+def _best(samples: list[Sample], fraction: float) -> list[Sample]:
+    scores = sorted((s.reward for s in samples if s.reward is not None), reverse=True)
+    if not scores:
+        raise UsageError("No row has a score.")
+    if len(scores) < len(samples):
+        log.warning("Left out %d rows whose reward is null.", len(samples) - len(scores))
+    lowest = scores[math.ceil(len(scores) * fraction) - 1]
+    best = [sample for sample in samples if sample.reward is not None and sample.reward >= lowest]
+    if fraction < 1:
+        log.info("Kept the %d of %d rows that score %g or more.", len(best), len(scores), lowest)
+    return best
+
+
+def _description(experiences: Experiences, settings: OfflineSettings) -> str:
+    count, lengths = len(experiences), experiences.lengths()
+    passes = settings.steps * settings.prompts_per_step / count
+    ids, is_output = next(experiences.tokens(0))
+    runs = groupby(zip(ids, is_output, strict=True), key=lambda pair: pair[1])
+    texts = [(flag, experiences.codec.decode([t for t, _ in run])) for flag, run in runs]
+    shown = "".join(f"⟦{one_line(x, 200)}⟧" if flag else one_line(x, 200) for flag, x in texts[:6])
+    lines = [
+        f"{settings.steps} steps of {settings.prompts_per_step} samples: {passes:.2g} passes "
+        f"over {count:,} samples, of which {sum(experiences.cut):,} were cut.",
+        f"Length in tokens: mean {fmean(lengths):.1f}, std {pstdev(lengths):.1f}.",
+    ]
+    if scores := [score for score in experiences.scores if score is not None]:
+        lines.append(f"Reward: mean {fmean(scores):.3g}, std {pstdev(scores):.3g}.")
+    return "\n".join([*lines, f"The first sample, with what is trained in ⟦brackets⟧: {shown}"])

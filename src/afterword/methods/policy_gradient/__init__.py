@@ -1,0 +1,1 @@
+"""The policy-gradient family: PPO, GRPO and their kin."""

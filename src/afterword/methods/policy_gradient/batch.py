@@ -1,0 +1,45 @@
+"""What is known of a batch before its first update, as [B, T] tables."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from afterword import objectives as ops
+from afterword.rollouts.summary import Metrics
+from afterword.training.micro_batches import MicroBatcher
+from afterword.training.reference_kl import ReferenceKL
+
+
+class BatchTables:
+    """The learner fills these in; each update's loss reads them."""
+
+    advantages: Tensor
+    needs_gradient: list[bool]  # for each trajectory
+
+    def __init__(self, batcher: MicroBatcher, reference_kl: ReferenceKL | None) -> None:
+        self.batcher, self.mask, self.reference_kl = batcher, batcher.mask, reference_kl
+        self.sampler_logprobs = batcher.table(lambda row: row.sampler_logprobs)
+        self.old_logprobs, self.known = batcher.zeros(), set[int]()  # and whose are known
+        self.values: Tensor | None = None
+        self.returns: Tensor | None = None
+
+    def measure(self, indices: Iterable[int], critic: nn.Module | None = None) -> None:
+        """Compute the old log-probs of these trajectories and, given a critic, their values."""
+        if indices := sorted(set(indices) - self.known):
+            critics = [critic] if critic else []
+            logprobs, *values = self.batcher.measure(self.batcher.policy, indices, *critics)
+            self.old_logprobs += logprobs
+            self.values = values[0] if values else self.values
+            self.known.update(indices)
+
+    def metrics(self) -> Metrics:
+        metrics: Metrics = {}
+        if known := sorted(self.known):
+            gaps = (self.old_logprobs - self.sampler_logprobs)[known][self.mask[known]].abs()
+            metrics |= {"mismatch/max": float(gaps.max()), "mismatch/mean": float(gaps.mean())}
+        if self.reference_kl:
+            metrics |= self.reference_kl.metrics(self.old_logprobs, known)
+        if self.values is not None and self.returns is not None:
+            explained = ops.explained_variance(self.values, self.returns, self.mask)
+            metrics["value/explained_variance"] = explained
+        return metrics

@@ -1,0 +1,142 @@
+"""The policy-gradient learner: a batch of scored trajectories in, each update's losses out."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from afterword import objectives as ops
+from afterword._support import seeds
+from afterword.methods.policy_gradient.advantages import own_advantages, token_advantages
+from afterword.methods.policy_gradient.batch import BatchTables
+from afterword.methods.policy_gradient.loss import PolicyLoss
+from afterword.methods.policy_gradient.settings import UpdateSettings
+from afterword.model.policy import Policy
+from afterword.objectives import Objective
+from afterword.rollouts.summary import Metrics, mean
+from afterword.rollouts.thinking import Thinking
+from afterword.training.method import Context, Learner, Update
+from afterword.training.micro_batches import MicroBatcher
+from afterword.training.reference_kl import ReferenceKL
+from afterword.trajectory import Trajectory
+from afterword.user_code.functions import Signature
+
+LOSS_ARGUMENTS = [
+    "logprobs",
+    "old_logprobs",
+    "advantages",
+    "response_mask",
+    "ref_logprobs",
+    "rollout_logprobs",
+    "kl_weights",
+    "kl_coef",
+]
+_MEASURED = "loss mismatch/max mismatch/mean clip/fraction clip/low clip/high kl kl/sequence"
+
+
+class PolicyGradient(Learner):
+    def __init__(
+        self,
+        policy: Policy,
+        objective: Objective,
+        settings: UpdateSettings,
+        thinking: Thinking,
+        context: Context,
+        own_loss: Callable[..., Tensor] | None = None,
+        own_advantages: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self.policy, self.objective, self.settings = policy, objective, settings
+        self.thinking, self.processes = thinking, context.processes
+        self.own_loss, self.own_advantages = own_loss, own_advantages
+        wants_reference = own_loss is not None and "ref_logprobs" in Signature(own_loss).required
+        if objective.kl_coef or wants_reference:
+            self.reference = policy.frozen_copy()
+        self.critic: nn.Module | None = None
+
+    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+        metrics: Metrics = dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
+        rows = [row for row in rows if row.reward is not None]
+        if not (minibatches := list(self._minibatches(rows, step))):
+            return metrics
+        batch = self._prepare(MicroBatcher(rows, self.policy, self.processes), minibatches)
+        loss, history = PolicyLoss(batch, self.objective, self.critic, self.own_loss), []
+        for number, indices in enumerate(minibatches):
+            with update():
+                history.append(loss.backward(indices, is_first=number == 0))
+        metrics |= {name: mean(each[name] for each in history) for name in history[0]}
+        metrics |= {"tokens/trained": sum(x["tokens/trained"] for x in history)} | batch.metrics()
+        if self.settings.kl_target:
+            metrics["kl/coef"] = coef = self.objective.kl_coef
+            coef = ops.adapted_kl_coef(coef, metrics["kl/sequence"], self.settings.kl_target)
+            self.objective = replace(self.objective, kl_coef=coef)
+        return metrics
+
+    def _prepare(self, batcher: MicroBatcher, minibatches: list[list[int]]) -> BatchTables:
+        """Compute the reference's and the old log-probs, where needed, and the advantages."""
+        objective, weight = self.objective, self.settings.think_kl_weight
+        reference_kl = None
+        if self.reference:
+            reference_kl = ReferenceKL(self.reference, batcher, self.thinking, weight)
+        batch, penalties = BatchTables(batcher, reference_kl), batcher.zeros()
+        kl_is_reward = bool(objective.kl_coef) and objective.kl_placement == "reward"
+        if self.critic or kl_is_reward or self.own_loss:
+            batch.measure(range(len(batcher.rows)), self.critic)
+        if reference_kl and kl_is_reward:
+            tables = penalties, batch.old_logprobs, reference_kl.logprobs, batch.mask
+            kl = objective.kl_estimator, objective.kl_coef
+            penalties = ops.kl_in_reward(*tables, *kl, weights=reference_kl.weights)
+
+        # In float64 on the host: they are few numbers, and rewards may differ in a far digit.
+        advantages, returns = self.advantages(
+            torch.tensor([row.reward for row in batcher.rows], dtype=torch.float64),
+            torch.tensor([row.group for row in batcher.rows]),
+            batch.mask.cpu(),
+            penalties.cpu().double(),
+            None if batch.values is None else batch.values.cpu().double(),
+        )
+        batch.advantages = advantages.to(penalties)
+        batch.returns = None if returns is None else returns.to(penalties)
+
+        # With no other term in the loss, an advantage of zero gives a gradient of zero.
+        kl_is_loss = objective.kl_coef and not kl_is_reward
+        has_others = kl_is_loss or objective.entropy_coef or self.critic or self.own_loss
+        batch.needs_gradient = [bool(has_others or x) for x in batch.advantages.any(1).tolist()]
+        # The first update finds its own old log-probs; the others' must be taken before it.
+        later = {i for part in minibatches[1:] for i in part if batch.needs_gradient[i]}
+        batch.measure(later - {*minibatches[0]})
+        return batch
+
+    def advantages(
+        self,
+        rewards: Tensor,
+        groups: Tensor,
+        mask: Tensor,
+        penalties: Tensor,
+        values: Tensor | None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each token's advantage, and the critic's target."""
+        if function := self.own_advantages:
+            return own_advantages(function, rewards + penalties.sum(1), groups, mask), None
+        return token_advantages(self.objective, rewards, groups, mask, penalties, values)
+
+    def state(self) -> dict[str, Any]:
+        return {"kl_coef": self.objective.kl_coef}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.objective = replace(self.objective, kl_coef=state["kl_coef"])
+
+    def _minibatches(self, rows: list[Trajectory], step: int) -> Iterator[list[int]]:
+        """Groups are shuffled but stay together, so that their prompt is computed once."""
+        settings = self.settings
+        kept = [
+            i for i, row in enumerate(rows) if row.finish == "eos" or not settings.mask_truncated
+        ]
+        generator = np.random.default_rng((settings.seed, seeds.MINIBATCHES, step))
+        for _ in range(settings.update_epochs if kept else 0):
+            places = generator.permutation(max(row.group for row in rows) + 1)
+            order = sorted(kept, key=lambda index: places[rows[index].group])
+            for part in np.array_split(order, min(settings.minibatches, len(order))):
+                yield sorted(part.tolist())

@@ -1,0 +1,114 @@
+"""The policy-gradient family: from settings to an objective, a source and a learner."""
+
+from collections.abc import Callable
+from typing import Any
+
+from afterword.errors import UsageError
+from afterword.methods.policy_gradient.advantages import ADVANTAGE_ARGUMENTS
+from afterword.methods.policy_gradient.critic import Critic
+from afterword.methods.policy_gradient.learner import LOSS_ARGUMENTS, PolicyGradient
+from afterword.methods.policy_gradient.settings import (
+    ObjectiveSettings,
+    PolicyGradientSettings,
+    UpdateSettings,
+)
+from afterword.objectives import Objective
+from afterword.objectives.presets import preset
+from afterword.training.method import Context, Method
+from afterword.training.online import OnlineSource, Prompting
+from afterword.training.reference_kl import check_thinking_has_kl
+from afterword.user_code.functions import Signature, load_function, name_of
+
+_REPLACED_BY = {
+    "loss": (
+        "ratio surrogate clip_low clip_high dual_clip importance_cap importance_level kl_estimator"
+    ),
+    "advantage_function": "advantage normalize_advantages gamma lam value_coef value_clip",
+}
+
+
+def build(settings: PolicyGradientSettings, context: Context) -> Method:
+    objective, resolved = resolve_objective(settings, preset(settings.algorithm).objective)
+    check_kl(settings, objective)
+    _check(settings, objective)
+    loss = own_loss(settings, objective)
+    own_advantages = _own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
+    prompting = Prompting(settings, context)
+    source = OnlineSource(settings, prompting, settings.resample_tied)
+    learner = PolicyGradient(
+        prompting.policy, objective, settings, prompting.thinking, context, loss, own_advantages
+    )
+    if objective.advantage == "gae":
+        learner.heads = learner.critic = Critic(width := prompting.policy.width)
+        # Adam moves every weight by about lr, and so the value by about lr x width.
+        lr = 3e-4 * 768 / width if settings.value_lr is None else settings.value_lr
+        learner.head_lr = resolved["value_lr"] = lr
+    return Method(prompting.policy, source, learner, prompting.evaluation(), resolved)
+
+
+def resolve_objective(
+    settings: UpdateSettings, start: Objective
+) -> tuple[Objective, dict[str, Any]]:
+    """The preset with the user's changes, and those of its choices that are in effect."""
+    names = {*ObjectiveSettings.model_fields, "advantage", "kl_coef"}
+    given = {name: value for name, value in settings if name in names}
+    changes = {name: None if x == "none" else x for name, x in given.items() if x is not None}
+    replaced = {
+        name: function
+        for function, names in _REPLACED_BY.items()
+        if getattr(settings, function, None) is not None
+        for name in names.split()
+    }
+    for name in changes.keys() & replaced.keys():
+        raise UsageError(f"{name} would be ignored: your own {replaced[name]} takes its place.")
+    if "advantage" in replaced:
+        changes["advantage"] = "group"  # any that needs no critic
+    objective = start.override(**changes)
+    if objective.aggregation == "fixed_length" and objective.norm_len is None:
+        objective = objective.override(norm_len=settings.max_new_tokens)
+    choices = objective.choices().items()
+    return objective, {k: "none" if x is None else x for k, x in choices if k not in replaced}
+
+
+def check_kl(settings: UpdateSettings, objective: Objective) -> None:
+    check_thinking_has_kl(settings, objective.kl_coef)
+    if settings.kl_target and not objective.kl_coef:
+        raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")
+
+
+def own_loss(settings: UpdateSettings, objective: Objective) -> Callable[..., Any] | None:
+    loss = _own(settings.loss, "loss", LOSS_ARGUMENTS)
+    in_loss = objective.kl_coef and objective.kl_placement == "loss"
+    if loss and in_loss and not Signature(loss).takes("kl_coef"):
+        raise UsageError(
+            "kl_coef would be ignored: your own loss does not take it. Let it take kl_coef and "
+            "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
+        )
+    return loss
+
+
+def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
+    if settings.value_lr is not None and objective.advantage != "gae":
+        raise UsageError("value_lr would be ignored: it needs advantage 'gae'.")
+    compares = (
+        objective.advantage not in ("gae", "reinforce_pp") and not settings.advantage_function
+    )
+    if settings.group_size == 1 and (compares or settings.resample_tied):
+        raise UsageError(
+            "group_size 1 leaves a completion nothing to be compared with. Raise group_size, or "
+            "use an algorithm that needs no group, such as ppo or reinforce_pp."
+        )
+    if settings.minibatches > (rows := settings.prompts_per_step * settings.group_size):
+        raise UsageError(f"minibatches cannot be more than a step's {rows} completions.")
+
+
+def _own(source: Any, role: str, offered: list[str]) -> Callable[..., Any] | None:
+    if source is None:
+        return None
+    function = load_function(source, role)
+    if missing := Signature(function).missing(offered):
+        raise UsageError(
+            f"The {role} {name_of(function)} needs the argument {missing[0]!r}. "
+            f"It can take: {', '.join(offered)}."
+        )
+    return function

@@ -1,0 +1,58 @@
+"""The algorithms, each with its settings and its builder. Importing this imports no torch."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from afterword._support.choices import PRESET_NAMES
+from afterword.errors import UsageError, suggestion
+from afterword.methods.klpo.settings import KLPOSettings
+from afterword.methods.memory.settings import MemorySettings
+from afterword.methods.offline.settings import ILQLSettings, SupervisedSettings
+from afterword.methods.policy_gradient.settings import PolicyGradientSettings
+from afterword.settings.run import TrainSettings
+
+
+class Algorithm(NamedTuple):
+    settings: type[TrainSettings]  # its `title` is the algorithm's line in `afterword algorithms`
+    builder: str  # MODULE:FUNCTION, from settings and a Context to a Method; imported on use
+
+
+_POLICY_GRADIENT = Algorithm(
+    PolicyGradientSettings, "afterword.methods.policy_gradient.method:build"
+)
+ALGORITHMS = {
+    **dict.fromkeys(PRESET_NAMES, _POLICY_GRADIENT),
+    "klpo": Algorithm(KLPOSettings, "afterword.methods.klpo.method:build"),
+    "ilql": Algorithm(ILQLSettings, "afterword.methods.offline.learners:build_ilql"),
+    "sft": Algorithm(SupervisedSettings, "afterword.methods.offline.learners:build_supervised"),
+    "memory": Algorithm(MemorySettings, "afterword.methods.memory.method:build"),
+}
+
+
+def algorithm_name(values: Mapping[str, Any]) -> str:
+    """Return the algorithm that these settings name or imply."""
+    name = str(values.get("algorithm", "klpo" if "rollouts" in values else "dapo")).lower()
+    if values.get("memory"):
+        if "algorithm" in values and name not in ("ppo", "memory"):
+            raise UsageError(f"memory trains by PPO, not by {name}. Leave algorithm out.")
+        return "memory"
+    if name not in ALGORITHMS:
+        raise UsageError(f"Unknown algorithm {name!r}. {suggestion(name, ALGORITHMS)}")
+    return name
+
+
+def train_settings(values: Mapping[str, Any]) -> TrainSettings:
+    """Check the values against their algorithm's settings."""
+    algorithm, values = algorithm_name(values), {k: x for k, x in values.items() if k != "memory"}
+    for name in values.keys() - ALGORITHMS[algorithm].settings.model_fields.keys():
+        if name in ("top_p", "top_k"):
+            raise UsageError(
+                f"{name} is for eval and generate only: training must sample from the "
+                "distribution that it takes the gradient of. Lower temperature instead."
+            )
+        if users := [key for key, x in ALGORITHMS.items() if name in x.settings.model_fields]:
+            raise UsageError(
+                f"{name} would be ignored by the algorithm {algorithm}. "
+                f"Leave it out, or use --algorithm {users[0]}."
+            )
+    return ALGORITHMS[algorithm].settings.parse({**values, "algorithm": algorithm})

@@ -1,0 +1,67 @@
+"""A run's settings, from its arguments, a config file and the run that it resumes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from afterword.methods.memory import method as memory_method
+from afterword.methods.registry import ALGORITHMS, train_settings
+from afterword.objectives.presets import PRESETS
+from afterword.runs.folder import RunFolder
+from afterword.settings.config_file import (
+    Config,
+    read_config,
+    refuse_placeholders,
+    relocated,
+    storable,
+)
+from afterword.settings.run import default_lr
+from afterword.training import resuming
+from afterword.training.resuming import Request
+
+# A run of format 1 may have chosen these by its model or its length, which its config cannot show.
+_PERHAPS_DERIVED = "value_lr record correction budget target_alpha head_width"
+
+
+def read_request(
+    defaults: dict[str, Any], file: str | os.PathLike[str] | None, arguments: dict[str, Any]
+) -> Request:
+    """The arguments win over the file, and that over the defaults."""
+    given = {name: value for name, value in arguments.items() if value is not None}
+    if file:
+        config, folder = read_config(os.fspath(file)), Path(file).expanduser().parent
+        if RunFolder(folder).holds_run():
+            config = relocated(config, folder)
+        given = _given(config, given) | given
+    given, stored = defaults | given, None
+    if given.get("resume") and "out" in given and (run := RunFolder(given["out"])).holds_run():
+        stored = read_config(run.path / "config.toml")
+        values = resuming.resumed_values(relocated(stored, run.path).values, given)
+    else:
+        values = given
+    refuse_placeholders(values)
+    earlier = _given(stored, {}) if stored else {}
+    chosen = {name for name, value in (earlier | given).items() if not _is_auto(value)}
+    return Request(train_settings(values), set(given), chosen, stored)
+
+
+def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 mixed given and derived values. One that would be derived again counts as such."""
+    values, algorithm = config.given, config.given.get("algorithm")
+    if not config.is_mixed or algorithm not in ALGORITHMS:
+        return values
+    fields, rank = ALGORITHMS[algorithm].settings.model_fields, values.get("lora_rank", 0)
+    defaults = {n: f.default for n, f in fields.items() if not f.is_required()}
+    usual = storable({name: x for name, x in defaults.items() if x is not None})
+    usual |= {"lr": defaults["lr"] or default_lr(rank), "lora_alpha": 2 * rank}
+    if algorithm in PRESETS or algorithm == "memory":
+        start = PRESETS[algorithm].objective if algorithm in PRESETS else memory_method.OBJECTIVE
+        usual |= {name: "none" if x is None else x for name, x in vars(start).items()}
+        usual["norm_len"] = values.get("max_new_tokens")
+    if any(flags.get(name) not in (None, values.get(name)) for name in ("algorithm", "advantage")):
+        usual |= {name: values.get(name) for name in _PERHAPS_DERIVED.split()}
+    return {n: x for n, x in values.items() if n == "algorithm" or usual.get(n) != x}
+
+
+def _is_auto(value: Any) -> bool:
+    return isinstance(value, str) and value == "auto"

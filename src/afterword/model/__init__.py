@@ -1,0 +1,1 @@
+"""The language model: loading, the probe, packing, the output head, sharding and back ends."""

@@ -1,0 +1,73 @@
+"""The CPU back end. Whatever its kernels do not compute is left to the reference."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import torch
+from torch import Tensor, nn
+
+from afterword.model.attention import Attention
+from afterword.model.backends.cpu import matmul
+from afterword.model.backends.cpu.allocator import kept_heap
+from afterword.model.backends.cpu.attention import CpuPackedAttention
+from afterword.model.backends.cpu.fused_block import FusedBlock, is_fusable
+from afterword.model.backends.cpu.kv_cache import CpuKVCache
+from afterword.model.backends.cpu.layers import CpuLayerKernels
+from afterword.model.backends.cpu.library import has_kernels
+from afterword.model.backends.reference.backend import Backend, KVCache
+from afterword.model.fused_layers import fused_patches
+from afterword.model.linear import Multiplier
+from afterword.model.packing import PackedBatch
+from afterword.model.patching import Patch
+
+
+class CpuBackend(Backend):
+    batch_tokens = 1536
+    decode_sequences = 128
+    block_tokens = 128
+    softmax_logits = 2**20  # so that its passes stay in the processor's cache
+    reward_dtype = torch.float32
+
+    def has_bfloat16(self) -> bool:
+        return torch.cpu._is_avx512_bf16_supported()
+
+    def training_allocator(self) -> AbstractContextManager[None]:
+        return kept_heap()
+
+    def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        # Attention is no faster in bfloat16 here, so it may as well be precise.
+        return torch.promote_types(dtype, torch.float32)
+
+    def packed_attention(self, batch: PackedBatch) -> Attention:
+        return CpuPackedAttention(batch, self.device)
+
+    def kv_cache(
+        self, prompts: PackedBatch, counts: Sequence[int], limit: int, is_static: bool
+    ) -> KVCache:
+        return CpuKVCache(self.packed_attention(prompts), prompts, counts, limit, self.device)
+
+    def matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return matmul.matmul(inputs, weight, bias)
+
+    def take(self, vectors: Tensor, places: Tensor) -> Tensor:
+        return vectors.index_select(0, places)  # on a CPU it is indexing that has no fixed order
+
+    def sampling_weight(self, weight: Tensor) -> Multiplier:
+        return matmul.SamplingWeight(weight)
+
+    def samples_in_place(self, weight: Tensor, dtype: torch.dtype) -> bool:
+        return dtype == torch.float32 and matmul.has_kernel(weight)
+
+    def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
+        if not has_kernels(dtype):
+            return
+        yield from fused_patches(model, CpuLayerKernels())
+        if sampling and dtype == torch.float32:
+            for block in filter(is_fusable, model.modules()):
+                yield Patch(block, "forward", FusedBlock(block))
+
+    def _add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+        if matmul.prefers_onednn(weight):
+            total += self.matmul(inputs, weight)
+        else:
+            super()._add_matmul(total, inputs, weight)

@@ -1,0 +1,108 @@
+"""Decode a Llama-like block on a CPU as a list of kernel calls that is prepared once.
+
+With so few tokens, the block's own Python would take about as long as its arithmetic.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from afterword.model.attention import AttentionLayer
+from afterword.model.backends.cpu.kv_cache import CpuKVCache
+from afterword.model.backends.cpu.layers import norm_call, rotate_call, swiglu_call
+from afterword.model.backends.cpu.library import Call
+from afterword.model.backends.cpu.matmul import KERNEL_TOKENS, has_kernel, matmul_call
+from afterword.model.fused_layers import is_rms_norm, is_swiglu
+from afterword.model.patching import has_hooks
+
+_BLOCKS = {
+    f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
+    for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
+}
+
+
+def is_fusable(block: Any) -> bool:
+    """Whether it is a block that we know, and nobody has replaced or hooked a part of it."""
+    if f"{type(block).__module__}.{type(block).__name__}" not in _BLOCKS:
+        return False
+    attention, mlp, parts = block.self_attn, block.mlp, list(block.modules())[1:]
+    exempt = attention, getattr(mlp, "act_fn", None)  # the MLP's own check covers the second
+    others = [x for x in parts if x not in exempt and type(x) is not nn.Linear]
+    return (
+        type(attention).__module__ == type(block).__module__
+        and all(is_rms_norm(part) or is_swiglu(part) for part in others)
+        and all(has_kernel(part.weight) for part in parts if type(part) is nn.Linear)
+        and all(x.dtype == torch.float32 and x.is_contiguous() for x in block.parameters())
+        and not any(has_hooks(part) or "forward" in vars(part) for part in parts)
+    )
+
+
+class FusedBlock:
+    """Replaces the block's `forward`, and leaves all but decoding to it."""
+
+    def __init__(self, block: Any) -> None:
+        self.block, self.own_forward = block, block.forward
+
+    def __call__(self, hidden: Tensor, *rest: Any, **options: Any) -> Tensor:
+        cache, module = options.get("afterword_attention"), self.block.self_attn
+        fits = len(hidden) <= KERNEL_TOKENS and options.get("attention_mask") is None
+        if fits and isinstance(cache, CpuKVCache) and cache.is_decoding:
+            window = options["afterword_windows"][module.layer_idx]
+            layer = AttentionLayer(module, float(module.scaling), None, window)
+            if cache.has_kernel(layer):
+                if self not in cache.plans:
+                    cache.plans[self] = _Plan(self.block, layer, cache)
+                return cache.plans[self].run(hidden, *options["position_embeddings"])
+        return self.own_forward(hidden, *rest, **options)
+
+
+class _Plan:
+    def __init__(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> None:
+        attention, space = block.self_attn, cache.scratch
+        self.hidden = space("hidden", 1, attention.q_proj.in_features)
+        self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
+        self.calls = [*self._attention(block, layer, cache), *self._mlp(block, cache)]
+
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        self.hidden.copy_(hidden)
+        self.cos.copy_(cos)
+        self.sin.copy_(sin)
+        for call in self.calls:
+            call()
+        return self.hidden.clone()
+
+    def _attention(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> Iterator[Call]:
+        attention, normed = block.self_attn, cache.scratch("normed", self.hidden.shape[-1])
+        yield _norm(block.input_layernorm, self.hidden, normed)
+        vectors, width = [], attention.head_dim
+        for name in "qkv":
+            projection = getattr(attention, f"{name}_proj")
+            vectors.append(part := cache.scratch(name, projection.out_features // width, width))
+            yield _linear(projection, normed, part)
+            if norm := getattr(attention, f"{name}_norm", None):
+                yield _norm(norm, part, part)
+            if name != "v":
+                yield rotate_call(part, self.cos, self.sin, part)
+        query, key, value = vectors
+        found = cache.scratch("found", *query.shape[1:])
+        yield cache.attention_call(layer, query, key, value, found)
+        yield _linear(attention.o_proj, found.flatten(1), self.hidden, add=True)
+
+    def _mlp(self, block: Any, cache: CpuKVCache) -> Iterator[Call]:
+        mlp, normed = block.mlp, cache.scratch("normed", self.hidden.shape[-1])
+        yield _norm(block.post_attention_layernorm, self.hidden, normed)
+        gate, up = (cache.scratch(name, mlp.up_proj.out_features) for name in ("gate", "up"))
+        yield _linear(mlp.gate_proj, normed, gate)
+        yield _linear(mlp.up_proj, normed, up)
+        yield swiglu_call(gate, up, gate)
+        yield _linear(mlp.down_proj, gate, self.hidden, add=True)
+
+
+def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> Call:
+    return norm_call(inputs, module.weight, module.variance_epsilon, outputs)
+
+
+def _linear(module: Any, inputs: Tensor, outputs: Tensor, add: bool = False) -> Call:
+    return matmul_call(inputs, module.weight, module.bias, outputs, add)

@@ -1,0 +1,120 @@
+"""What every back end offers, done in plain torch."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from afterword.model.attention import Attention
+from afterword.model.backends.reference.attention import PackedAttention
+from afterword.model.backends.reference.kv_cache import GroupedKVCache
+from afterword.model.linear import Multiplier
+from afterword.model.packing import PackedBatch
+from afterword.model.patching import Patch
+
+
+class KVCache(Attention, Protocol):
+    """Attention while sampling. Its first forward pass reads the prompts, as a packed batch."""
+
+    def decode(
+        self,
+        forward: Callable[[Tensor, Tensor], Tensor],
+        survivors: Sequence[int],
+        tokens: Sequence[int],
+    ) -> Tensor:
+        """Read one more token of each unfinished sequence, and return [sequences, width].
+
+        Sequence `survivors[i]` becomes sequence i and takes `tokens[i]`. `forward` runs the model
+        on ids and positions of [sequences, 1].
+        """
+
+
+class Backend:
+    """Runs attention, linear layers and the decoding step. The sizes suit an accelerator."""
+
+    batch_tokens = 8192  # in a training pass, by default
+    decode_sequences = 1024  # the most that are decoded together
+    block_tokens = 1024  # in one call of torch's attention; fewer waste less on masked scores
+    matmul_logits = 2**25  # in one matmul of the output head
+    softmax_logits = 2**25  # in one softmax
+    reward_dtype: torch.dtype | str = "auto"  # of a reward model: by default, as it is stored
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def has_bfloat16(self) -> bool:
+        return False
+
+    def free_bytes(self) -> float:
+        """How much more memory tensors can take, where that is known."""
+        return math.inf
+
+    def join_processes(self) -> str:
+        """Take this process's device, and name the torch.distributed back end to use."""
+        return "gloo"
+
+    def training_allocator(self) -> AbstractContextManager[None]:
+        """Allocate memory, for a while, as suits repeated training steps."""
+        return nullcontext()
+
+    def full_precision(self) -> AbstractContextManager[None]:
+        """Switch off whatever makes float32 matmuls less exact than float32."""
+        return nullcontext()
+
+    def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type of queries, keys and values, where matmuls are in `dtype`."""
+        return dtype
+
+    def packed_attention(self, batch: PackedBatch) -> Attention:
+        return PackedAttention(batch, self.device)
+
+    def kv_cache(
+        self, prompts: PackedBatch, counts: Sequence[int], limit: int, is_static: bool
+    ) -> KVCache:
+        """Make room for `counts[i]` sequences after prompt i, of up to `limit` tokens each.
+
+        `is_static` promises that no Python has to run in a decoding step, so it may be replayed.
+        """
+        return GroupedKVCache(self.packed_attention(prompts), prompts, counts, limit, self.device)
+
+    def matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Compute `F.linear`, outside autograd."""
+        return F.linear(inputs, weight, bias)
+
+    def add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+        """Add `inputs @ weight.T` to `total`, which may be of a wider type."""
+        for part, rows in zip(total.split(4096), inputs.split(4096), strict=True):
+            self._add_matmul(part, rows, weight)  # in parts, so that no temporary is large
+
+    def take(self, vectors: Tensor, places: Tensor) -> Tensor:
+        """Return `vectors[places]`, with a backward pass that adds up repeats in a fixed order."""
+        return vectors[places]
+
+    def sampling_weight(self, weight: Tensor) -> Multiplier:
+        """Prepare a weight for many matmuls of a few tokens each."""
+        return partial(_multiply, self.matmul, weight)
+
+    def samples_in_place(self, weight: Tensor, dtype: torch.dtype) -> bool:
+        """Whether sampling reads this weight fastest where it lies, so that no copy is merged."""
+        return False
+
+    def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
+        """Yield this back end's replacements for parts of the model, besides its linear layers."""
+        yield from ()
+
+    def _add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
+        if total.dtype == weight.dtype:
+            total.addmm_(inputs, weight.t())
+        else:
+            total += self.matmul(inputs, weight)
+
+
+def _multiply(
+    matmul: Callable[..., Tensor], weight: Tensor, inputs: Tensor, bias: Tensor | None
+) -> Tensor:
+    return matmul(inputs, weight, bias)

@@ -1,0 +1,113 @@
+"""A causal language model that scores trajectories, on whichever path suits it."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from afterword._support.processes import Processes
+from afterword.errors import UsageError
+from afterword.model.backends.choose import backend_for, backend_for_model
+from afterword.model.codec import Codec
+from afterword.model.fast import FastPath
+from afterword.model.packing import micro_batches
+from afterword.model.patching import patched
+from afterword.model.paths import ForwardPath, LayerHook, Outputs, Scores, score_actions
+from afterword.model.plain import PlainPath
+from afterword.model.probe import choose_path
+from afterword.trajectory import Trajectory, rows_of
+
+
+class Policy(nn.Module):
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        dtype: torch.dtype = torch.float32,
+        *,
+        fast: bool = True,
+        max_batch_tokens: int | None = None,
+    ) -> None:
+        super().__init__()
+        self.model = model.eval()  # dropout would make the trainer differ from the sampler
+        self.codec = Codec(tokenizer, model)
+        self.dtype = dtype  # of matrix products
+        self.version = 0
+        self.shards: Any = None
+        self.max_batch_tokens = max_batch_tokens
+        self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
+        self.layer_hook: Callable[[Sequence[Trajectory]], LayerHook] | None = None  # for a pass
+        network = self.network
+        self.path: ForwardPath = (
+            choose_path(network, self.codec.vocabulary, dtype)
+            if fast
+            else PlainPath(network, self.codec.vocabulary, dtype, own_cache=False)
+        )
+        self._weights_are_fixed = False
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    @property
+    def network(self) -> Any:
+        """peft puts its adapters inside the base model, so its wrapper has nothing to add."""
+        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+
+    @property
+    def width(self) -> int:
+        """Of the hidden states that reach the output head."""
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        if head is None:
+            raise UsageError("This method needs a model with get_output_embeddings().")
+        return head.weight.shape[1]
+
+    @contextmanager
+    def fixed_weights(self, sampling: bool = False) -> Iterator[None]:
+        """Promise not to change the weights, so that passes can share one working copy of them."""
+        with ExitStack() as stack:
+            if not self._weights_are_fixed:
+                self._weights_are_fixed = True
+                stack.callback(setattr, self, "_weights_are_fixed", False)
+                # A working copy of sharded weights would be whole on every device.
+                keep = stack.enter_context(self.shards.whole(sampling)) if self.shards else True
+                stack.enter_context(self.path.fixed_weights(sampling, keep))
+                for block in () if sampling else self.recomputed:
+                    again = partial(checkpoint, block.forward, use_reentrant=False)
+                    stack.enter_context(patched(block, "forward", again))
+            yield
+
+    def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
+        """Score the actions of one micro-batch."""
+        with self.fixed_weights():
+            return score_actions(
+                self.path, rows, entropy, self.layer_hook(rows) if self.layer_hook else None
+            )
+
+    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
+        with self.fixed_weights():
+            return self.path.outputs(rows_of(rows))
+
+    def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
+        from afterword.model.sharding import Shards
+
+        self.path.backend = backend_for(device)
+        if isinstance(self.path, FastPath):
+            self.path.backend = backend_for_model(device, self.network, self.dtype)
+        self.shards = Shards(self.model, self.network, device, processes, gather)
+
+    def micro_batches(self, rows: Sequence[Trajectory]) -> list[list[int]]:
+        # By default leave room beside a long prompt, or every pass would compute it again.
+        longest = max((len(row.prompt_ids) for row in rows), default=0)
+        tokens = self.max_batch_tokens or max(self.path.backend.batch_tokens, 2 * longest)
+        return micro_batches(rows, tokens, self.path.shares_prompts and not self.layer_hook)
+
+    def frozen_copy(self) -> "Policy":
+        """The policy as it is now. Weights that do not train, as under LoRA, are shared."""
+        shared = [self.codec, *(p for p in self.parameters() if not p.requires_grad)]
+        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)

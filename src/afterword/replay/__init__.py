@@ -1,1 +1,0 @@
-"""Rollouts that can be learned from later: their records, digests and store. Internal."""

@@ -1,0 +1,150 @@
+"""The run folder: its config and its logs."""
+
+import json
+import logging
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from afterword._support import atomic
+from afterword.errors import UsageError
+from afterword.settings.config_file import Config, config_text, read_config
+
+log = logging.getLogger(__name__)
+
+LOGS = ("metrics", "samples", "evals", "eval_samples")
+_STEP = re.compile(rb'\{"step": (\d+),')
+
+
+class RunFolder:
+    """With `writes` off, as in every process but the first, it only reads."""
+
+    def __init__(self, path: str | Path, writes: bool = True) -> None:
+        self.path, self.writes = Path(path).expanduser(), writes
+
+    def holds_run(self) -> bool:
+        others = (self._log("metrics"), self.path / "checkpoints")
+        return (self.path / "config.toml").exists() and any(x.exists() for x in others)
+
+    def config(self) -> dict[str, Any] | None:
+        """Every setting in effect."""
+        return read_config(self.path / "config.toml").values if self.holds_run() else None
+
+    def check_is_free(self, resume: bool) -> None:
+        if self.holds_run():
+            if not resume:
+                raise UsageError(
+                    f"{self.path} already holds a run. Continue it with --resume, or choose "
+                    "another --out."
+                )
+            self._check_subfolders()
+        elif self.path.exists() and (not self.path.is_dir() or any(self._foreign_files())):
+            raise UsageError(f"{self.path} is not an empty folder. Choose a new --out.")
+
+    def begin(self, config: Config, step: int | None, is_evaluated: bool = True) -> None:
+        """Write the config, and cut the logs back to a checkpoint's step, or to nothing."""
+        if not self.writes:
+            return
+        self._log("metrics").touch()
+        for name in LOGS:
+            last = -1 if step is None else step if is_evaluated or name == "samples" else step - 1
+            reached = _cut(self._log(name), last) if self._log(name).exists() else 0
+            if name == "metrics" and reached < last:
+                log.warning(
+                    "%s has lost its lines for steps %d to %d. Training is not affected.",
+                    self._log(name),
+                    reached + 1,
+                    last,
+                )
+        atomic.write_text(self.path / "config.toml", config_text(config))
+        if step and (self.path / "model").exists() and self.model_step() is None:
+            self.note_model(step)  # in format 1, a model came with the checkpoint of its step
+
+    def note_model(self, step: int) -> None:
+        atomic.write_text(self.path / "model.json", json.dumps({"step": step}))
+
+    def model_step(self) -> int | None:
+        """The step whose weights `model/` holds, if that is known."""
+        try:
+            return int(json.loads((self.path / "model.json").read_bytes())["step"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def last_step(self) -> int:
+        names = (path.name[5:] for path in self.path.glob("checkpoints/step-*"))
+        saved = [int(name) for name in names if name.isdecimal()]
+        if not self._log("metrics").exists():
+            return max(saved, default=0)
+        with self._log("metrics").open("rb") as file:
+            return max([0, *saved, *(int(m[1]) for line in file if (m := _STEP.match(line)))])
+
+    def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        if self.writes:
+            with self._log(name).open("a", encoding="utf-8") as file:
+                file.writelines(json_line(line) + "\n" for line in lines)
+
+    def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
+        """A log's lines, or those of some steps."""
+        starts = "{" if steps is None else tuple(f'{{"step": {step},' for step in steps)
+        if not self._log(name).exists():
+            return
+        with self._log(name).open(encoding="utf-8") as file:
+            for number, line in enumerate(file, 1):
+                # A line with no end is still being written, or its writer was killed.
+                if line.endswith("\n") and line.startswith(starts):
+                    try:
+                        yield json.loads(line)
+                    except ValueError:
+                        raise UsageError(f"Line {number} of {file.name} is not JSON.") from None
+
+    def sync_logs(self) -> None:
+        for name in LOGS:
+            if self.writes and self._log(name).exists():
+                atomic.sync(self._log(name))
+
+    def _check_subfolders(self) -> None:
+        """Now, and not when the steps are done and cannot be saved."""
+        for path in (self.path / name for name in ("checkpoints", "model", "adapter")):
+            if path.exists() and not path.is_dir():
+                raise UsageError(f"{path} is a file, and the run needs a folder there. Move it.")
+        if (link := self.path / "checkpoints").is_symlink() and not link.exists():
+            raise UsageError(f"{link} links to {link.readlink()}, which is missing. Restore it.")
+
+    def _log(self, name: str) -> Path:
+        return self.path / f"{name}.jsonl"
+
+    def _size(self, name: str) -> int:
+        return self._log(name).stat().st_size
+
+    def _foreign_files(self) -> Iterator[Path]:
+        """All but what a run leaves when it is killed while creating its folder."""
+        for file in self.path.iterdir():
+            is_empty_log = file == self._log("metrics") and not self._size("metrics")
+            if not (file.name == ".lock" or atomic.is_partial(file) or is_empty_log):
+                yield file
+
+
+def _cut(path: Path, last: int) -> int:
+    """Keep a log's whole lines up to the step `last`. Returns the last step that is left."""
+    size, reached = 0, 0
+    with path.open("rb") as file:
+        for line in file:
+            match = _STEP.match(line)
+            if last < 0 or (match and int(match[1]) > last):
+                break
+            if match and line.endswith((b"}\n", b"}\r\n")):
+                size, reached = file.tell(), int(match[1])
+    os.truncate(path, size)
+    return reached
+
+
+def json_line(values: Mapping[str, Any]) -> str:
+    """Strict JSON, in ASCII, so that no character of a completion can act on a terminal."""
+    finite = {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in values.items()
+    }
+    return json.dumps(finite, default=str)

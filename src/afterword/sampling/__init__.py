@@ -1,0 +1,1 @@
+"""Sampling: prompts in; ids, log-probs and endings out."""

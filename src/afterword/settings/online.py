@@ -1,0 +1,53 @@
+"""The settings of methods that sample and score their own completions."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from afterword.settings.base import needs
+from afterword.settings.data import DataSettings
+from afterword.settings.reward import RewardSettings, TaskSettings
+from afterword.settings.run import TrainSettings
+from afterword.settings.sampling import LimitSettings, SamplingSettings
+
+
+class BatchSettings(RewardSettings, LimitSettings):
+    """Online training"""
+
+    prompts_per_step: PositiveInt = 8
+    """Prompts in a batch, over all processes. Offline it counts samples, by default 32."""
+    group_size: PositiveInt = 8
+    """Completions for each prompt."""
+    temperature: float = Field(1.0, ge=0.01)
+    """Of sampling, and of the log-probs that are trained."""
+    think_unclosed: Literal["auto", "inside", "outside"] = "auto"
+    """Where a span that is never closed counts. `auto`: inside only if it was cut off."""
+
+
+class RLSettings(BatchSettings, TrainSettings):
+    """Online training"""
+
+    eval_temperature: NonNegativeFloat | None = None
+    """By default that of training. 0 is greedy."""
+    kl_coef: NonNegativeFloat | None = None
+    """The weight of the KL towards the starting model. By default the algorithm's own."""
+    think_kl_weight: NonNegativeFloat = 1.0
+    """Multiplies the KL term inside thinking spans."""
+
+    def unused(self) -> dict[str, str]:
+        evaluates = self.eval_data is not None
+        return super().unused() | needs(evaluates, "eval_data", "eval_samples", "eval_temperature")
+
+
+class PromptSettings(BatchSettings, TaskSettings, SamplingSettings, DataSettings):
+    """Online training"""
+
+    overlong_buffer: NonNegativeInt = 0
+    """DAPO's length penalty: over this many tokens before the limit, the reward falls by 1."""
+
+
+class OnlineSettings(PromptSettings, RLSettings):
+    """Online training"""
+
+    eval_samples: PositiveInt = 1
+    """Completions for each held-out prompt."""

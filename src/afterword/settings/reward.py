@@ -1,0 +1,70 @@
+"""The settings of rewards and environments."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from afterword.settings.base import Column, NonEmpty, OneOrMore, Settings, Source, needs
+
+THINK_TAGS = (
+    ("<think>", "</think>"),
+    ("<redacted_thinking>", "</redacted_thinking>"),
+    ("<|channel>thought", "<channel|>"),  # Gemma 4
+    ("<|channel|>analysis<|message|>", "<|end|>"),  # gpt-oss
+    ("[THINK]", "[/THINK]"),  # Mistral
+)
+
+
+def _pairs(tags: Any) -> Any:
+    if isinstance(tags, str):
+        tags = [tags]
+    if not all(isinstance(tag, str) for tag in tags):
+        return tags
+    flat = [part.strip() for tag in tags for part in tag.split(",")]
+    if len(flat) % 2:
+        raise ValueError("give an opening and a closing tag for each pair")
+    return list(zip(flat[::2], flat[1::2], strict=True))
+
+
+class RewardSettings(Settings):
+    """Reward"""
+
+    reward: Annotated[list[Source], OneOrMore] = []
+    """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], math, exact or regex:PATTERN.
+    Repeat it for a weighted sum."""
+    reward_weights: Annotated[list[float], OneOrMore] | None = None
+    """One weight for each reward. By default all are 1."""
+    reward_timeout: PositiveFloat = 600.0
+    """Seconds that one reward may take on one batch."""
+    reward_workers: NonNegativeInt = 0
+    """Score in this many processes, which are killed at reward_timeout. 0 scores in this one."""
+    think_tags: Annotated[list[tuple[NonEmpty, NonEmpty]], BeforeValidator(_pairs)] = list(
+        THINK_TAGS
+    )
+    """The opening and closing tags of thinking spans, in pairs."""
+
+
+class TaskSettings(RewardSettings):
+    """Reward"""
+
+    answer_column: Column | None = None
+    """The column that `math` and `exact` compare with. By default `answer`."""
+    env: Source = None
+    """An environment, as FILE.py:CLASS, for episodes of many turns. It can stand for a reward."""
+    max_turns: PositiveInt = 8
+    """The most actions in an episode, each of up to max_new_tokens."""
+    max_episode_tokens: PositiveInt | None = None
+    """An episode ends where its context could pass this. By default, the model's."""
+    env_timeout: PositiveFloat = 60.0
+    """Seconds that one call of an environment may take."""
+
+    def unused(self) -> dict[str, str]:
+        compares = any(reward in ("math", "exact") for reward in self.reward)
+        episodes = needs(
+            self.env is not None, "env", "max_turns", "max_episode_tokens", "env_timeout"
+        )
+        return (
+            super().unused()
+            | episodes
+            | needs(compares, "the reward 'math' or 'exact'", "answer_column")
+        )

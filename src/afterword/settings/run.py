@@ -1,0 +1,92 @@
+"""The settings that every training run has."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from afterword.settings.base import OneOrMore, Settings, Source, needs
+from afterword.settings.data import FileSettings
+from afterword.settings.model import ModelSettings
+
+
+class RunSettings(Settings):
+    """Run"""
+
+    out: Source
+    """The run's folder, which must be new or empty."""
+    algorithm: str = "dapo"
+    """See `afterword algorithms`."""
+    steps: PositiveInt = 100
+    """Batches to train on."""
+    shuffle: bool = True
+    """Go through the data in a new order each time."""
+    eval_data: Source = None
+    """Held-out rows, scored before training, after it, and every eval_every steps."""
+    eval_every: PositiveInt = 25
+    """Steps between evaluations."""
+    checkpoint_every: NonNegativeInt = 50
+    """Steps between checkpoints; the last step writes one too. With 0, only a broken run does."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints stay."""
+    resume: bool = False
+    """Continue the run in `out`, or start it if it has no checkpoint yet."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "none"]], OneOrMore] = [
+        "tensorboard"
+    ]
+    """Where metrics go, besides metrics.jsonl."""
+    report: bool = True
+    """Keep report.html up to date."""
+    quiet: bool = False
+    """Print warnings only."""
+    activation_checkpointing: bool = False
+    """Compute each layer again in the backward pass: less memory, more time."""
+    shard: bool = False
+    """Under torchrun, divide the weights and the optimiser among the processes (FSDP2)."""
+    gather_for_sampling: bool | None = None
+    """With shard: gather the weights once per batch, not per token. By default, if they fit."""
+
+    def unused(self) -> dict[str, str]:
+        evaluates = needs(self.eval_data is not None, "eval_data", "eval_every")
+        return super().unused() | evaluates | needs(self.shard, "shard", "gather_for_sampling")
+
+
+class OptimizerSettings(Settings):
+    """Optimiser (AdamW)"""
+
+    lr: NonNegativeFloat | None = None
+    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises from 0."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applied to matrices, not to biases and norms."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Longer gradients are scaled down to this. 0 switches clipping off."""
+    lora_rank: NonNegativeInt = 0
+    """The rank of LoRA adapters. 0 trains all weights."""
+    lora_alpha: PositiveFloat | None = None
+    """Adapters are scaled by alpha / rank. By default twice the rank."""
+    lora_targets: Annotated[list[str], OneOrMore] = ["all-linear"]
+    """Names of the layers that get adapters."""
+
+    def unused(self) -> dict[str, str]:
+        lora = needs(self.lora_rank, "a lora_rank", "lora_alpha", "lora_targets")
+        return super().unused() | lora
+
+
+class TrainSettings(OptimizerSettings, RunSettings, FileSettings, ModelSettings):
+    title: ClassVar[str] = ""
+
+    @property
+    def updates_per_step(self) -> int:
+        """The most optimiser updates that one step makes."""
+        return 1
+
+    def table_source(self, name: str) -> Any:
+        """Return the table that a checkpoint's digest of this name was made from, if any."""
+        return getattr(self, name) if name in ("data", "eval_data") else None
+
+
+def default_lr(lora_rank: int) -> float:
+    return 1e-4 if lora_rank else 1e-5

@@ -1,0 +1,60 @@
+"""The pull towards the starting model: its log-probs, the thinking weights and the KL's metrics."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from afterword.errors import UsageError
+from afterword.model.policy import Policy
+from afterword.objectives import kl_estimate
+from afterword.rollouts.summary import Metrics
+from afterword.rollouts.thinking import Thinking
+from afterword.settings.online import RLSettings
+from afterword.training.micro_batches import MicroBatcher
+from afterword.trajectory import padded
+
+
+def check_thinking_has_kl(settings: RLSettings, kl_coef: float) -> None:
+    if settings.think_kl_weight != 1 and not kl_coef:
+        raise UsageError("think_kl_weight would be ignored: it needs a kl_coef above 0.")
+
+
+class ReferenceKL:
+    """One batch's view of the reference model."""
+
+    def __init__(
+        self, reference: Policy, batcher: MicroBatcher, thinking: Thinking, inner_weight: float
+    ) -> None:
+        self.mask = batcher.mask
+        (self.logprobs,) = batcher.measure(reference, range(len(batcher.rows)))
+        self.marks = [thinking.episode_marks(row) for row in batcher.rows]
+        flat = torch.tensor([flag for marks in self.marks for flag in marks.inside])
+        flags = padded(flat.to(self.logprobs), self.mask)
+        self.inside = flags.bool()
+        self.weights = torch.where(self.inside, inner_weight, torch.ones_like(flags))
+        self.is_weighted = inner_weight != 1
+
+    def metrics(self, logprobs: Tensor, indices: Sequence[int]) -> Metrics:
+        """Of the policy that sampled the batch. `logprobs` is known for the rows `indices`."""
+        mask = torch.zeros_like(self.mask)
+        mask[indices] = self.mask[indices]
+        k1, k3 = (kl_estimate(logprobs, self.logprobs, mask, k, check=False) for k in ("k1", "k3"))
+        metrics = {
+            "kl": masked_mean(k3, mask),
+            "kl/sequence": masked_mean(k1.sum(1), mask.any(1)),
+        }
+        spans = sum(marks.spans for marks in self.marks)
+        if spans or self.is_weighted:
+            left_open = sum(marks.left_open for marks in self.marks)
+            metrics |= {
+                "think/tokens": masked_mean(self.inside.float(), self.mask),
+                "think/unclosed": left_open / spans if spans else None,
+                "think/kl_inside": masked_mean(k3, mask & self.inside),
+                "think/kl_outside": masked_mean(k3, mask & ~self.inside),
+            }
+        return metrics
+
+
+def masked_mean(values: Tensor, mask: Tensor) -> float | None:
+    return float(values[mask].mean()) if mask.any() else None
