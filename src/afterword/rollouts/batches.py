@@ -1,4 +1,4 @@
-"""A step's groups: which prompts, sampled with which random numbers."""
+"""Sample a training step's groups: choose their prompts and their seeds."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ from afterword.trajectory import Trajectory
 
 @dataclass
 class Batches:
+    """The source of scored training groups, with any overlong penalty added to their rewards."""
+
     collector: Collector
     order: Order
     overlong_buffer: int
@@ -26,19 +28,21 @@ class Batches:
     def groups(
         self, step: int, position: int, count: int, first: int = 0
     ) -> list[list[Trajectory]]:
-        """`count` groups from `position` in the data, numbered within their step from `first`."""
+        """Sample `count` groups from `position` in the data, numbered in the step from `first`."""
         prompts = [self.collector.prompts[index] for index in self.order.take(position, count)]
-        rows = self.collector.collect(prompts, (self.order.seed, seeds.TRAINING, step), first)
+        seed = (self.order.seed, seeds.TRAINING, step)
+        trajectories = self.collector.collect(prompts, seed, first)
         if self.overlong_buffer:
-            lengths = torch.tensor(list(map(_longest_turn, rows)), dtype=torch.float64)
+            lengths = torch.tensor(list(map(_longest_turn, trajectories)), dtype=torch.float64)
             limit = self.collector.sampling.max_new_tokens
             penalties = overlong_penalty(lengths, limit, self.overlong_buffer).tolist()
-            for row, penalty in zip(rows, penalties, strict=True):
-                row.reward_parts["overlong"] = penalty
-                row.reward = None if row.reward is None else row.reward + penalty
-        return by_group(rows)
+            for trajectory, penalty in zip(trajectories, penalties, strict=True):
+                trajectory.reward_parts["overlong"] = penalty
+                if trajectory.reward is not None:
+                    trajectory.reward += penalty
+        return by_group(trajectories)
 
 
-def _longest_turn(row: Trajectory) -> int:
-    """max_new_tokens limits each turn of an episode, and not their sum."""
-    return max((turn.stop - turn.start for turn in row.turns), default=len(row.action_ids))
+def _longest_turn(trajectory: Trajectory) -> int:
+    """Return the longest turn's length: max_new_tokens limits each turn, and not their sum."""
+    return max((x.stop - x.start for x in trajectory.turns), default=len(trajectory.action_ids))

@@ -18,6 +18,8 @@ from afterword.trajectory import Trajectory
 
 @dataclass
 class Collector:
+    """A sampler and a scorer for the prompts of one table."""
+
     table: Table
     prompts: list[Prompt]
     sampler: Sampler
@@ -34,51 +36,56 @@ class Collector:
     def collect(
         self, prompts: Sequence[Prompt], seed: tuple[int, ...], first_group: int = 0
     ) -> list[Trajectory]:
-        """A sample's random numbers depend on `seed` and on its index, and on nothing else."""
+        """Sample and score a group for each prompt, and return every process's trajectories.
+
+        A sample's random numbers depend on `seed` and on its index, and on nothing else.
+        """
         groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
-        slots = [(g, prompt, member) for g, prompt in groups for member in range(self.group_size)]
-        requests = [Request(p.ids, (*seed, g * self.group_size + m)) for g, p, m in slots]
+        members = [(g, prompt, m) for g, prompt in groups for m in range(self.group_size)]
+        requests = [Request(p.ids, (*seed, g * self.group_size + m)) for g, p, m in members]
         with self.stopwatch("sample"):
             if self.episodes is None:
-                rows = self.sampler.sample(requests, self.sampling)
+                trajectories = self.sampler.sample(requests, self.sampling)
             else:
-                indices = [prompt.index for _, prompt, _ in slots]
-                rows = self.episodes.play(
+                indices = [prompt.index for _, prompt, _ in members]
+                trajectories = self.episodes.play(
                     self.sampler, self.sampling, requests, indices, self.processes
                 )
-        for row, (group, prompt, _) in zip(rows, slots, strict=True):
-            row.group, row.row = group, prompt.index
+        for trajectory, (group, prompt, _) in zip(trajectories, members, strict=True):
+            trajectory.group, trajectory.row = group, prompt.index
             if self.episodes is None:
-                row.prompt = self.table.rows[prompt.index]["prompt"]
-        whole = [row for row in rows if "failure" not in row.notes]
-        if self.scorer and self.scorer.rewards and whole:
+                trajectory.prompt = self.table.rows[prompt.index]["prompt"]
+        unfailed = [x for x in trajectories if "failure" not in x.notes]
+        if self.scorer and self.scorer.rewards and unfailed:
             with self.stopwatch("reward"):
-                self._score(self.scorer, whole)
-        return self.processes.gather(rows)
+                self._score(self.scorer, unfailed)
+        return self.processes.gather(trajectories)
 
-    def _score(self, scorer: Scorer, rows: list[Trajectory]) -> None:
+    def _score(self, scorer: Scorer, trajectories: list[Trajectory]) -> None:
         table = self.table
         completions = [
-            completion_of(row, table.rows[row.row], table.where(row.row), self.thinking)
-            for row in rows
+            completion_of(x, table.rows[x.row], table.where(x.row), self.thinking)
+            for x in trajectories
         ]
-        scores = scorer.score(Batch(completions, rows[0].version, self.steps, epochs=self.epochs))
-        for row, score in zip(rows, scores, strict=True):
-            totals = [total for total in (row.reward, score.total) if total is not None]
-            row.reward = sum(totals) if totals else None
-            row.reward_parts, row.notes = row.reward_parts | score.parts, row.notes | score.notes
+        batch = Batch(completions, trajectories[0].version, self.steps, epochs=self.epochs)
+        for trajectory, score in zip(trajectories, scorer.score(batch), strict=True):
+            totals = [total for total in (trajectory.reward, score.total) if total is not None]
+            trajectory.reward = sum(totals) if totals else None
+            trajectory.reward_parts = trajectory.reward_parts | score.parts
+            trajectory.notes = trajectory.notes | score.notes
 
 
 def completion_of(
-    row: Trajectory, columns: dict[str, Any], where: str, thinking: Thinking
+    trajectory: Trajectory, columns: dict[str, Any], where: str, thinking: Thinking
 ) -> Completion:
+    """Turn a trajectory into what rewards see: its text, with and without the thinking."""
     # Where the template opened a thinking span, a format check needs to see its tag.
-    text = thinking.opening(row.rows[0].prompt_ids) + row.completion
-    answer = thinking.answer(text, cut_off=row.finish == "length")
+    text = thinking.opening(trajectory.rows[0].prompt_ids) + trajectory.completion
+    answer = thinking.answer(text, cut_off=trajectory.finish == "length")
     replies, answers = [], []
-    for turn in row.turns:
-        prompt_ids, response_ids, _ = row.rows[turn.row]
+    for turn in trajectory.turns:
+        prompt_ids, response_ids, _ = trajectory.rows[turn.row]
         replies.append(thinking.opening(prompt_ids + response_ids[: turn.start]) + turn.text)
         answers.append(thinking.answer(replies[-1], cut_off=turn.finish == "length"))
     own = tuple(replies or [text]), tuple(answers or [answer])
-    return Completion(columns, where, text, answer, row.action_ids, *own)
+    return Completion(columns, where, text, answer, trajectory.action_ids, *own)

@@ -1,4 +1,4 @@
-"""Users' environments: what they return, and calling many of them under a time limit."""
+"""Call many instances of a user's environment under a time limit, and check what they return."""
 
 import inspect
 import json
@@ -32,17 +32,20 @@ class Step:
 
 @dataclass(frozen=True)
 class Failure:
+    """The result of an environment call that raised, timed out or returned something invalid."""
+
     reason: str
 
 
 class Environments:
+    """A user's environment class, whose instances are reset and stepped as a batch."""
+
     def __init__(self, source: Any, table: Table, seconds: float) -> None:
-        kind: Any = load_function(source, "environment")
-        self.kind = kind
+        self.kind: Any = load_function(source, "environment")
         self.name, self.seconds = name_of(self.kind), seconds
         if not all(callable(getattr(self.kind, method, None)) for method in ("reset", "step")):
             raise UsageError(f"The environment {self.name} must be a class with reset and step.")
-        self._reset = Signature(partial(kind.reset, None))
+        self._reset = Signature(partial(self.kind.reset, None))
         if missing := self._reset.missing(table.columns):
             raise UsageError(
                 f"{self.name}.reset needs the argument {missing[0]!r}, which is not a column of "
@@ -50,22 +53,26 @@ class Environments:
             )
 
     def reset(self, rows: Sequence[dict[str, Any]]) -> list[tuple[Any, Any]]:
-        """For each row a new environment, and its first prompt: None for the row's own."""
+        """Make and reset an environment for each row; return each with its first prompt.
+
+        A prompt of None means the row's own.
+        """
         made: list[Any] = [None] * len(rows)
 
         def begin(index: int) -> Any:
             made[index] = self.kind()
             return made[index].reset(**copied(self._reset.select(rows[index])))
 
-        prompts = self._all([partial(begin, index) for index in range(len(rows))], _prompt)
+        prompts = self._all([partial(begin, index) for index in range(len(rows))], _checked_prompt)
         return list(zip(made, prompts, strict=True))
 
     def step(self, environments: Sequence[Any], actions: Sequence[str]) -> list[Step | Failure]:
+        """Give each environment its action, and return the checked results."""
         calls = [partial(env.step, text) for env, text in zip(environments, actions, strict=True)]
-        return self._all(calls, _step)
+        return self._all(calls, _checked_step)
 
     def _all(self, calls: Sequence[Callable[[], Any]], check: Callable[[Any], Any]) -> list[Any]:
-        """Plain calls run in turn and async ones together. One that fails gives a `Failure`."""
+        """Run plain calls in turn and async ones together. One that fails gives a `Failure`."""
 
         def start(call: Callable[[], Any]) -> Any:
             result = time_limit.call(call, self.seconds)
@@ -77,10 +84,10 @@ class Environments:
             return result if isinstance(result, Failure) else check(result)
 
         with contained():  # async calls also run between ours
-            started = [(time.monotonic(), self._guarded(partial(start, call))) for call in calls]
-            return [self._guarded(partial(finish, *pair)) for pair in started]
+            started = [(time.monotonic(), self._or_failure(partial(start, x))) for x in calls]
+            return [self._or_failure(partial(finish, *pair)) for pair in started]
 
-    def _guarded(self, call: Callable[[], Any]) -> Any:
+    def _or_failure(self, call: Callable[[], Any]) -> Any:
         try:
             with contained():
                 return call()
@@ -90,15 +97,15 @@ class Environments:
             return Failure(f"{self.name} raised {describe(error)}")
 
 
-def _prompt(value: Any) -> Any:
-    """A checked copy of text or messages, since an environment may go on changing its own."""
+def _checked_prompt(value: Any) -> Any:
+    """Check and copy text or messages, since an environment may go on changing its own."""
     if value is not None and not isinstance(value, str):
         value = checked_messages(copied(value), "Its text")
     checked_text(json.dumps(value, ensure_ascii=False, default=str), "Its text")
     return value
 
 
-def _step(value: Any) -> Step:
+def _checked_step(value: Any) -> Step:
     if not isinstance(value, Step | tuple | Mapping):
         raise TypeError(f"step must return (observation, reward, done); found {value!r:.40}")
     if not isinstance(value, Step):
@@ -106,8 +113,8 @@ def _step(value: Any) -> Step:
     if not (isinstance(value.reward, Real) and math.isfinite(value.reward)):
         raise ValueError(f"step's reward must be a finite number; found {value.reward!r:.40}")
     return Step(
-        _prompt(value.observation) or "",
+        _checked_prompt(value.observation) or "",
         float(value.reward),
         bool(value.done),
-        _prompt(value.context),
+        _checked_prompt(value.context),
     )

@@ -1,4 +1,4 @@
-"""Episodes of many turns, played in step with each other so that every turn is one batch."""
+"""Play multi-turn episodes in lock step, so that every turn is sampled as one batch."""
 
 import logging
 from collections.abc import Sequence
@@ -25,11 +25,13 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Episode:
+    """The state of one episode under way."""
+
     environment: Any
     seed: tuple[int, ...]
     prompt: Text  # that it began with
     history: History
-    prompt_ids: Ids  # of the current row
+    prompt_ids: Ids  # of the current `Row`
     response_ids: Ids = ()
     is_action: tuple[bool, ...] = ()
     earlier: list[Row] = field(default_factory=list)
@@ -45,10 +47,16 @@ class _Episode:
         self.response_ids += ids
         self.is_action += (is_action,) * len(ids)
 
+    def fail(self, reason: str) -> None:
+        self.failure, self.is_over = self.failure or reason, True
+
 
 @dataclass
 class Episodes:
-    """A row grows for as long as each context continues the last; any other starts a new row."""
+    """The multi-turn rollouts of a table's rows in an environment.
+
+    A `Row` grows for as long as each context continues the last; any other starts a new one.
+    """
 
     environments: Environments
     table: PromptTable
@@ -59,6 +67,7 @@ class Episodes:
 
     @classmethod
     def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Episodes | None":
+        """Build from the settings; return None if they name no environment."""
         if settings.env is None:
             return None
         tokens = min(settings.max_episode_tokens or 2**62, codec.context_length or 2**62)
@@ -75,7 +84,7 @@ class Episodes:
         indices: Sequence[int],
         processes: Processes,
     ) -> list[Trajectory]:
-        """One trajectory for each request and row. An episode that failed has no reward."""
+        """Play an episode for each request and table row. One that failed has no reward."""
         made = self.environments.reset([self.table.rows[index] for index in indices])
         begun = zip(requests, indices, made, strict=True)
         episodes = [self._begin(request, index, *x, sampling) for request, index, x in begun]
@@ -104,19 +113,16 @@ class Episodes:
         history = History(self.renderer, chat, self.renderer.prompt(content))
         episode = _Episode(environment, request.seed, own, history, request.prompt_ids)
         if isinstance(prompt, Failure):
-            episode.failure = prompt.reason
+            episode.fail(prompt.reason)
         elif prompt is not None:
             try:
                 change = history.restarted(prompt, "The prompt from reset")
                 episode.prompt = deepcopy(prompt)  # the environment may go on to change it
                 episode.history, episode.prompt_ids = change.history, change.ids
             except UsageError as error:
-                episode.failure = str(error).rstrip(".")
+                episode.fail(str(error).rstrip("."))
         if len(episode.prompt_ids) + sampling.max_new_tokens > self.max_tokens:
-            episode.failure = (
-                episode.failure or "its first prompt leaves no room within max_episode_tokens"
-            )
-        episode.is_over = bool(episode.failure)
+            episode.fail("its first prompt leaves no room within max_episode_tokens")
         return episode
 
     def _advance(
@@ -129,7 +135,7 @@ class Episodes:
         episode.actions.append(action)
         episode.transcript += action.completion
         if isinstance(step, Failure):
-            episode.failure, episode.is_over = step.reason, True
+            episode.fail(step.reason)
             return
         episode.reward += step.reward
         episode.is_done = step.done
@@ -139,7 +145,7 @@ class Episodes:
         try:
             history, text, ids, continues = self._change(episode.history, action, step)
         except UsageError as error:
-            episode.failure, episode.is_over = str(error).rstrip("."), True
+            episode.fail(str(error).rstrip("."))
             return
         held = len(episode.prompt_ids + episode.response_ids) if continues else 0
         if held + len(ids) + sampling.max_new_tokens > self.max_tokens:
@@ -166,9 +172,8 @@ class Episodes:
         record = first.record
         if record is not None:
             records = [turn.record.tensors for turn in turns if turn.record]
-            record = replace(
-                record, tensors={k: torch.cat([x[k] for x in records]) for k in records[0]}
-            )
+            tensors = {k: torch.cat([x[k] for x in records]) for k in records[0]}
+            record = replace(record, tensors=tensors)
         return replace(
             first,
             prompt_ids=episode.prompt_ids,

@@ -1,4 +1,4 @@
-"""Scoring a model on held-out prompts."""
+"""Score a model on held-out prompts."""
 
 from collections.abc import Iterator
 
@@ -11,18 +11,22 @@ SAMPLES_PER_ROUND = 256  # what one reward call sees, and its time limit covers
 
 
 def sample_all(collector: Collector, seed: int) -> Iterator[list[Trajectory]]:
-    """Every evaluation draws the same random numbers, so two of them differ only by the model."""
+    """Yield scored trajectories for all of a collector's prompts, a round at a time.
+
+    Every evaluation draws the same random numbers, so two of them differ only by the model.
+    """
     size = max(1, SAMPLES_PER_ROUND // collector.group_size) * collector.processes.size
     for start in range(0, len(collector.prompts), size):
         prompts = collector.prompts[start : start + size]
         yield collector.collect(prompts, (seed, seeds.EVALUATION), first_group=start)
 
 
-def evaluation_metrics(rows: list[Trajectory]) -> Metrics:
+def evaluation_metrics(trajectories: list[Trajectory]) -> Metrics:
+    """Summarise held-out trajectories, with a confidence interval for the mean reward."""
     return {
         "reward/mean": None,
-        "reward/interval": reward_interval(rows),
-        **summarise(rows),
-        "prompts": len({row.group for row in rows}),
-        "samples": len(rows),
+        "reward/interval": reward_interval(trajectories),
+        **summarise(trajectories),
+        "prompts": len({x.group for x in trajectories}),
+        "samples": len(trajectories),
     }

@@ -1,4 +1,4 @@
-"""An episode's context, and what an action and an observation make of it."""
+"""Track an episode's context as actions and observations are added to it."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,13 +16,15 @@ from afterword.rollouts.replies import open_thinking
 
 @dataclass(frozen=True)
 class History:
+    """An episode's context so far, as messages and as rendered text."""
+
     renderer: Renderer
     chat: Chat  # with no messages where the context is plain text
     text: str  # all that the model has read
     has_placeholders: bool = False  # for replies that the template could not write
 
     def restarted(self, context: Text, where: str) -> "Change":
-        """A new context in place of this one. The row's tools and template arguments stay."""
+        """Replace the context with a new one. The row's tools and template arguments stay."""
         if isinstance(context, str):
             chat, text = replace(self.chat, messages=[]), checked_text(context, where)
         elif not context:
@@ -33,7 +35,10 @@ class History:
         return self._rewritten(chat, text)
 
     def after(self, reply: str, ending: str, observation: Text) -> "Change":
-        """`reply` was sampled, and then the EOS `ending`, unless it was cut short."""
+        """Add a sampled reply and the observation that answers it to the context.
+
+        `ending` is the EOS that was sampled after `reply`, or "" if the reply was cut short.
+        """
         where = "The observation"
         if not self.chat.messages:
             if not isinstance(observation, str):
@@ -59,7 +64,7 @@ class History:
         )
 
     def _with_reply(self, reply: str) -> list[list[Message]]:
-        """The messages with the reply: as it was sampled, and then as the template stores it."""
+        """Return the messages with the reply as sampled, and with it as the template stores it."""
         *earlier, last = self.chat.messages
         if last["role"] == "assistant":  # it went on from a prefill
             return [[*earlier, last | {"content": last.get("content", "") + reply}]]
@@ -96,6 +101,8 @@ class History:
 
 
 class Change(NamedTuple):
+    """A new history, with the tokens that continue the old context or replace it."""
+
     history: History
     text: str  # what is added after the action; or all of a new context
     ids: Ids  # of that text

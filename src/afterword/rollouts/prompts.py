@@ -1,4 +1,4 @@
-"""Prompts as ids. Every row is encoded, and checked for length, before anything is sampled."""
+"""Encode every row's prompt, and check its length, before anything is sampled."""
 
 import logging
 from dataclasses import dataclass
@@ -16,11 +16,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prompt:
+    """A row's prompt as token ids."""
+
     index: int  # in its table
     ids: Ids
 
 
 def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings) -> list[Prompt]:
+    """Render and encode a table's prompts; refuse, cut or drop those that are too long."""
     has_chat = not all(isinstance(content, str) for content in table.contents)
     if not has_chat and getattr(settings, "env", None) is None:  # whose reset may begin a chat
         if settings.chat_template_kwargs:

@@ -14,16 +14,21 @@ from afterword.rollouts.replies import Replies, without_empty_thinking
 
 log = logging.getLogger(__name__)
 
-Segments = list[Ids]  # one row of a sample: context, trained, context, trained...
+Segments = list[Ids]  # one `Row` of a trajectory: context, trained, context, trained...
 
 
 class Exchange(NamedTuple):
+    """A rendered prompt, and the reply that follows it."""
+
     prompt: str
     reply: str
 
 
 class Renderer:
-    """`arguments` are for the chat template. A chat's own win over them."""
+    """The one converter of text and chats into token ids.
+
+    `arguments` are for the chat template. A chat's own win over them.
+    """
 
     def __init__(self, codec: Codec, arguments: Mapping[str, Any] | None = None) -> None:
         self.codec = codec
@@ -32,7 +37,7 @@ class Renderer:
         self._has_warned = self._knows_turns = False
 
     def prompt(self, content: str | Chat) -> str:
-        """The text that the model goes on from. A last message of its own is left open."""
+        """Render the text that the model continues. A final assistant message is left open."""
         if isinstance(content, str):
             return content
         is_prefilled = content.messages[-1]["role"] == "assistant"
@@ -42,7 +47,7 @@ class Renderer:
         return [self.codec.opened(ids) for ids in self.codec.encode(prompts)]
 
     def exchanges(self, chat: Chat) -> Iterator[Exchange]:
-        """Each reply that is trained, with the prompt that it would be sampled from."""
+        """Yield each reply that is trained, with the prompt that it would be sampled from."""
         for index, message in enumerate(chat.messages):
             if message["role"] != "assistant" or not message.get("weight", 1):
                 continue
@@ -56,17 +61,20 @@ class Renderer:
                 yield Exchange(prompt, self.replies.written(through, prompt))
 
     def completed(self, chat: Chat, completion: str, cut_off: bool) -> Exchange:
-        """A prompt, and text that goes on from it just as it is."""
+        """Pair a chat's prompt with a verbatim completion, whose turn is ended unless cut off."""
         prompt = self.prompt(chat)
         if cut_off:
             return Exchange(prompt, completion)
         return Exchange(prompt, completion + self.replies.ending_after(completion))
 
     def rows(self, exchanges: Sequence[Exchange]) -> list[Segments]:
-        """A row grows for as long as each prompt goes on from it; any other starts a new row."""
+        """Encode exchanges into the segments of a trajectory's `Row`s.
+
+        A `Row` grows for as long as each prompt continues it; any other starts a new one.
+        """
         pairs = list(exchanges)
         for index, (prompt, reply) in enumerate(pairs[:-1]):
-            # Qwen3 writes empty thinking into the last reply alone, which is not worth a row.
+            # Qwen3 writes empty thinking into the last reply alone, which is not worth a `Row`.
             bare = Exchange(prompt, without_empty_thinking(reply))
             if bare.reply != reply and pairs[index + 1].prompt.startswith(prompt + bare.reply):
                 pairs[index] = bare
@@ -91,13 +99,11 @@ class Renderer:
         return text
 
     def _greeting_prompt(self, before: Chat) -> str | None:
-        """What comes before a reply that no user asked for; None if the template has no form."""
-        marked = replace(
-            before, messages=[*before.messages, {"role": "assistant", "content": MARK}]
-        )
+        """Render the prompt of a reply that no user asked for; None if the template has none."""
         try:
             if before.messages:
                 return self._prompt(before, "prompt")
+            marked = replace(before, messages=[{"role": "assistant", "content": MARK}])
             return self.template.render(marked, "finished").partition(MARK)[0]
         except UsageError:
             if not self._has_warned:

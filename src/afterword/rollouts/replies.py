@@ -39,16 +39,18 @@ class Layout(NamedTuple):
 
 
 class Replies:
+    """A converter between assistant messages and the text that a model samples for them."""
+
     def __init__(self, template: ChatTemplate, codec: Codec) -> None:
         self.template, self.codec, self._has_warned = template, codec, False
         self._eos: str = codec.tokenizer.eos_token or ""
 
     def written(self, chat: Chat, prompt: str) -> str:
-        """The chat's last message as it follows `prompt`, through the token that ends its turn."""
+        """Render the chat's last message as it follows `prompt`, through its end-of-turn token."""
         self.template.check(chat, "finished")
         message = chat.messages[-1]
         opening = open_thinking(prompt)
-        thinking, answer = _divided(message.get("content", ""), opening)
+        thinking, answer = _split_thinking(message.get("content", ""), opening)
         reasoning = message.get("thinking", "") or _TAG.sub("", thinking).strip()
         apart = message | dict.fromkeys(REASONING_KEYS, reasoning) | {"content": answer.lstrip()}
         for form in [message, apart] if thinking else [message]:
@@ -68,7 +70,7 @@ class Replies:
         return self._ended(thinking + self._body(chat, prompt, answer), chat)
 
     def parsed(self, text: str, prompt: str) -> Message:
-        """Sampled text as a message, without the marks that the template will add again."""
+        """Parse sampled text into a message, without the marks that the template adds again."""
         opening, message = open_thinking(prompt), {"role": "assistant"}
         thought = {"content": f"{MARK}2"} | dict.fromkeys(REASONING_KEYS, f"{MARK}1")
         whole = self._finished(Chat([QUESTION, message]), message | thought)
@@ -85,7 +87,7 @@ class Replies:
         }
 
     def ending_after(self, text: str) -> str:
-        """What is missing from sampled text to end its turn."""
+        """Return what sampled text still lacks to end its turn."""
         ending = self.layout.ending
         if (last := self.codec.last_token(text)) and last in ending:
             return ending.partition(last)[2]
@@ -93,6 +95,7 @@ class Replies:
 
     @cached_property
     def layout(self) -> Layout:
+        """Find what the template puts around a reply, by rendering a placeholder."""
         whole = self._finished(Chat([QUESTION, {}]), {"role": "assistant", "content": MARK})
         before, _, after = whole.partition(MARK)
         lead = before[len(self._header) :] if before.startswith(self._header) else ""
@@ -114,18 +117,15 @@ class Replies:
 
     def _finished(self, chat: Chat, reply: Message) -> str:
         try:
-            chat = replace(chat, messages=[*chat.messages[:-1], reply])
-            return self.template.render(chat, "finished")
+            return self.template.render(_with_last(chat, reply), "finished")
         except UsageError:  # some refuse thinking in the content
             return ""
 
     def _body(self, chat: Chat, prompt: str, answer: str) -> str:
-        """The last message with `answer` as its text, and no thinking."""
+        """Render the last message with `answer` as its text, and no thinking."""
         message = {k: x for k, x in chat.messages[-1].items() if k not in REASONING_KEYS}
         message |= {"content": MARK} if answer else {"content": ""} if "content" in message else {}
-        whole = self.template.render(
-            replace(chat, messages=[*chat.messages[:-1], message]), "finished"
-        )
+        whole = self.template.render(_with_last(chat, message), "finished")
         if not whole.startswith(header := _PROMPTS_TAGS.sub("", prompt)):
             marked = self._finished(chat, {"role": "assistant", "content": MARK})
             header = marked.partition(MARK)[0].removesuffix(self.layout.lead)
@@ -142,7 +142,7 @@ class Replies:
         return reply + (self._next_role(chat) or self._eos)
 
     def _next_role(self, chat: Chat) -> str:
-        """Where the next speaker's token is what ends a turn, that token."""
+        """Return the next speaker's token if that is what ends a turn, else ""."""
         role = "tool" if "tool_calls" in chat.messages[-1] else "user"
         longer = replace(chat, messages=[*chat.messages, {}])
         whole = self._finished(longer, {"role": role, "content": MARK}).rpartition(MARK)[0]
@@ -162,7 +162,7 @@ class Replies:
 
 
 def open_thinking(prompt: str) -> str:
-    """The tag with which a prompt ends, if that opens a thinking span, and the space after it."""
+    """Return the opening think tag that ends a prompt, with its trailing space, else ""."""
     tags = _PROMPTS_TAGS.search(prompt[-200:])
     return tags[0] if tags and tags["open"] else ""
 
@@ -171,8 +171,12 @@ def without_empty_thinking(reply: str) -> str:
     return reply[empty.end() :] if (empty := _EMPTY_THINKING.match(reply)) else reply
 
 
-def _divided(content: str, opening: str) -> tuple[str, str]:
-    """The thinking with which a text starts, with its tags, and the rest."""
+def _with_last(chat: Chat, message: Message) -> Chat:
+    return replace(chat, messages=[*chat.messages[:-1], message])
+
+
+def _split_thinking(content: str, opening: str) -> tuple[str, str]:
+    """Split a text into its leading thinking, with the tags, and the rest."""
     tag = re.match(rf"\s*({_OPEN})", content)
     closer = _CLOSERS.get(tag[1] if tag else opening.strip())
     if closer is None or closer not in content:
@@ -182,7 +186,7 @@ def _divided(content: str, opening: str) -> tuple[str, str]:
 
 
 def _holds(reply: str, text: str, opening: str) -> bool:
-    """Whether a reply has all of `text`, and closes the span that its prompt opened, once."""
+    """Check that a reply has all of `text`, and closes the span that its prompt opened, once."""
     if opening and (_CLOSERS[opening.strip()] not in reply or opening.strip() in reply):
         return False
     return all(piece.strip() in reply for piece in _TAG.split(text))

@@ -1,4 +1,4 @@
-"""A batch of trajectories as numbers, and as lines for people to read."""
+"""Summarise a batch of trajectories as metrics, and as lines of the samples log."""
 
 import math
 from collections import defaultdict
@@ -15,51 +15,49 @@ Metrics = dict[str, Any]
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """Average the values that are not None; return None if there are none."""
     known = [value for value in values if value is not None]
     return fmean(known) if known else None
 
 
-def by_group(rows: Iterable[Trajectory]) -> list[list[Trajectory]]:
+def by_group(trajectories: Iterable[Trajectory]) -> list[list[Trajectory]]:
     groups = defaultdict(list)
-    for row in rows:
-        groups[row.group].append(row)
+    for trajectory in trajectories:
+        groups[trajectory.group].append(trajectory)
     return list(groups.values())
 
 
 def is_tied(group: Sequence[Trajectory]) -> bool:
-    return len({row.reward for row in group} - {None}) < 2
+    """Check whether a group has fewer than two distinct rewards."""
+    return len({x.reward for x in group} - {None}) < 2
 
 
-def summarise(rows: Sequence[Trajectory]) -> Metrics:
-    rewards = [row.reward for row in rows if row.reward is not None]
-    parts = sorted({name for row in rows for name in row.reward_parts})
+def summarise(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Compute a batch's reward, entropy, length and token metrics."""
+    rewards = [x.reward for x in trajectories if x.reward is not None]
+    parts = [x.reward_parts for x in trajectories]
+    names = sorted({name for part in parts for name in part})
+    has_turns = "turns" in trajectories[0].notes
     return {
         "reward/mean": mean(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
-        "reward/unscored": len(rows) - len(rewards),
-        **{f"rewards/{name}": mean(row.reward_parts.get(name) for row in rows) for name in parts},
-        **{
-            f"reward/{name}/abstained": mean(row.reward_parts.get(name, 0) is None for row in rows)
-            for name in parts
-        },
-        "entropy": mean(entropy for row in rows for entropy in row.sampler_entropies),
-        "length/mean": mean(len(row.action_ids) for row in rows),
-        "length/truncated": mean(row.finish == "length" for row in rows),
-        "length/correlation": _length_correlation(rows),
-        "repetition": mean(_repetition(row.action_ids) for row in rows),
-        **(
-            {"turns/mean": mean(row.notes["turns"] for row in rows)}
-            if "turns" in rows[0].notes
-            else {}
-        ),
-        "tokens/sampled": sum(len(row.action_ids) for row in rows),
+        "reward/unscored": len(trajectories) - len(rewards),
+        **{f"rewards/{n}": mean(x.get(n) for x in parts) for n in names},
+        **{f"reward/{n}/abstained": mean(x.get(n, 0) is None for x in parts) for n in names},
+        "entropy": mean(entropy for x in trajectories for entropy in x.sampler_entropies),
+        "length/mean": mean(len(x.action_ids) for x in trajectories),
+        "length/truncated": mean(x.finish == "length" for x in trajectories),
+        "length/correlation": _length_correlation(trajectories),
+        "repetition": mean(_repetition(x.action_ids) for x in trajectories),
+        **({"turns/mean": mean(x.notes["turns"] for x in trajectories)} if has_turns else {}),
+        "tokens/sampled": sum(len(x.action_ids) for x in trajectories),
     }
 
 
-def reward_interval(rows: Sequence[Trajectory]) -> list[float] | None:
-    """A 95% interval for the mean reward. Samples of one prompt count as one observation."""
-    scored = [row for row in rows if row.reward is not None]
-    groups = [[row.reward or 0.0 for row in group] for group in by_group(scored)]
+def reward_interval(trajectories: Sequence[Trajectory]) -> list[float] | None:
+    """Compute a 95% interval for the mean reward. A prompt's samples count as one observation."""
+    scored = [x for x in trajectories if x.reward is not None]
+    groups = [[x.reward or 0.0 for x in group] for group in by_group(scored)]
     if len(groups) < 2:
         return None
     centre = sum(map(sum, groups)) / len(scored)
@@ -77,29 +75,30 @@ def reward_interval(rows: Sequence[Trajectory]) -> list[float] | None:
     return [max(low, 0.0), min(high, 1.0)]
 
 
-def sample_line(row: Trajectory) -> dict[str, Any]:
+def sample_line(trajectory: Trajectory) -> dict[str, Any]:
+    """Return a trajectory's record for the samples log."""
     return {
-        "prompt": row.prompt,
-        "completion": row.completion,
-        "reward": row.reward,
-        "finish": row.finish,
-        "group": row.group,
-        "rewards": row.reward_parts,
-        **({"notes": row.notes} if row.notes else {}),
+        "prompt": trajectory.prompt,
+        "completion": trajectory.completion,
+        "reward": trajectory.reward,
+        "finish": trajectory.finish,
+        "group": trajectory.group,
+        "rewards": trajectory.reward_parts,
+        **({"notes": trajectory.notes} if trajectory.notes else {}),
     }
 
 
 def _repetition(ids: Sequence[int], size: int = 3) -> float:
-    """The share of a row's runs of three tokens that occurred earlier in it."""
+    """Return the share of a sequence's trigrams that occurred earlier in it."""
     runs = [tuple(ids[start : start + size]) for start in range(len(ids) - size + 1)]
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
 
 
-def _length_correlation(rows: Sequence[Trajectory]) -> float | None:
-    """Of length with reward, both measured from their group's mean."""
-    groups = by_group(row for row in rows if row.reward is not None)
+def _length_correlation(trajectories: Sequence[Trajectory]) -> float | None:
+    """Correlate length with reward, both measured from their group's mean."""
+    groups = by_group(x for x in trajectories if x.reward is not None)
     pairs = [
-        np.array([(len(row.action_ids), row.reward) for row in group])
+        np.array([(len(x.action_ids), x.reward) for x in group])
         for group in groups
         if not is_tied(group)
     ]

@@ -1,4 +1,4 @@
-"""Thinking spans, found in the text of the ids that were sampled. Nothing is encoded again."""
+"""Find thinking spans in the text of the ids that were sampled. Nothing is encoded again."""
 
 import math
 import re
@@ -27,12 +27,16 @@ _ANSWER_HEADER = re.compile(r"(<\|start\|>assistant)?<\|channel\|>final<\|messag
 
 @dataclass(frozen=True)
 class Marks:
+    """Which tokens are inside thinking spans, with counts of all spans and of unclosed ones."""
+
     inside: list[bool]  # per token
     spans: int
     left_open: int
 
 
 class Thinking:
+    """A finder of thinking spans, for one tokenizer and one set of tags."""
+
     def __init__(self, tokenizer: Any, tags: Tags = THINK_TAGS, unclosed: str = "auto") -> None:
         if unclosed not in ("auto", "inside", "outside"):
             raise UsageError(f"unclosed must be 'auto', 'inside' or 'outside'; found {unclosed!r}.")
@@ -47,10 +51,10 @@ class Thinking:
         turn = "|".join(filter(None, [any_of(markers), _ROLE_LABEL]))
         self._turn = re.compile(f"(?P<tag>{self._opener.pattern})|{turn}", re.M)
         self._piece = cache(self._decode_one)
-        self.opening = lru_cache(1)(self._opening)  # a group's rows come one after another
+        self.opening = lru_cache(1)(self._opening)  # a group's trajectories come one after another
 
     def _opening(self, prompt_ids: tuple[int, ...]) -> str:
-        """The prompt from its open tag on, if its final turn leaves a span open; else ""."""
+        """Return the prompt from its open tag on, if its final turn leaves a span open."""
         text = self._decode(prompt_ids)
         turn = text[max((x.end() for x in self._turn.finditer(text) if not x["tag"]), default=0) :]
         last = [span for span in find_spans(turn, self.tags) if not span.closed]
@@ -64,7 +68,7 @@ class Thinking:
         return ""
 
     def answer(self, text: str, cut_off: bool) -> str:
-        """The text without its spans and their tags."""
+        """Return the text without its thinking spans and their tags."""
         kept, position = [], 0
         for span in find_spans(text, self.tags):
             if self._counts(span, cut_off):
@@ -74,7 +78,7 @@ class Thinking:
         return text if rest == text else rest.strip()
 
     def marks(self, opening: str, ids: Sequence[int], cut_off: bool) -> Marks:
-        """A token is inside if its text overlaps a span's body."""
+        """Mark the tokens whose text overlaps the body of a thinking span."""
         text, starts, ends = self._layout(opening, ids)
         inside, spans = [False] * len(ids), list(find_spans(text, self.tags))
         for span in spans:
@@ -84,34 +88,30 @@ class Thinking:
         return Marks(inside, len(spans), sum(not span.closed for span in spans))
 
     def episode_marks(self, trajectory: Trajectory) -> Marks:
-        """One flag per action. Each turn is read alone, so an observation's tags open nothing."""
+        """Mark a trajectory's action tokens.
+
+        Each turn is read alone, so an observation's tags open nothing.
+        """
         turns = []
         for row in trajectory.rows:
             start, flags = 0, row.is_action or (True,) * len(row.response_ids)
             for is_action, run in groupby(flags):
                 end = start + len(list(run))
                 if is_action:
-                    turns.append(
-                        (row.prompt_ids + row.response_ids[:start], row.response_ids[start:end])
-                    )
+                    opening = self.opening(row.prompt_ids + row.response_ids[:start])
+                    turns.append((opening, row.response_ids[start:end]))
                 start = end
-        marks = [
-            self.marks(
-                self.opening(context), ids, index == len(turns) and trajectory.finish == "length"
-            )
-            for index, (context, ids) in enumerate(turns, 1)
-        ]
+        cut_off = trajectory.finish == "length"
+        marks = [self.marks(*turn, cut_off and n == len(turns)) for n, turn in enumerate(turns, 1)]
         inside = [flag for turn in marks for flag in turn.inside]
-        return Marks(
-            inside, sum(turn.spans for turn in marks), sum(turn.left_open for turn in marks)
-        )
+        return Marks(inside, sum(x.spans for x in marks), sum(x.left_open for x in marks))
 
     def _counts(self, span: Span, cut_off: bool) -> bool:
         # Otherwise a model could free its answer too, by ending without the closing tag.
         return span.closed or self.unclosed == "inside" or (self.unclosed == "auto" and cut_off)
 
     def _layout(self, text: str, ids: Sequence[int]) -> tuple[str, list[int], list[int]]:
-        """`text` and then the tokens' text, with the characters at which each starts and ends."""
+        """Append the tokens' text to `text`; return it with each token's start and end offset."""
         parts, offset, starts, ends = [text], len(text), [], []
         for prefixes in self._units(ids):
             whole, complete = prefixes[-1], 0
@@ -124,16 +124,15 @@ class Thinking:
         return "".join(parts), starts, ends
 
     def _units(self, ids: Sequence[int]) -> Iterator[list[str]]:
-        """Runs of tokens that together make whole characters; the text after each token."""
+        """Yield each run of tokens that makes whole characters, as its text after each token."""
         prefixes: list[str] = []
         for index, token in enumerate(ids):
             piece = self._piece(token)
             if prefixes and (_PARTIAL not in piece or len(prefixes) == _LONGEST_UNIT):
                 yield prefixes
                 prefixes = []
-            prefixes.append(
-                self._decode(ids[index - len(prefixes) : index + 1]) if prefixes else piece
-            )
+            unit = ids[index - len(prefixes) : index + 1]
+            prefixes.append(self._decode(unit) if prefixes else piece)
             if not prefixes[-1].endswith(_PARTIAL):
                 yield prefixes
                 prefixes = []
@@ -162,7 +161,9 @@ def thinking_weights(
     tags: Tags = THINK_TAGS,
     unclosed: Unclosed = "auto",
 ) -> Tensor:
-    """Float32 [B, T]: `inner_weight` for tokens inside thinking spans; 1 elsewhere and in padding.
+    """Weight each completion token by whether it is inside a thinking span.
+
+    Returns float32 [B, T]: `inner_weight` inside the spans; 1 elsewhere and in padding.
 
     A span that is never closed runs to the end if the row was cut off, and marks nothing if the
     row ends with the tokenizer's EOS; `unclosed` forces one rule. With `prompt_ids`, a span that
