@@ -7,7 +7,7 @@ import pytest
 
 @pytest.fixture
 def assert_conforms() -> Callable[..., None]:
-    """`afterword.conformance.assert_conforms`, imported only by the tests that ask for it."""
+    """Provide `afterword.conformance.assert_conforms`, imported only by tests that ask for it."""
     from afterword.conformance import assert_conforms
 
     return assert_conforms

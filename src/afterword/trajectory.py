@@ -12,7 +12,7 @@ Finish = Literal["eos", "length"]
 
 
 class Row(NamedTuple):
-    """One context, and what followed in it."""
+    """One token sequence that the model reads: a context, and the response that followed it."""
 
     prompt_ids: tuple[int, ...]
     response_ids: tuple[int, ...]
@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
     @property
     def action_offsets(self) -> Sequence[int]:
-        """Where the actions are in the response."""
+        """Return the actions' positions in the response."""
         offsets = range(len(self.response_ids))
         return list(compress(offsets, self.is_action)) if self.is_action else offsets
 
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerRecord:
-    """What is kept of the sampler's whole distribution: tensors with one entry per action."""
+    """What KLPO keeps of the sampler's distribution: tensors with one entry per action."""
 
     kind: str  # "moment", "sparse", "hidden" or "dense"
     tensors: dict[str, Tensor]
@@ -53,9 +53,7 @@ class Trajectory:
     prompt_ids: tuple[int, ...]
     response_ids: tuple[int, ...]
     is_action: tuple[bool, ...] = ()  # per response token; empty means all of them
-    earlier: tuple[
-        Row, ...
-    ] = ()  # the episode's rows before this one, if its context was rewritten
+    earlier: tuple[Row, ...] = ()  # the episode's earlier rows, if its context was rewritten
     finish: Finish = "eos"  # a stop string counts as "eos"
 
     # What the sampler reported: one number per action, at its temperature.
@@ -92,16 +90,16 @@ class Trajectory:
 
 
 def rows_of(trajectories: Sequence[Trajectory]) -> list[Row]:
-    """In an order that keeps each episode's actions together."""
+    """Return the trajectories' rows, in an order that keeps each episode's actions together."""
     return [row for trajectory in trajectories for row in trajectory.rows]
 
 
 def action_mask(trajectories: Sequence[Trajectory]) -> Tensor:
-    """[B, T]: each row's actions, side by side, then padding."""
+    """Return a [B, T] mask: each trajectory's actions, side by side, then padding."""
     lengths = torch.tensor([len(trajectory.action_ids) for trajectory in trajectories])
     return torch.arange(int(lengths.max())) < lengths[:, None]
 
 
 def padded(flat: Tensor, mask: Tensor) -> Tensor:
-    """Lay one value per action, row after row, out as [B, T], with 0 in the padding."""
+    """Lay out one value per action as [B, T], with 0 in the padding."""
     return flat.new_zeros(mask.shape).masked_scatter(mask.to(flat.device), flat)

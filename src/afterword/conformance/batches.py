@@ -17,7 +17,7 @@ _DRIFTS = (0.3, 1e-3, 1.5, 0.05)  # of log-ratios: around PPO's bounds, GSPO's, 
 
 
 def ragged_batches(count: int = 12, seed: int = 0) -> list[Batch]:
-    """Float64 keyword arguments for a loss, with unequal rows and holes in the mask."""
+    """Make float64 keyword arguments for a loss, with unequal rows and holes in the mask."""
     generator = torch.Generator().manual_seed(seed)
     batches = []
     for index in range(count):
@@ -42,6 +42,7 @@ def ragged_batches(count: int = 12, seed: int = 0) -> list[Batch]:
 
 
 def result_of(function: Callable[..., Tensor], batch: Batch) -> Result:
+    """Return a loss's value on a copy of the batch, and its gradient on the log-probs."""
     logprobs = batch["logprobs"].clone().requires_grad_()
     others = {name: tensor.clone() for name, tensor in batch.items()}
     loss = function(**others | {"logprobs": logprobs})
@@ -75,6 +76,7 @@ class UserLoss:
         self.takes_tokens = row is None or (token is not None and is_close(token[1], row[1], 1e-6))
 
     def fitted(self, batch: Batch) -> Batch:
+        """Return the batch with advantages in the shape that the function handles."""
         return batch if self.takes_tokens else batch | {"advantages": batch["advantages"][:, 0]}
 
     def __call__(self, batch: Batch) -> Result:

@@ -18,6 +18,8 @@ _VALUE, _GRADIENT = 0, 1
 
 @dataclass(frozen=True)
 class Verdict:
+    """Which presets a loss equals, or else the nearest and how it differs."""
+
     message: str
     equals: tuple[str, ...] = ()  # presets, in value and gradient
     nearest: str | None = None
@@ -52,6 +54,8 @@ def assert_conforms(
 
 
 class _Comparison:
+    """A user's loss on the seeded batches, with the objectives that have its gradient."""
+
     def __init__(self, function: Callable[..., Tensor], tolerance: float = 1e-6) -> None:
         self.loss, self.tolerance = UserLoss(function), tolerance
         self.batches = ragged_batches()
@@ -90,7 +94,7 @@ class _Comparison:
         )
 
     def _nearest(self, presets: dict[str, Objective]) -> Verdict:
-        """A loss can be one choice away from several presets; all of them are named."""
+        """Describe how the loss differs from the nearest preset, or from each of those that tie."""
         exact = [fit for fit in self.fits if self._agrees(fit, _VALUE)]
         options = {
             key: min((_differences(fit, objective) for fit in exact or self.fits), key=_distance)
@@ -124,11 +128,14 @@ def _loss_choices(objective: Objective) -> dict[str, Any]:
 
 
 def _differences(yours: Objective, presets: Objective) -> dict[str, tuple[Any, Any]]:
-    """A choice that only one of them has in effect follows from another, and is left out."""
+    """Return the choices in which two objectives differ.
+
+    A choice that only one of them has in effect follows from another, and is left out.
+    """
     mine, theirs = _loss_choices(yours), _loss_choices(presets)
     return {key: (x, theirs[key]) for key, x in mine.items() if key in theirs and theirs[key] != x}
 
 
 def _distance(differences: Iterable[str]) -> int:
-    """The two clip bounds are one choice."""
+    """Count the differences. The two clip bounds are one choice."""
     return len({"clip" if name.startswith("clip_") else name for name in differences})

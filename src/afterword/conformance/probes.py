@@ -18,7 +18,7 @@ _KL_SLOPES = {"k1": 1, "k2": _KL_GAP, "k3": -math.expm1(-_KL_GAP), "abs": 1, "re
 
 
 def candidates(loss: UserLoss) -> Iterator[Objective]:
-    """Every combination of choices, with the numbers that the probes found."""
+    """Yield every combination of choices, with the numbers that the probes found."""
     unit = _slope(loss, advantage=-1) - _slope(loss, advantage=0)  # one token's weight
     if not 0 < unit < math.inf:
         return
@@ -36,10 +36,11 @@ def candidates(loss: UserLoss) -> Iterator[Objective]:
             {"importance_cap": _rounded(cap), "importance_level": level}
             for level in get_args(choices.Level)
         ]
-    pull = _slope(loss, advantage=0, ref_gap=_KL_GAP) / unit
-    kls = [{"kl_estimator": k, "kl_coef": _rounded(pull / x)} for k, x in _KL_SLOPES.items()]
+    kl_slope = _slope(loss, advantage=0, ref_gap=_KL_GAP) / unit
+    kls = [{"kl_estimator": k, "kl_coef": _rounded(kl_slope / x)} for k, x in _KL_SLOPES.items()]
+    kls = kls if kl_slope else [{}]
     kinds = (get_args(kind) for kind in (choices.Ratio, choices.Surrogate, choices.Aggregation))
-    for level, kl, ratio, surrogate, aggregation in product(levels, kls if pull else [{}], *kinds):
+    for level, kl, ratio, surrogate, aggregation in product(levels, kls, *kinds):
         values = {"ratio": ratio, "surrogate": surrogate, "aggregation": aggregation}
         try:
             objective = Objective(**values, **level, **kl)
@@ -58,7 +59,7 @@ def _slope(
     ref_gap: float = 0,
     sampler_gap: float = 0,
 ) -> float:
-    """The gradient on one token of a batch whose tokens are all alike."""
+    """Return the gradient on one token of a batch whose tokens are all alike."""
     ones = torch.ones(_ROWS, _TOKENS, dtype=torch.float64)
     old = -7 * ones
     batch = {
@@ -73,7 +74,7 @@ def _slope(
 
 
 def _edge(loss: UserLoss, unit: float, advantage: float, direction: int) -> float | None:
-    """The ratio at which the gradient stops being the unclipped one, -advantage x ratio."""
+    """Find the ratio at which the gradient stops being the unclipped one, -advantage x ratio."""
 
     def is_unclipped(log_ratio: float) -> bool:
         slope = _slope(loss, advantage, log_ratio) - _slope(loss, 0, log_ratio)

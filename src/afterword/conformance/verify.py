@@ -59,7 +59,7 @@ def assert_mean_close(samples: Tensor, expected: Tensor | float, *, sigmas: floa
 
 @dataclass(frozen=True)
 class SoftmaxBandit:
-    """One token, whose policy is softmax(logits). Every expectation has a closed form."""
+    """A one-token task whose policy is softmax(logits). Every expectation has a closed form."""
 
     rewards: Tensor  # [arms]
 
@@ -67,22 +67,25 @@ class SoftmaxBandit:
         return logits.softmax(-1) @ self.rewards
 
     def reward_gradient(self, logits: Tensor) -> Tensor:
-        """p (r - E r)."""
+        """Return the expected reward's gradient on the logits, p (r - E r)."""
         return logits.softmax(-1) * (self.rewards - self.expected_reward(logits))
 
     def kl(self, logits: Tensor, ref_logits: Tensor) -> Tensor:
-        """KL(policy || reference)."""
+        """Return KL(policy || reference)."""
         return logits.softmax(-1) @ (logits.log_softmax(-1) - ref_logits.log_softmax(-1))
 
     def kl_gradient(self, logits: Tensor, ref_logits: Tensor) -> Tensor:
-        """p (log p - log ref - KL)."""
+        """Return the KL's gradient on the logits, p (log p - log ref - KL)."""
         log_ratio = logits.log_softmax(-1) - ref_logits.log_softmax(-1)
         return logits.softmax(-1) * (log_ratio - self.kl(logits, ref_logits))
 
     def sample(
         self, logits: Tensor, count: int, generator: torch.Generator
     ) -> tuple[Tensor, Batch]:
-        """[count] rewards, and a loss's keywords but for the advantages, with gradient."""
+        """Draw `count` arms.
+
+        Return their rewards, and a loss's keywords but for the advantages, with gradient.
+        """
         arms = torch.multinomial(logits.detach().softmax(-1), count, True, generator=generator)
         logprobs = logits.log_softmax(-1)[arms, None]
         return self.rewards[arms], {

@@ -29,7 +29,7 @@ SETTINGS: dict[str, Any] = {
 
 
 def episode(generator: random.Random, fillers: int, truthful: bool = True) -> dict[str, Any]:
-    """A fact, some small talk, and the question. Only the question is scored."""
+    """Make an episode: a fact, some small talk, and the question. Only the question is scored."""
     key, value = generator.choice(KEYS), generator.choice(VALUES)
     turns: list[dict[str, Any]] = [
         {"query": generator.choice(FILLERS), "answer": "ok", "scored": False}
@@ -43,7 +43,7 @@ def episode(generator: random.Random, fillers: int, truthful: bool = True) -> di
 
 
 def new_model(seed: int) -> dict[str, Any]:
-    """An untrained Llama of two layers, and a tokenizer with one token for each word."""
+    """Build an untrained Llama of two layers, and a tokenizer with one token for each word."""
     words = ["<eos>", "<unk>", "<answer>", "set", "get", "ok", *KEYS, *VALUES]
     vocabulary = {word: i for i, word in enumerate([*words, *" ".join(FILLERS).split()])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
@@ -91,6 +91,7 @@ def train(folder: Path, seed: int) -> None:
 
 
 def recall(folder: Path, control: str) -> dict[str, Any]:
+    """Evaluate the run on its test episodes, with the memory intact, wiped or shuffled."""
     test = {"model": folder, "data": folder / "test.jsonl", "reward": "exact"}
     return afterword.evaluate(**test, memory_control=control, temperature=0, max_new_tokens=3)
 

@@ -33,7 +33,7 @@ def train(graph: Graph, walks: list[str], folder: Path, seed: int, **settings: A
 
 
 def optimality(graph: Graph, folder: Path, **settings: Any) -> float:
-    """Over 20 walks from each start."""
+    """Return a run's mean optimality over 20 walks from each start."""
     result = afterword.evaluate(
         model=folder, reward=graph.reward, samples=20, **DECODING, **settings
     )
@@ -55,7 +55,6 @@ def run(folder: Path, seed: int) -> None:
     scores = Table("Walks to the node a", "Optimality")
     scores.add_row("In the data", f"{fmean(map(graph.optimality, walks)):.3f}")
     for guidance in GUIDANCES:
-        scores.add_row(
-            f"Guidance {guidance}", f"{optimality(graph, folder, guidance=guidance):.3f}"
-        )
+        score = optimality(graph, folder, guidance=guidance)
+        scores.add_row(f"Guidance {guidance}", f"{score:.3f}")
     Console(markup=False, highlight=False, emoji=False).print(paths, scores)

@@ -17,6 +17,8 @@ LONGEST = 10  # nodes; reaching the goal on the last of them scores as failing d
 
 
 class Graph:
+    """A random directed graph in which every node can reach the goal."""
+
     def __init__(self, seed: int) -> None:
         self.random = np.random.RandomState(seed)
         while True:
@@ -33,7 +35,7 @@ class Graph:
         return [self._walk() for _ in range(count)]
 
     def optimality(self, walk: str) -> float:
-        """1 for a shortest path; 0 after an illegal move, or without reaching the goal."""
+        """Score a walk: 1 for a shortest path; 0 after an illegal move, or short of the goal."""
         nodes = [NODES.find(letter) for letter in walk[:LONGEST]]
         for length, (here, there) in enumerate(pairwise(nodes), 2):
             if there < 0 or not self.edges[here, there]:
@@ -55,7 +57,7 @@ class Graph:
 
 
 def new_model(seed: int) -> dict[str, Any]:
-    """An untrained GPT-2 of 1.5M weights, and a tokenizer with one token for each node."""
+    """Build an untrained GPT-2 of 1.5M weights, and a tokenizer with one token for each node."""
     vocabulary = {token: index for index, token in enumerate([*NODES, "<bos>", "<eos>"])}
     core = Tokenizer(models.WordLevel(vocabulary))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split("", "isolated"), decoders.Fuse()

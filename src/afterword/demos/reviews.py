@@ -47,7 +47,7 @@ def run(folder: Path, seed: int) -> None:
 
 
 def variety(samples: list[dict[str, Any]]) -> float:
-    """The share of the samples' word pairs that differ: it falls if the texts grow alike."""
+    """Return the share of the samples' word pairs that differ: it falls if the texts grow alike."""
     pairs = [pair for sample in samples for pair in pairwise(sample["completion"].split())]
     return len(set(pairs)) / max(len(pairs), 1)
 

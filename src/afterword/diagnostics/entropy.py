@@ -14,6 +14,8 @@ _MOST_PAIRED = 1000  # points; the slope looks at all their pairs
 
 @dataclass(frozen=True)
 class Trend:
+    """A series' drift and its likeliest shift in level, each with a p-value."""
+
     slope: float  # per step: the median over pairs of points (Theil-Sen)
     p_value: float  # of a drift this strong, in either direction
     change_point: int  # the index of the last point before the likeliest shift in level
@@ -23,7 +25,7 @@ class Trend:
 def mean_entropy(
     response_mask: Tensor, *, entropies: Tensor | None = None, logprobs: Tensor | None = None
 ) -> float:
-    """Nats per action: exact from `entropies`, or else estimated from sampled tokens' `logprobs`.
+    """Return nats per action: exact from `entropies`, or estimated from sampled `logprobs`.
 
     The estimate is unbiased only if this policy drew the tokens, with no top-k or top-p.
     """
@@ -36,7 +38,7 @@ def mean_entropy(
 
 
 def trend(series: Sequence[float] | Tensor, *, permutations: int = 999, seed: int = 0) -> Trend:
-    """Permutation tests for a drift (covariance with time) and for a shift (the largest CUSUM).
+    """Test by permutation for a drift (covariance with time) and a shift (the largest CUSUM).
 
     Null: the points are exchangeable. Each p-value is then uniform, whatever their distribution.
     """

@@ -13,6 +13,8 @@ from afterword.objectives._tensors import check_tokens, masked, per_token
 
 @dataclass(frozen=True)
 class LengthBias:
+    """The regression of a row's weight in the update on its length."""
+
     slope: float
     standard_error: float
     p_value: float

@@ -1,4 +1,4 @@
-"""How far two streams of log-probs are apart, and what that does to the update."""
+"""How far apart two sets of log-probs are, and what that does to the update."""
 
 import math
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _SIMULATIONS = 999
 
 @dataclass(frozen=True)
 class SampleSize:
+    """The effective sample size of `count` importance weights."""
+
     size: float
     count: int
     p_value: float | None  # of a size this small
@@ -28,6 +30,8 @@ class SampleSize:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """How far the trainer's log-probs are from the sampler's."""
+
     k1: float  # estimates of KL(sampler || trainer) per token
     k2: float
     k3: float
@@ -56,7 +60,7 @@ def effective_sample_size(
     *,
     noise: float | None = None,
 ) -> SampleSize:
-    """(sum w)^2 / sum w^2, for the importance weights of tokens or of whole rows.
+    """Compute (sum w)^2 / sum w^2, for the importance weights of tokens or of whole rows.
 
     Null: token log-ratios are independent N(0, noise^2). With s^2 the variance of a log-weight,
     the share then tends to exp(-s^2). The p-value, given `noise`, is simulated from that null.
@@ -77,7 +81,10 @@ def effective_sample_size(
 def sliding_sample_size(
     logprobs: Tensor, old_logprobs: Tensor, response_mask: Tensor, window: int, stride: int = 1
 ) -> Tensor:
-    """The sequence-level share in each window of rows. Its null is `effective_sample_size`'s."""
+    """Compute the sequence-level effective sample size in each window of rows, as a share.
+
+    Its null is `effective_sample_size`'s.
+    """
     if not 1 < window <= len(response_mask) or stride < 1:
         raise UsageError(f"window must be from 2 to {len(response_mask)}, and stride positive.")
     log_weights = _gaps(logprobs, old_logprobs, response_mask).sum(1)
@@ -87,7 +94,7 @@ def sliding_sample_size(
 def mismatch(
     trainer_logprobs: Tensor, sampler_logprobs: Tensor, response_mask: Tensor, worst: int = 5
 ) -> Mismatch:
-    """The gap between the trainer's and the sampler's log-probs of the sampled tokens.
+    """Measure the gap between the trainer's and the sampler's log-probs of the sampled tokens.
 
     Null: the gaps are independent rounding errors of mean 0, so their t statistic is Student's.
     A sampler with another distribution gives a mean gap of minus their KL.
@@ -114,7 +121,7 @@ def clipping(
     *,
     noise: float | None = None,
 ) -> Clipping:
-    """Where the ratio has left [1 - clip_low, 1 + clip_high].
+    """Measure how often the ratio has left [1 - clip_low, 1 + clip_high].
 
     Null: token log-ratios are independent N(0, noise^2), so the count outside is binomial.
     """

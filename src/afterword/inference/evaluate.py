@@ -45,6 +45,7 @@ def evaluate(**settings: Any) -> dict[str, Any]:
 
 
 def stream_evaluations(given: EvalSettings) -> Iterator[dict[str, Any]]:
+    """Yield the evaluation's metrics, once for each guidance."""
     if Memory.saved_with(given.model):
         yield evaluate_memory(given)
         return
@@ -66,6 +67,7 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
 
 
 def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
+    """Yield each prompt's completions as they are sampled."""
     if (given.prompt is None) == (given.data is None):
         raise UsageError("Give either --prompt or --data.")
     source: Any = given.data if given.prompt is None else given.prompt
@@ -80,9 +82,10 @@ def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
         )
     for _, collector in _collectors(given, table, None):
         is_silent = True
-        for row in _sample(collector, given.seed):
-            is_silent = is_silent and isinstance(row.prompt, str) and not row.completion.strip()
-            yield {"prompt": row.prompt, "completion": row.completion, "finish": row.finish}
+        for trajectory in _sample(collector, given.seed):
+            prompt, completion = trajectory.prompt, trajectory.completion
+            is_silent = is_silent and isinstance(prompt, str) and not completion.strip()
+            yield {"prompt": prompt, "completion": completion, "finish": trajectory.finish}
         if is_silent and collector.thinking.tokenizer.chat_template:
             log.warning("Every completion is empty. The model has a chat template: try --chat.")
 
@@ -95,7 +98,7 @@ def _check_one_guidance(given: DecodingSettings) -> None:
 def _collectors(
     given: EvalSettings | GenerateSettings, table: PromptTable, scorer: Scorer | None
 ) -> Iterator[tuple[float | None, Collector]]:
-    """One for each guidance, or just one for a model without Q heads."""
+    """Yield a collector for each guidance, or just one for a model without Q heads."""
     heads_file = Path(str(given.model)).expanduser() / FILE_NAME
     has_heads = isinstance(given.model, str) and heads_file.exists()
     if given.guidance is not None and not has_heads:
@@ -131,7 +134,7 @@ def _collectors(
 
 
 def _was_trained_on_chats(model: Any, table: PromptTable) -> bool:
-    """Whether plain prompts are given to a run, or its `model/`, that was trained with --chat."""
+    """Say whether plain prompts go to a run, or its `model/`, that was trained with --chat."""
     if not isinstance(model, str) or not any(isinstance(x, str) for x in table.contents):
         return False
     folder = Path(model).expanduser()
@@ -143,8 +146,8 @@ def _sample(collector: Collector, seed: int) -> Iterator[Trajectory]:
     with progress_bar() as bar:
         total = len(collector.prompts) * collector.group_size
         task = bar.add_task("sampling", total=total, status="")
-        for rows in sample_all(collector, seed):
-            bar.advance(task, len(rows))
-            bar.stop()  # so that printed rows do not land inside it
-            yield from rows
+        for trajectories in sample_all(collector, seed):
+            bar.advance(task, len(trajectories))
+            bar.stop()  # so that printed lines do not land inside it
+            yield from trajectories
             bar.start()

@@ -1,4 +1,4 @@
-"""Argument checks and the two numerical guards that every objective shares."""
+"""Argument checks and the two numerical safeguards that every objective shares."""
 
 import math
 from typing import Any, get_args
@@ -14,8 +14,8 @@ def check_choice(name: str, value: str, choices: Any) -> None:
         raise UsageError(f"Unknown {name} {value!r}. {suggestion(str(value), get_args(choices))}")
 
 
-def check_tokens(mask: Tensor, values: bool = True, /, **streams: Tensor | None) -> None:
-    """Check [B, T] streams against their mask. Only `values` makes the host wait for the device."""
+def check_tokens(mask: Tensor, values: bool = True, /, **tensors: Tensor | None) -> None:
+    """Check [B, T] tensors against their mask. Only `values` makes the host wait for the device."""
     if mask.ndim != 2 or mask.dtype != torch.bool or not len(mask):
         raise UsageError(
             f"response_mask must be a boolean [B, T] tensor with B > 0; "
@@ -23,19 +23,20 @@ def check_tokens(mask: Tensor, values: bool = True, /, **streams: Tensor | None)
         )
     if values and not mask.any(1).all():
         raise UsageError(f"Row {_first(~mask.any(1))} of response_mask has no action token.")
-    for name, stream in streams.items():
-        if stream is None:
+    for name, tensor in tensors.items():
+        if tensor is None:
             continue
-        if stream.shape != mask.shape:
+        if tensor.shape != mask.shape:
             raise UsageError(
                 f"{name} must have response_mask's shape {list(mask.shape)}; "
-                f"found {list(stream.shape)}."
+                f"found {list(tensor.shape)}."
             )
-        if values and (bad := mask & ~stream.isfinite()).any():
+        if values and (bad := mask & ~tensor.isfinite()).any():
             raise UsageError(f"{name} is not finite at an action of row {_first(bad.any(1))}.")
 
 
 def check_rows(name: str, values: Tensor, rows: int | None = None) -> None:
+    """Check that `values` is finite and of shape [B]."""
     if values.ndim != 1 or not len(values) or rows not in (None, len(values)):
         raise UsageError(f"{name} must have shape [{rows or 'B'}]; found {list(values.shape)}.")
     if not values.isfinite().all():

@@ -10,7 +10,7 @@ from afterword.objectives._tensors import check_rows, check_tokens, masked
 def group_advantages(
     rewards: Tensor, group_ids: Tensor, *, normalize: bool = True, eps: float = 1e-4
 ) -> Tensor:
-    """Reward minus its group's mean, optionally over the group's Bessel std + `eps` (GRPO).
+    """Subtract the group's mean reward; optionally divide by its Bessel std + `eps` (GRPO).
 
     Equal rewards, and a group of one, give exactly 0.
     """
@@ -22,7 +22,7 @@ def group_advantages(
 
 
 def rloo_advantages(rewards: Tensor, group_ids: Tensor) -> Tensor:
-    """Reward minus the mean of the others in its group; 0 for a group of one."""
+    """Subtract from each reward the mean of the others in its group. A group of one gives 0."""
     centred, sizes, _ = _centre(rewards, group_ids)
     return centred * sizes / (sizes - 1).clamp(min=1)
 
@@ -30,7 +30,7 @@ def rloo_advantages(rewards: Tensor, group_ids: Tensor) -> Tensor:
 def reinforce_pp_advantages(
     rewards: Tensor, group_ids: Tensor | None = None, *, normalize: bool = True, eps: float = 1e-8
 ) -> Tensor:
-    """Reward minus the batch's mean (or its group's), optionally over the batch's std + `eps`."""
+    """Subtract the batch's mean (or the group's); optionally divide by the batch's std + `eps`."""
     if group_ids is None:
         group_ids = torch.zeros_like(rewards, dtype=torch.long)
     centred, _, _ = _centre(rewards, group_ids)
@@ -42,7 +42,7 @@ def reinforce_pp_advantages(
 def gae(
     token_rewards: Tensor, values: Tensor, response_mask: Tensor, *, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
-    """Generalised advantage estimates and returns (arXiv 1506.02438).
+    """Compute generalised advantage estimates and returns (arXiv 1506.02438).
 
     Time moves at action tokens only: a hole in the mask neither discounts nor stops the reward.
     """
@@ -61,7 +61,7 @@ def gae(
 
 
 def reward_to_go(token_rewards: Tensor, response_mask: Tensor) -> Tensor:
-    """The undiscounted sum of each action's reward and all later ones."""
+    """Sum each action's reward and all later ones, undiscounted."""
     check_tokens(response_mask, token_rewards=token_rewards)
     return masked(masked(token_rewards, response_mask).flip(1).cumsum(1).flip(1), response_mask)
 
@@ -93,14 +93,14 @@ def terminal_rewards(rewards: Tensor, response_mask: Tensor) -> Tensor:
 
 
 def overlong_penalty(lengths: Tensor, limit: int, buffer: int) -> Tensor:
-    """DAPO's soft length penalty: 0 up to `limit - buffer` tokens, then linear to -1 at `limit`."""
+    """Compute DAPO's length penalty: 0 to `limit - buffer` tokens, then linear to -1 at `limit`."""
     if not 0 < buffer <= limit:
         raise UsageError(f"The overlong buffer must be from 1 to {limit} tokens; found {buffer}.")
     return ((limit - buffer - lengths) / buffer).clamp(-1, 0)
 
 
 def _centre(rewards: Tensor, group_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Rewards minus their group's mean, each row's group size, and its group's dense index."""
+    """Return each reward minus its group's mean, with that group's size and dense index."""
     check_rows("rewards", rewards)
     check_rows("group_ids", group_ids, len(rewards))
     if not rewards.is_floating_point():

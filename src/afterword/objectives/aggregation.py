@@ -20,7 +20,10 @@ def token_weights(
     norm_len: int | None = None,
     dtype: torch.dtype = torch.float64,
 ) -> Tensor:
-    """With N tokens, B rows and L tokens in this row: 1/N, 1/(B L), 1/B or 1/(B norm_len)."""
+    """Return each token's weight in the loss.
+
+    With N tokens, B rows and L tokens in this row: 1/N, 1/(B L), 1/B or 1/(B norm_len).
+    """
     check_choice("aggregation", aggregation, Aggregation)
     check_tokens(response_mask)
     ones, rows = response_mask.to(dtype), len(response_mask)
@@ -43,7 +46,7 @@ def naive_microbatch_weights(
     *,
     norm_len: int | None = None,
 ) -> Tensor:
-    """The weights that result from aggregating each micro-batch alone and averaging the losses."""
+    """Return the weights that aggregating each micro-batch alone, then averaging, would give."""
     if sum(sizes) != len(response_mask) or min(sizes) < 1:
         raise UsageError(f"sizes must be positive and sum to {len(response_mask)}; found {sizes}.")
     parts = response_mask.split(list(sizes))
@@ -54,7 +57,7 @@ def naive_microbatch_weights(
 def aggregate(
     terms: Tensor, response_mask: Tensor, aggregation: Aggregation, *, norm_len: int | None = None
 ) -> Tensor:
-    """The weighted sum of [B, T] terms."""
+    """Reduce [B, T] terms to a scalar, weighted by `token_weights`."""
     check_tokens(response_mask, False, terms=terms)
     weights = token_weights(response_mask, aggregation, norm_len=norm_len, dtype=terms.dtype)
     return (masked(terms, response_mask) * weights).sum()

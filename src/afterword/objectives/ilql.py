@@ -12,6 +12,8 @@ _SMALLEST_SPREAD = 1e-8
 
 
 class ILQLTerms(NamedTuple):
+    """ILQL's four loss terms, each with one number per action."""
+
     q: Tensor
     value: Tensor
     conservative: Tensor
@@ -19,7 +21,7 @@ class ILQLTerms(NamedTuple):
 
 
 def standardised_returns(scores: Tensor) -> Tensor:
-    """(score - mean) / Bessel std; all 0 for one score or equal ones, which teach nothing."""
+    """Return (score - mean) / Bessel std; 0 for one score or equal ones, which teach nothing."""
     if len(scores) < 2 or scores.std() < _SMALLEST_SPREAD:
         return torch.zeros_like(scores)
     return (scores - scores.mean()) / scores.std()
@@ -38,7 +40,7 @@ def ilql_terms(
     tau: float = 0.7,
     awac_beta: float = 0.0,
 ) -> ILQLTerms:
-    """The four terms, each [N], for N actions laid out episode after episode.
+    """Compute the four terms, each [N], for N actions laid out episode after episode.
 
     `q` and `target_q` are [heads, N], at the action taken. `continues` is False at an episode's
     last action; elsewhere the next state's value is the next entry of `values`. `q_logprobs`

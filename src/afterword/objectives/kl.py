@@ -15,7 +15,9 @@ def kl_estimate(
     weights: Tensor | None = None,
     check: bool = True,
 ) -> Tensor:
-    """With d = reference - logprob: k1 = -d, k2 = d^2 / 2, k3 = e^d - d - 1, abs = |d|.
+    """Estimate KL(policy || reference) at each token.
+
+    With d = reference - logprob: k1 = -d, k2 = d^2 / 2, k3 = e^d - d - 1, abs = |d|.
 
     As losses on fresh samples, k1 has no expected gradient, k3 has that of the *forward* KL, and
     k2 that of the reverse KL. `reverse` is sg(-d) logprob: k2's gradient, and a meaningless value.
@@ -49,12 +51,12 @@ def kl_in_reward(
     *,
     weights: Tensor | None = None,
 ) -> Tensor:
-    """Token rewards less `coef` times the KL estimate, without gradient."""
+    """Subtract `coef` times the KL estimate from the token rewards, without gradient."""
     check_tokens(response_mask, token_rewards=token_rewards)
     penalty = kl_estimate(old_logprobs, ref_logprobs, response_mask, estimator, weights=weights)
     return masked(token_rewards - coef * penalty, response_mask).detach()
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float, rate: float = 0.1) -> float:
-    """One step of the proportional controller of arXiv 1909.08593, section 2.2."""
+    """Move `coef` one step of the proportional controller of arXiv 1909.08593, section 2.2."""
     return coef * (1 + rate * min(max(kl / target - 1, -0.2), 0.2))

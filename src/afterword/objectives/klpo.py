@@ -16,7 +16,10 @@ _SMALLEST_TAIL = 1e-6
 
 
 class Terms(NamedTuple):
-    """[N, sets], with one independent estimate in each set; a single set must be exact."""
+    """The per-action terms of KLPO's loss.
+
+    They are [N, sets], with one independent estimate in each set; a single set must be exact.
+    """
 
     scores: Tensor  # the centred score s = log p(a) - E_q log p, with gradient
     gaps: Tensor  # l + k, with l = log p(a) - log q(a) and k = KL(q || p)
@@ -24,6 +27,7 @@ class Terms(NamedTuple):
 
 
 def full_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, log_q: Tensor) -> Terms:
+    """Compute the terms exactly, from the sampler's log-probs over the whole vocabulary."""
     log_p, q = logits.log_softmax(-1).clamp(min=FLOOR), log_q.exp()
     log_p_a = _at(log_p, actions)
     scores = log_p_a - (q * log_p).sum(-1)
@@ -34,13 +38,19 @@ def full_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, log_q: Tensor) 
 def moment_terms(
     centred_logit: Tensor, log_q_a: Tensor, entropy: Tensor, log_p_a: Tensor | None = None
 ) -> Terms:
-    """`centred_logit` is ((W[a] - mu) . h + b[a] - mu_b) / T, in which p's normaliser cancels."""
+    """Compute the terms exactly, from the mean of a frozen head's rows under q.
+
+    `centred_logit` is ((W[a] - mu) . h + b[a] - mu_b) / T, in which p's normaliser cancels.
+    """
     gaps = centred_logit.detach() - log_q_a - entropy
     return Terms(centred_logit[:, None], gaps[:, None], log_p_a)
 
 
 def sampled_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, support: Support) -> Terms:
-    """`mc` and `stratified_safe`. The estimate of k may be negative; clamping it would bias it."""
+    """Estimate the terms from drawn ids, for `mc` and `stratified_safe`.
+
+    The estimate of k may be negative; clamping it would bias it.
+    """
     log_p_a, log_p = _gathered(logits, actions, support)
     scores = log_p_a[:, None] - (support.weights * log_p).sum(-1)
     gaps = scores.detach() - log_q_a[:, None] + (support.weights * support.logprobs).sum(-1)
@@ -48,7 +58,7 @@ def sampled_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, support: Sup
 
 
 def topk_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, support: Support) -> Terms:
-    """Approximate: beyond the sampler's K likeliest, q is taken to be proportional to p."""
+    """Approximate the terms, taking q to be proportional to p beyond its K likeliest ids."""
     log_p_a, log_p = _gathered(logits, actions, support)
     q, p = support.weights, log_p.detach().exp()
     q_tail, p_tail = ((1 - x.sum(-1)).clamp(min=_SMALLEST_TAIL) for x in (q, p))
@@ -58,7 +68,7 @@ def topk_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, support: Suppor
 
 
 def binary_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor) -> Terms:
-    """Approximate: the action against all the rest."""
+    """Approximate the terms with two outcomes: the action, and all the rest."""
     log_p = logits.log_softmax(-1)
     log_p_a = _at(log_p, actions)
     # From the other logits, as p(a) rounds to 1 long before 1 - p(a) is 0.
@@ -73,7 +83,9 @@ def binary_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor) -> Terms:
 def row_losses(
     terms: Terms, log_q_a: Tensor, rewards: Tensor, rows: Tensor, route: Route, beta: float
 ) -> Tensor:
-    """[B] losses, summed over each row's tokens; `rows` gives each action's row. Average them.
+    """Return [B] losses, summed over each row's tokens, for the caller to average.
+
+    `rows` gives each action's row.
 
     Only the gradient has meaning.
     """
@@ -93,7 +105,7 @@ def row_losses(
 
 
 def leave_one_out_baselines(rewards: Tensor, group_ids: Tensor) -> Tensor:
-    """The mean reward of a row's group mates or, where it has none, of the rest of the batch."""
+    """Average the other rewards in a row's group or, where it has none, in the batch."""
     _, index, counts = group_ids.unique(return_inverse=True, return_counts=True)
     in_group = torch.zeros_like(rewards).index_add(0, index, rewards)[index] - rewards
     in_batch = (rewards.sum() - rewards) / max(len(rewards) - 1, 1)

@@ -38,7 +38,7 @@ def token_losses(
     kl_weights: Tensor | None = None,
     check: bool = True,
 ) -> Tensor:
-    """The surrogate, plus any KL term in the loss, per token: [B, T], 0 in the padding."""
+    """Compute the surrogate, plus any KL term in the loss, per token: [B, T], 0 in the padding."""
     mask = response_mask
     ratio = surrogates.probability_ratio(logprobs, old_logprobs, mask, objective.ratio, check=check)
     clip: dict[str, Any] = {"clip_low": objective.clip_low, "clip_high": objective.clip_high}
@@ -58,13 +58,9 @@ def token_losses(
     if objective.importance_cap is not None:
         if rollout_logprobs is None:
             raise UsageError("This loss has an importance_cap: pass rollout_logprobs.")
+        cap, level = objective.importance_cap, objective.importance_level
         losses = losses * surrogates.importance_weights(
-            old_logprobs,
-            rollout_logprobs,
-            mask,
-            cap=objective.importance_cap,
-            level=objective.importance_level,
-            check=check,
+            old_logprobs, rollout_logprobs, mask, cap=cap, level=level, check=check
         )
     if objective.kl_coef and objective.kl_placement == "loss":
         if ref_logprobs is None:
@@ -76,6 +72,8 @@ def token_losses(
 
 
 def scalar_loss(objective: Objective) -> Callable[..., Tensor]:
+    """Return a function that aggregates the objective's `token_losses` to a scalar."""
+
     def loss(
         *,
         logprobs: Tensor,
@@ -102,7 +100,7 @@ def scalar_loss(objective: Objective) -> Callable[..., Tensor]:
 
 
 def loss_function(name: str, **overrides: Any) -> Callable[..., Tensor]:
-    """A preset's policy loss, as a function from tensors to a scalar.
+    """Return a preset's policy loss, as a function from tensors to a scalar.
 
     It takes the keywords `logprobs`, `old_logprobs`, `advantages` ([B] or [B, T]) and
     `response_mask`, and where needed `ref_logprobs`, `rollout_logprobs` and `kl_weights`.

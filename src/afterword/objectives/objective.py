@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Literal, get_origin
 
 from afterword._support.choices import (
     Advantage,
@@ -16,15 +16,6 @@ from afterword._support.choices import (
 from afterword.errors import UsageError, suggestion
 from afterword.objectives._tensors import check_choice
 
-_CHOICES = {
-    "advantage": Advantage,
-    "ratio": Ratio,
-    "surrogate": Surrogate,
-    "importance_level": Level,
-    "aggregation": Aggregation,
-    "kl_estimator": KLEstimator,
-    "kl_placement": KLPlacement,
-}
 _EXCLUSIVE_MINIMA = {
     "clip_low": 0,
     "clip_high": 0,
@@ -60,8 +51,9 @@ class Objective:
     entropy_coef: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, choices in _CHOICES.items():
-            check_choice(name, getattr(self, name), choices)
+        for field in fields(self):
+            if get_origin(field.type) is Literal:
+                check_choice(field.name, getattr(self, field.name), field.type)
         for name, minimum in _EXCLUSIVE_MINIMA.items():
             value = getattr(self, name)
             if value is not None and not minimum < value < math.inf:
@@ -76,7 +68,10 @@ class Objective:
             raise UsageError("kl_estimator 'reverse' is only a gradient; in the reward, use 'k1'.")
 
     def override(self, **changes: Any) -> "Objective":
-        """A copy with some choices changed. A change that would have no effect is refused."""
+        """Return a copy with some choices changed.
+
+        A change that would have no effect is refused.
+        """
         names = [field.name for field in fields(self)]
         for name in changes:
             if name not in names:
@@ -88,15 +83,12 @@ class Objective:
         return changed
 
     def unused(self) -> dict[str, str]:
-        """The fields that the other choices leave without effect, each with what it needs."""
+        """Return the fields that other choices leave without effect, each with what it needs."""
+        clips = self.surrogate in ("clipped", "cispo")
         conditions = [
             ("gamma lam value_coef value_clip", self.advantage == "gae", "advantage 'gae'"),
             ("ratio", self.surrogate != "reinforce", "a surrogate other than 'reinforce'"),
-            (
-                "clip_low clip_high",
-                self.surrogate in ("clipped", "cispo"),
-                "surrogate 'clipped' or 'cispo'",
-            ),
+            ("clip_low clip_high", clips, "surrogate 'clipped' or 'cispo'"),
             ("dual_clip", self.surrogate == "clipped", "surrogate 'clipped'"),
             ("importance_level", self.importance_cap is not None, "an importance_cap"),
             ("norm_len", self.aggregation == "fixed_length", "aggregation 'fixed_length'"),
@@ -107,6 +99,6 @@ class Objective:
         }
 
     def choices(self) -> dict[str, Any]:
-        """The fields that have an effect."""
+        """Return the fields that have an effect."""
         unused = self.unused()
         return {name: value for name, value in vars(self).items() if name not in unused}

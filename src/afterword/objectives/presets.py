@@ -10,6 +10,8 @@ from afterword.objectives.objective import Objective
 
 @dataclass(frozen=True)
 class Preset:
+    """A named algorithm: its objective, and the paper that it comes from."""
+
     objective: Objective
     title: str
     arxiv: str

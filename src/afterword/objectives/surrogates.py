@@ -20,7 +20,7 @@ def probability_ratio(
     *,
     check: bool = True,
 ) -> Tensor:
-    """The ratio of current to old probability; 1 in the padding.
+    """Compute the ratio of current to old probability; 1 in the padding.
 
     `sequence` is the row's geometric mean (GSPO). `sequence_token` has that value, and a gradient
     that reaches only the token's own log-prob.
@@ -46,7 +46,7 @@ def clipped_surrogate(
     dual_clip: float | None = None,
     check: bool = True,
 ) -> Tensor:
-    """PPO's -min(rA, clip(r) A). `dual_clip` c bounds it at -cA where A < 0."""
+    """Compute PPO's -min(rA, clip(r) A). `dual_clip` c bounds it at -cA where A < 0."""
     advantages = _checked(advantages, response_mask, check, ratio=ratio)
     ratio = masked(ratio, response_mask)
     gain = torch.minimum(ratio * advantages, _clip(ratio, clip_low, clip_high) * advantages)
@@ -58,14 +58,14 @@ def clipped_surrogate(
 def plain_surrogate(
     ratio: Tensor, advantages: Tensor, response_mask: Tensor, *, check: bool = True
 ) -> Tensor:
-    """The importance-weighted policy gradient, -rA."""
+    """Compute the importance-weighted policy gradient, -rA."""
     return -_checked(advantages, response_mask, check, ratio=ratio) * masked(ratio, response_mask)
 
 
 def reinforce_surrogate(
     logprobs: Tensor, advantages: Tensor, response_mask: Tensor, *, check: bool = True
 ) -> Tensor:
-    """-A logprob. Only its gradient has meaning."""
+    """Compute REINFORCE's -A logprob. Only its gradient has meaning."""
     advantages = _checked(advantages, response_mask, check, logprobs=logprobs)
     return -advantages * masked(logprobs, response_mask)
 
@@ -80,7 +80,7 @@ def cispo_surrogate(
     clip_high: float | None,
     check: bool = True,
 ) -> Tensor:
-    """-sg(clip(r)) A logprob: the weight is clipped, and no token loses its gradient."""
+    """Compute CISPO's -sg(clip(r)) A logprob: the weight is clipped, and no gradient is lost."""
     check_tokens(response_mask, check, ratio=ratio)
     weight = masked(_clip(ratio.detach(), clip_low, clip_high), response_mask)
     return weight * reinforce_surrogate(logprobs, advantages, response_mask, check=check)
@@ -95,7 +95,7 @@ def importance_weights(
     level: Level = "token",
     check: bool = True,
 ) -> Tensor:
-    """min(exp(old - sampler), cap), without gradient: corrects a sampler that differs from us."""
+    """Compute min(exp(old - sampler), cap), without gradient, to correct a sampler's mismatch."""
     check_choice("level", level, Level)
     check_tokens(response_mask, check, old_logprobs=old_logprobs, rollout_logprobs=rollout_logprobs)
     log_weight = masked(old_logprobs - rollout_logprobs, response_mask).detach()
@@ -104,13 +104,12 @@ def importance_weights(
     return masked(bounded(log_weight).exp().clamp(max=cap), response_mask)
 
 
-def _checked(advantages: Tensor, mask: Tensor, check: bool, **streams: Tensor) -> Tensor:
+def _checked(advantages: Tensor, mask: Tensor, check: bool, **tensors: Tensor) -> Tensor:
     advantages = per_token(advantages, mask)
-    check_tokens(mask, check, advantages=advantages, **streams)
+    check_tokens(mask, check, advantages=advantages, **tensors)
     return masked(advantages, mask)
 
 
 def _clip(ratio: Tensor, low: float | None, high: float | None) -> Tensor:
-    return ratio.clamp(
-        -math.inf if low is None else 1 - low, math.inf if high is None else 1 + high
-    )
+    floor = -math.inf if low is None else 1 - low
+    return ratio.clamp(floor, math.inf if high is None else 1 + high)

@@ -15,7 +15,7 @@ def value_loss(
     clip: float | None = None,
     check: bool = True,
 ) -> Tensor:
-    """Half the squared error per token; with `clip`, the worse of clipped and unclipped."""
+    """Compute half the squared error per token; with `clip`, the worse of clipped and unclipped."""
     check_tokens(response_mask, check, values=values, old_values=old_values, returns=returns)
     values, returns = masked(values, response_mask), masked(returns.detach(), response_mask)
     error = (values - returns).square()
@@ -27,7 +27,7 @@ def value_loss(
 
 
 def explained_variance(values: Tensor, returns: Tensor, response_mask: Tensor) -> float | None:
-    """1 - Var(returns - values) / Var(returns), or None where the returns do not vary."""
+    """Return 1 - Var(returns - values) / Var(returns), or None where the returns do not vary."""
     check_tokens(response_mask, values=values, returns=returns)
     values, returns = values[response_mask], returns[response_mask]
     if returns.max() == returns.min():
