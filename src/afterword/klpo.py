@@ -4,15 +4,14 @@ Needs torch alone. The functions run the model's plain forward, with no cache.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from afterword._support.choices import Correction, Route
+from afterword._support.choices import Correction, RecordKind, Route
 from afterword.errors import UsageError
 from afterword.methods.klpo.integrity import sealed, verify
-from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, stored_q
+from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, made_for, stored_q
 from afterword.model.backends.float64 import precise
 from afterword.objectives.klpo import moment_terms, row_losses
 from afterword.trajectory import Trajectory
@@ -46,9 +45,8 @@ def collect(
         raise UsageError("collect needs a prompt, and a positive max_new_tokens and temperature.")
     layer = _frozen(head) if correction == "moment" else None
     estimator = Estimator(correction, route, budget)
-    recorder = Recorder(
-        "moment" if layer else "dense" if correction == "full" else "sparse", estimator, layer
-    )
+    kind: RecordKind = "moment" if layer else "dense" if correction == "full" else "sparse"
+    recorder = Recorder(kind, estimator, layer)
     response: list[int] = []
     logprobs, entropies, records = [], [], []
     while len(response) < max_new_tokens and not (response and response[-1] in eos_ids):
@@ -89,13 +87,13 @@ def loss(
     head: nn.Linear | None = None,
     generator: torch.Generator | None = None,
 ) -> Tensor:
-    """Verify a rollout and give its loss. By default the correction is the one it was made for."""
+    """Verify a rollout and return its loss, by default with the correction it was recorded for."""
     verify(rollout)
     record, name = rollout.record, f"The rollout {rollout.name!r}"
     assert record is not None and rollout.reward is not None
     if record.kind == "hidden":
         raise UsageError(f"{name} needs its store's head. Train with --rollouts.")
-    own: Any = record.correction or {"moment": "moment"}.get(record.kind, "full")
+    own = made_for(record, "full")
     estimator = Estimator(correction or own, route, budget, head_size)
     estimator.check_can_read(record, name)
     layer = _frozen(head) if estimator.correction == "moment" else None
@@ -113,9 +111,8 @@ def loss(
     if layer and hidden is not None:
         centred = layer.centred_logit(hidden, actions, tensors) / rollout.temperature
         log_p_a = logits.detach().log_softmax(-1)[range(len(actions)), actions]
-        terms = moment_terms(
-            centred, log_q_a, logits.new_tensor(rollout.sampler_entropies), log_p_a
-        )
+        entropies = logits.new_tensor(rollout.sampler_entropies)
+        terms = moment_terms(centred, log_q_a, entropies, log_p_a)
     else:
         uniforms = _uniforms(logits, estimator.draws, generator)
         terms = estimator.terms(logits, actions, log_q_a, stored_q(tensors), uniforms)
@@ -138,7 +135,7 @@ def _at_actions(
 def _forward(
     model: nn.Module, ids: list[int], last: int, head: nn.Linear | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The logits at the last positions and, given the head, its input there."""
+    """Return the logits at the last positions and, given the head, its input there."""
     if any(module.training for module in model.modules()):
         raise UsageError(
             "The model is in training mode, where dropout changes q. Call model.eval()."

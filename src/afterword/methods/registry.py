@@ -13,6 +13,8 @@ from afterword.settings.run import TrainSettings
 
 
 class Algorithm(NamedTuple):
+    """A registry entry: an algorithm's settings class, and the function that builds it."""
+
     settings: type[TrainSettings]  # its `title` is the algorithm's line in `afterword algorithms`
     builder: str  # MODULE:FUNCTION, from settings and a Context to a Method; imported on use
 

@@ -26,7 +26,7 @@ _PERHAPS_DERIVED = "value_lr record correction budget target_alpha head_width"
 def read_request(
     defaults: dict[str, Any], file: str | os.PathLike[str] | None, arguments: dict[str, Any]
 ) -> Request:
-    """The arguments win over the file, and that over the defaults."""
+    """Merge a run's settings. Arguments win over the file, and that over the defaults."""
     given = {name: value for name, value in arguments.items() if value is not None}
     if file:
         config, folder = read_config(os.fspath(file)), Path(file).expanduser().parent
@@ -46,7 +46,10 @@ def read_request(
 
 
 def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 mixed given and derived values. One that would be derived again counts as such."""
+    """Return the values in a config that the user gave.
+
+    Format 1 mixed given and derived values. One that would be derived again counts as derived.
+    """
     values, algorithm = config.given, config.given.get("algorithm")
     if not config.is_mixed or algorithm not in ALGORITHMS:
         return values

@@ -35,11 +35,11 @@ def new_memory(gate="sigmoid", reset="learned", trained=True):
     return memory
 
 
-def new_recall(model=None, fast=True, **options):
+def new_memory_policy(model=None, fast=True, **options):
     policy = Policy(model or tiny.model(), tiny.tokenizer(), fast=fast)
-    recall = MemoryPolicy(policy, new_memory(**options), {})
-    policy.layer_hook = recall.replay
-    return recall
+    memory_policy = MemoryPolicy(policy, new_memory(**options), {})
+    policy.layer_hook = memory_policy.replay
+    return memory_policy
 
 
 def answers():
@@ -58,22 +58,24 @@ def answers():
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3"])
 def test_a_new_memory_leaves_the_model_exactly_as_it_was(kind):
-    recall = new_recall(tiny.model(kind), trained=False)
+    memory_policy = new_memory_policy(tiny.model(kind), trained=False)
     ids = torch.tensor([[4, 7, 8, 9]])
-    before = recall.policy.model(ids).logits
-    with recall.replay(answers()[:1])([0], [4]):
-        assert torch.equal(recall.policy.model(ids).logits, before)
+    before = memory_policy.policy.model(ids).logits
+    with memory_policy.replay(answers()[:1])([0], [4]):
+        assert torch.equal(memory_policy.policy.model(ids).logits, before)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
 def test_fast_and_plain_paths_agree_in_values_and_gradients(kind):
     results = []
     for fast in (True, False):
-        recall = new_recall(tiny.model(kind, attn_implementation="eager"), fast)
-        assert recall.policy.path.shares_prompts == fast
-        logprobs = recall.policy(answers()).logprobs
+        memory_policy = new_memory_policy(tiny.model(kind, attn_implementation="eager"), fast)
+        assert memory_policy.policy.path.shares_prompts == fast
+        logprobs = memory_policy.policy(answers()).logprobs
         (logprobs * torch.linspace(-1, 2, len(logprobs))).sum().backward()
-        results.append((logprobs, *map(tiny.flat_gradient, (recall.memory, recall.policy))))
+        results.append(
+            (logprobs, *map(tiny.flat_gradient, (memory_policy.memory, memory_policy.policy)))
+        )
     (ours, *our_gradients), (theirs, *their_gradients) = results
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
     assert max(map(tiny.relative_gap, our_gradients, their_gradients)) < 1e-4
@@ -81,36 +83,39 @@ def test_fast_and_plain_paths_agree_in_values_and_gradients(kind):
 
 @pytest.mark.parametrize("reset", RESETS)
 def test_a_row_does_not_depend_on_its_batch_mates(reset):
-    recall = new_recall(reset=reset)
-    together = recall.policy(answers()).logprobs
-    alone = [new_recall(reset=reset).policy([row]).logprobs for row in answers()]
+    memory_policy = new_memory_policy(reset=reset)
+    together = memory_policy.policy(answers()).logprobs
+    alone = [new_memory_policy(reset=reset).policy([row]).logprobs for row in answers()]
     torch.testing.assert_close(together, torch.cat(alone), atol=1e-5, rtol=0)
     assert (alone[0] - alone[2]).abs().max() > 1e-2  # the same words, from another memory
 
 
 @pytest.mark.parametrize("gate", GATES)
 def test_the_last_turn_has_gradient_at_the_first_write(gate):
-    recall, (_, last, _, carried) = new_recall(gate=gate), answers()
-    recall.encode([*last.past.writes, *carried.past.writes])
-    features = {ids: x.clone().requires_grad_() for ids, x in recall._features.items()}
-    recall._features |= features
-    recall.policy([last, carried]).logprobs.sum().backward()
+    memory_policy, (_, last, _, carried) = new_memory_policy(gate=gate), answers()
+    memory_policy.encode([*last.past.writes, *carried.past.writes])
+    features = {ids: x.clone().requires_grad_() for ids, x in memory_policy._features.items()}
+    memory_policy._features |= features
+    memory_policy.policy([last, carried]).logprobs.sum().backward()
     assert features[last.past.writes[0]].grad.norm() > 1e-3
     assert features[carried.past.writes[0]].grad is None  # another episode's turn
 
 
 def test_a_memory_is_centred_on_the_turns_that_it_is_shown():
-    recall, turns = new_recall(), [((4, 7, 8), (9, 2)), ((4, 10), ()), ((4, 11), (12,))]
-    recall.centre_on(turns)
+    memory_policy, turns = (
+        new_memory_policy(),
+        [((4, 7, 8), (9, 2)), ((4, 10), ()), ((4, 11), (12,))],
+    )
+    memory_policy.centre_on(turns)
     ends = []
-    recall.layers[0].register_forward_hook(lambda *call: ends.append(call[-1][0, -1]))
+    memory_policy.layers[0].register_forward_hook(lambda *call: ends.append(call[-1][0, -1]))
     for query in ((4, 7, 8), (4, 11)):
-        recall.policy.model(torch.tensor([query]))
+        memory_policy.policy.model(torch.tensor([query]))
     expected = torch.nn.functional.rms_norm(torch.stack(ends), (32,)).mean(0)
-    torch.testing.assert_close(recall.memory.reader[0].centre, expected)
-    recall.encode(query + answer for query, answer in turns)
-    features = torch.cat(list(recall._features.values()))
-    torch.testing.assert_close(recall.memory.writer[1].centre, features[:, 1].mean(0))
+    torch.testing.assert_close(memory_policy.memory.reader[0].centre, expected)
+    memory_policy.encode(query + answer for query, answer in turns)
+    features = torch.cat(list(memory_policy._features.values()))
+    torch.testing.assert_close(memory_policy.memory.writer[1].centre, features[:, 1].mean(0))
 
 
 def test_turns_that_are_read_once_give_the_gradient_of_reading_them_anew(train, monkeypatch):

@@ -42,7 +42,7 @@ def collect(**settings: Any) -> Path:
 
 def _fill(path: Path, given: CollectSettings, context: Context) -> None:
     prompting, writes = Prompting(given, context), context.processes.is_first
-    policy, batches = prompting.policy, prompting.batches()
+    policy, batches, size = prompting.policy, prompting.batches(), given.prompts_per_step
     will_be_frozen = given.lora_rank > 0 or "moment" in (given.record, given.correction)
     recording = Recording(policy, given, will_be_frozen and has_plain_head(policy), reused=True)
     recorder, estimator = recording.recorder(), recording.estimator
@@ -66,20 +66,13 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         task, rewards = bar.add_task("collecting", total=given.steps, status=""), []
         # Numbered on from the store's last shard, so that adding to it repeats no sample.
         for step in range(written + 1, written + given.steps + 1):
-            groups = batches.groups(
-                step, (step - 1) * given.prompts_per_step, given.prompts_per_step
-            )
-            rows = [row for group in groups for row in group if row.reward is not None]
+            groups = batches.groups(step, (step - 1) * size, size)
+            rollouts = [x for group in groups for x in group if x.reward is not None]
             if store:
-                store.append(rows, step)
-            rewards += [row.reward for row in rows]
+                store.append(rollouts, step)
+            rewards += [rollout.reward for rollout in rollouts]
             bar.advance(task)
-    if unscored := given.steps * given.prompts_per_step * given.group_size - len(rewards):
+    if unscored := given.steps * size * given.group_size - len(rewards):
         log.warning("Left out %d completions that no reward could score.", unscored)
-    log.info(
-        "Added %d %s rollouts, of mean reward %.3f, to %s.",
-        len(rewards),
-        recording.kind,
-        mean(rewards) or 0,
-        path,
-    )
+    added = f"{len(rewards)} {recording.kind} rollouts"
+    log.info("Added %s, of mean reward %.3f, to %s.", added, mean(rewards) or 0, path)

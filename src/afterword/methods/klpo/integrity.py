@@ -27,7 +27,7 @@ _RECORD_FIELDS = "kind vocabulary head correction"
 
 
 def plain_fields(rollout: Trajectory) -> dict[str, Any]:
-    """All but the tensors and the digest, as JSON holds them."""
+    """Return a rollout's fields as JSON holds them, without the tensors and the digest."""
     fields = {name: getattr(rollout, name) for name in _FIELDS.split()}
     if rollout.earlier:
         fields["earlier"] = rollout.earlier
@@ -37,6 +37,7 @@ def plain_fields(rollout: Trajectory) -> dict[str, Any]:
 
 
 def sealed(rollout: Trajectory) -> Trajectory:
+    """Return a copy of the rollout that carries its digest."""
     return replace(rollout, digest=_digest(rollout))
 
 
@@ -44,7 +45,7 @@ def verify(rollout: Trajectory) -> None:
     """Raise a UsageError, naming the rollout, unless it is unchanged and makes sense."""
     problem = "its digest does not match, so it was damaged or edited"
     if rollout.digest == _digest(rollout):
-        problem = _outline_problem(rollout) or _record_problem(rollout)
+        problem = _fields_problem(rollout) or _record_problem(rollout)
     if problem:
         raise UsageError(f"The rollout {rollout.name!r} is refused: {problem}.")
 
@@ -54,7 +55,7 @@ def _digest(rollout: Trajectory) -> str:
     return digest_of(json.dumps(plain_fields(rollout), sort_keys=True), tensors)
 
 
-def _outline_problem(rollout: Trajectory) -> str:
+def _fields_problem(rollout: Trajectory) -> str:
     if type(rollout.version) is not int or rollout.version < 0:
         return "it has no sampler version"
     if rollout.finish not in ("eos", "length"):
@@ -70,11 +71,8 @@ def _outline_problem(rollout: Trajectory) -> str:
     ids = [token for row in rollout.rows for token in (*row.prompt_ids, *row.response_ids)]
     if not all(type(token) is int and 0 <= token < rollout.record.vocabulary for token in ids):
         return "it has ids that are not integers within the vocabulary"
-    if (
-        not len(rollout.sampler_logprobs)
-        == len(rollout.sampler_entropies)
-        == len(rollout.action_ids)
-    ):
+    actions = len(rollout.action_ids)
+    if len(rollout.sampler_logprobs) != actions or len(rollout.sampler_entropies) != actions:
         return "it does not have one log-prob and entropy for each action"
     if not all(map(_is_finite, rollout.sampler_logprobs + rollout.sampler_entropies)):
         return "it has an action of probability zero"

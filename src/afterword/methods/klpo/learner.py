@@ -31,6 +31,8 @@ _RUNNING_DECAY = 0.7
 
 
 class KLPO(Learner):
+    """The learner: one update on each fresh batch, then any more from the replay buffer."""
+
     def __init__(
         self,
         policy: Policy,
@@ -41,7 +43,10 @@ class KLPO(Learner):
         layers: dict[str, OutputLayer],
         load_layer: Callable[[str], OutputLayer] | None = None,
     ) -> None:
-        """`layers` holds the samplers' heads by fingerprint; `load_layer` gets the rest."""
+        """Set up the buffer.
+
+        `layers` holds samplers' heads by fingerprint; `load_layer` gets the rest.
+        """
         self.policy, self.settings, self.processes = policy, settings, context.processes
         self.thinking, self.estimator = thinking, estimator
         self.layers, self.load_layer = layers, load_layer
@@ -49,10 +54,10 @@ class KLPO(Learner):
         self.buffer = Buffer(settings.buffer_size, settings.max_age, settings.max_reuse)
         self.running_mean: float | None = None
 
-    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         settings, history = self.settings, []
         metrics: Metrics = dict.fromkeys(["loss", "kl", "mismatch/mean", "replay/kl", "replay/ess"])
-        entries = self._entries([row for row in rows if row.reward is not None])
+        entries = self._entries([x for x in trajectories if x.reward is not None])
         if settings.updates_per_batch > 1:
             self.buffer.add(entries, self.policy.version)
         generator, size = np.random.default_rng((settings.seed, seeds.REPLAY, step)), len(entries)
@@ -66,7 +71,7 @@ class KLPO(Learner):
             history.append(loss.metrics(is_fresh=number == 0 and settings.rollouts is None))
             for entry in entries:
                 entry.uses += 1
-            kls = zip(entries, loss.row_kls(), strict=True)
+            kls = zip(entries, loss.rollout_kls(), strict=True)
             self.buffer.discard([entry for entry, kl in kls if kl > settings.max_sampler_kl])
             if history[-1]["replay/kl"] > settings.max_sampler_kl:
                 self._note_drift(step)
@@ -75,7 +80,7 @@ class KLPO(Learner):
             replay = [name for name in history[0] if name.startswith(("replay/", "loss"))]
             metrics |= history[0] | {name: mean(x[name] for x in history) for name in replay}
         metrics["replay/size"] = len(self.buffer.entries)
-        self._forget_layers(rows)
+        self._forget_layers(trajectories)
         return metrics
 
     def snapshot(self) -> Callable[[], None]:
@@ -96,8 +101,8 @@ class KLPO(Learner):
     def save_files(self, folder: Path) -> None:
         if entries := self.buffer.entries:
             store = Store.open_or_create(folder / "buffer", {})
-            store.append([entry.rollout for entry in entries], 1)
-            for fingerprint in _heads([entry.rollout for entry in entries], "hidden"):
+            store.append(rollouts := [entry.rollout for entry in entries], 1)
+            for fingerprint in _heads(rollouts, "hidden"):
                 store.save_head(self.layers[fingerprint])
             counts = json.dumps([(entry.baseline, entry.uses) for entry in entries])
             (store.path / "entries.json").write_text(counts, encoding="utf-8")
@@ -113,39 +118,25 @@ class KLPO(Learner):
             for fingerprint in _heads(rollouts, "hidden"):
                 self.layers[fingerprint] = store.head(fingerprint, self.policy.device)
 
-    def _entries(self, rows: list[Trajectory]) -> list[Entry]:
-        if not rows:
+    def _entries(self, rollouts: list[Trajectory]) -> list[Entry]:
+        if not rollouts:
             return []
-        rewards = torch.tensor([row.reward for row in rows], dtype=torch.float64)
+        rewards = torch.tensor([rollout.reward for rollout in rollouts], dtype=torch.float64)
         baselines = torch.zeros_like(rewards)
         if self.settings.baseline == "leave_one_out":
-            baselines = leave_one_out_baselines(rewards, torch.tensor([row.group for row in rows]))
+            baselines = leave_one_out_baselines(rewards, torch.tensor([x.group for x in rollouts]))
         elif self.settings.baseline == "running":
             baselines += self.running_mean or 0.0
             latest = float(rewards.mean())
             earlier = latest if self.running_mean is None else self.running_mean
             self.running_mean = _RUNNING_DECAY * earlier + (1 - _RUNNING_DECAY) * latest
-        return [Entry(*pair) for pair in zip(rows, baselines.tolist(), strict=True)]
+        return [Entry(*pair) for pair in zip(rollouts, baselines.tolist(), strict=True)]
 
     def _loss(self, entries: list[Entry], seed: tuple[int, ...]) -> KLPOLoss:
-        settings = self.settings
         batcher = MicroBatcher([entry.rollout for entry in entries], self.policy, self.processes)
-        reference_kl = None
-        if self.reference:
-            reference_kl = ReferenceKL(
-                self.reference, batcher, self.thinking, settings.think_kl_weight
-            )
-        kl_coef = settings.kl_coef or 0.0
-        return KLPOLoss(
-            entries,
-            batcher,
-            self.estimator,
-            settings.klpo_beta,
-            self._layer,
-            reference_kl,
-            kl_coef,
-            seed,
-        )
+        weight = self.settings.think_kl_weight
+        kl = ReferenceKL(self.reference, batcher, self.thinking, weight) if self.reference else None
+        return KLPOLoss(entries, batcher, self.estimator, self.settings, self._layer, kl, seed)
 
     def _layer(self, fingerprint: str) -> OutputLayer:
         if fingerprint not in self.layers and self.load_layer:
@@ -168,4 +159,4 @@ class KLPO(Learner):
 
 
 def _heads(rollouts: list[Trajectory], *kinds: str) -> set[str]:
-    return {row.record.head for row in rollouts if row.record and row.record.kind in kinds}
+    return {x.record.head for x in rollouts if x.record and x.record.kind in kinds}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from afterword.diagnostics import effective_sample_size
 from afterword.methods.klpo.buffer import Entry
 from afterword.methods.klpo.recorder import Estimator, OutputLayer, Tensors, stored_q
+from afterword.methods.klpo.settings import KLPOSettings
 from afterword.model.backends.float64 import precise
 from afterword.model.paths import Outputs
 from afterword.objectives import kl_estimate
@@ -26,28 +28,27 @@ CHUNK_LOGITS = 2**25  # in float32 at one time, with their gradient
 
 @dataclass
 class KLPOLoss:
+    """The KLPO loss of one update, computed a micro-batch at a time."""
+
     entries: Sequence[Entry]
     batcher: MicroBatcher
     estimator: Estimator
-    beta: float
+    settings: KLPOSettings
     layer_of: Callable[[str], OutputLayer]
     reference_kl: ReferenceKL | None
-    kl_coef: float
     seed: tuple[int, ...]
 
     def backward(self) -> None:
+        """Accumulate the loss's gradient, and keep what the metrics need."""
         batcher = self.batcher
-        self.logprobs, self.kls, self.total = (
-            batcher.zeros(),
-            batcher.zeros(),
-            batcher.zeros().new_zeros(1),
-        )
-        self.sampler_logprobs = batcher.table(lambda row: row.sampler_logprobs)
+        self.logprobs, self.kls = batcher.zeros(), batcher.zeros()
+        self.total = self.kls.new_zeros(1)
+        self.sampler_logprobs = batcher.table(lambda rollout: rollout.sampler_logprobs)
         batcher.backward(range(len(self.entries)), self._loss, batcher.policy.outputs)
         batcher.processes.sum([self.logprobs, self.kls, self.total])
 
-    def row_kls(self) -> list[float]:
-        """Each row's KL(sampler || policy), per token."""
+    def rollout_kls(self) -> list[float]:
+        """Return each rollout's KL(sampler || policy), per token."""
         return (self.kls.sum(1) / self.batcher.mask.sum(1)).tolist()
 
     def metrics(self, is_fresh: bool) -> Metrics:
@@ -55,16 +56,13 @@ class KLPOLoss:
         metrics: Metrics = {
             "loss": self.total.item(),
             "replay/kl": float(self.kls[mask].mean()),
-            "replay/age": float(
-                np.mean([max(version - row.version, 0) for row in self.batcher.rows])
-            ),
-            "replay/uses": float(np.mean([entry.uses for entry in self.entries])),
+            "replay/age": fmean(max(version - x.rollout.version, 0) for x in self.entries),
+            "replay/uses": fmean(entry.uses for entry in self.entries),
             "replay/ess": None,
         }
         if self._needs_logprobs and self.logprobs.isfinite().all():
-            metrics["replay/ess"] = effective_sample_size(
-                self.logprobs, self.sampler_logprobs, mask
-            ).share
+            sample_size = effective_sample_size(self.logprobs, self.sampler_logprobs, mask)
+            metrics["replay/ess"] = sample_size.share
             if is_fresh:
                 gaps = (self.logprobs - self.sampler_logprobs)[mask].abs()
                 metrics |= {"mismatch/max": float(gaps.max()), "mismatch/mean": float(gaps.mean())}
@@ -74,28 +72,21 @@ class KLPOLoss:
 
     @property
     def _needs_logprobs(self) -> bool:
-        estimator = self.estimator
-        return bool(self.reference_kl) or (estimator.correction, estimator.route) != (
-            "moment",
-            "sequence",
-        )
+        cancels = self.estimator.correction == "moment" and self.estimator.route == "sequence"
+        return bool(self.reference_kl) or not cancels
 
     def _loss(self, part: list[int], outputs: Outputs) -> Tensor:
-        mask, rows = self.batcher.mask[part], [self.batcher.rows[index] for index in part]
+        mask, entries = self.batcher.mask[part], [self.entries[index] for index in part]
+        rollouts = [entry.rollout for entry in entries]
         log_q_a = self.sampler_logprobs[part][mask]
-        actions = torch.tensor([t for row in rows for t in row.action_ids], device=mask.device)
+        actions = torch.tensor([t for x in rollouts for t in x.action_ids], device=mask.device)
         if self.estimator.correction == "moment":
-            terms = self._moment_terms(rows, outputs, actions, log_q_a)
+            terms = self._moment_terms(rollouts, outputs, actions, log_q_a)
         else:
             terms = self._chunked_terms(part, outputs, actions, log_q_a)
-        rewards = [
-            (row.reward or 0.0) - self.entries[i].baseline
-            for i, row in zip(part, rows, strict=True)
-        ]
-        owners = mask.nonzero()[:, 0]
-        loss = row_losses(
-            terms, log_q_a, log_q_a.new_tensor(rewards), owners, self.estimator.route, self.beta
-        ).sum()
+        rewards = log_q_a.new_tensor([(x.rollout.reward or 0.0) - x.baseline for x in entries])
+        owners, beta = mask.nonzero()[:, 0], self.settings.klpo_beta
+        loss = row_losses(terms, log_q_a, rewards, owners, self.estimator.route, beta).sum()
         gaps = terms.gaps.mean(1)
         if terms.logprobs is None:  # l + k is centred under q, and its variance is about twice k
             self.kls[part] = padded(gaps.square() / 2, mask)
@@ -103,24 +94,21 @@ class KLPOLoss:
             logprobs = padded(terms.logprobs, mask)
             self.logprobs[part] = logprobs.detach()
             self.kls[part] = padded(gaps - (terms.logprobs.detach() - log_q_a), mask)
-            if self.reference_kl:
-                reference, weights = (
-                    self.reference_kl.logprobs[part],
-                    self.reference_kl.weights[part],
-                )
-                pulls = kl_estimate(logprobs, reference, mask, "k2", weights=weights, check=False)
-                loss = loss + self.kl_coef * pulls.sum()
+            if kl := self.reference_kl:
+                reference, weights = kl.logprobs[part], kl.weights[part]
+                penalty = kl_estimate(logprobs, reference, mask, "k2", weights=weights, check=False)
+                loss = loss + (self.settings.kl_coef or 0.0) * penalty.sum()
         self.total += loss.detach() / len(self.entries)
         return loss / len(self.entries)
 
     def _moment_terms(
-        self, rows: list[Trajectory], outputs: Outputs, actions: Tensor, log_q_a: Tensor
+        self, rollouts: list[Trajectory], outputs: Outputs, actions: Tensor, log_q_a: Tensor
     ) -> Terms:
         assert outputs.hidden is not None
-        records, temperature = _records(rows), rows[0].temperature
-        moments = _joined(records, actions.device)
+        records, temperature = _records(rollouts), rollouts[0].temperature
+        moments = _concatenated(records, actions.device)
         centred = self.layer_of(records[0].head).centred_logit(outputs.hidden, actions, moments)
-        entropies = log_q_a.new_tensor([x for row in rows for x in row.sampler_entropies])
+        entropies = log_q_a.new_tensor([h for x in rollouts for h in x.sampler_entropies])
         log_p_a = None
         if self._needs_logprobs:
             with torch.set_grad_enabled(bool(self.reference_kl)):
@@ -130,26 +118,25 @@ class KLPOLoss:
     def _chunked_terms(
         self, part: list[int], outputs: Outputs, actions: Tensor, log_q_a: Tensor
     ) -> Terms:
-        """Beyond one chunk, each is computed again in the backward pass, and none is kept."""
-        rows = [self.batcher.rows[index] for index in part]
-        records, temperature = _records(rows), rows[0].temperature
-        tensors = _joined(records, actions.device)
-        heads = [
-            record.head for row, record in zip(rows, records, strict=True) for _ in row.action_ids
-        ]
+        """Compute the loss's terms from logits, a chunk of tokens at a time.
+
+        With several chunks, each is recomputed in the backward pass, so no logits are kept.
+        """
+        rollouts = [self.batcher.rows[index] for index in part]
+        records, temperature = _records(rollouts), rollouts[0].temperature
+        tensors = _concatenated(records, actions.device)
+        lengths = [len(rollout.action_ids) for rollout in rollouts]
+        heads = [x.head for x, length in zip(records, lengths, strict=True) for _ in range(length)]
         draws = [
-            1
-            - np.random.default_rng((*self.seed, index)).random(
-                (len(row.action_ids), self.estimator.draws)
-            )
-            for index, row in zip(part, rows, strict=True)
+            np.random.default_rng((*self.seed, index)).random((length, self.estimator.draws))
+            for index, length in zip(part, lengths, strict=True)
         ]
-        uniforms = precise(torch.from_numpy(np.concatenate(draws)), actions.device)
+        uniforms = precise(torch.from_numpy(1 - np.concatenate(draws)), actions.device)
 
         def terms_of(span: slice) -> Terms:
             q = stored_q({name: tensor[span] for name, tensor in tensors.items()})
             if "hidden" in tensors and self.estimator.correction != "binary":
-                q = self._rebuilt(tensors["hidden"][span], heads[span], temperature)
+                q = self._sampler_log_softmax(tensors["hidden"][span], heads[span], temperature)
             logits = outputs.logits(span) / temperature
             return self.estimator.terms(logits, actions[span], log_q_a[span], q, uniforms[span])
 
@@ -160,8 +147,8 @@ class KLPOLoss:
         chunks = [checkpoint(terms_of, span, use_reentrant=False) for span in spans]
         return Terms(*map(torch.cat, zip(*chunks, strict=True)))
 
-    def _rebuilt(self, hidden: Tensor, heads: list[str], temperature: float) -> Tensor:
-        """The sampler's log-probs, from its hidden states and the head that it had then."""
+    def _sampler_log_softmax(self, hidden: Tensor, heads: list[str], temperature: float) -> Tensor:
+        """Rebuild the sampler's log-probs from its hidden states and the head that it had then."""
         runs = [(head, len(list(same))) for head, same in groupby(heads)]
         parts = zip(runs, hidden.split([length for _, length in runs]), strict=True)
         return torch.cat(
@@ -169,12 +156,10 @@ class KLPOLoss:
         )
 
 
-def _records(rows: list[Trajectory]) -> list[SamplerRecord]:
-    return [row.record for row in rows if row.record is not None]
+def _records(rollouts: list[Trajectory]) -> list[SamplerRecord]:
+    return [rollout.record for rollout in rollouts if rollout.record is not None]
 
 
-def _joined(records: list[SamplerRecord], device: torch.device) -> Tensors:
+def _concatenated(records: list[SamplerRecord], device: torch.device) -> Tensors:
     names = records[0].tensors
-    return {
-        name: torch.cat([record.tensors[name] for record in records]).to(device) for name in names
-    }
+    return {name: torch.cat([x.tensors[name] for x in records]).to(device) for name in names}

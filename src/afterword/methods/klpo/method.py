@@ -7,7 +7,7 @@ from typing import Any
 from afterword.errors import UsageError
 from afterword.methods.klpo import records
 from afterword.methods.klpo.learner import KLPO
-from afterword.methods.klpo.recorder import Estimator
+from afterword.methods.klpo.recorder import Estimator, made_for
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.source import StoreSource
 from afterword.methods.klpo.store import Store
@@ -21,9 +21,9 @@ def build(settings: KLPOSettings, context: Context) -> Method:
     if settings.rollouts is None and settings.data is None:
         raise UsageError("data is missing: give --data, or a store as --rollouts.")
 
-    return (
-        _online(settings, context) if settings.rollouts is None else _from_store(settings, context)
-    )
+    if settings.rollouts is None:
+        return _online(settings, context)
+    return _from_store(settings, context)
 
 
 def _online(settings: KLPOSettings, context: Context) -> Method:
@@ -46,9 +46,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     policy, first = prompting.policy, source.rollout(0)
     assert first.record is not None
     store.check_shares(policy.codec.identity())
-    default = first.record.correction or {"moment": "moment"}.get(
-        first.record.kind, "stratified_safe"
-    )
+    default = made_for(first.record, "stratified_safe")
     estimator = records.choose_estimator(settings, default, records.has_frozen_head(policy))
     estimator.check_can_read(first.record, f"The store {store.path}")
     if first.record.kind == "sparse" and (settings.budget or settings.head_size is not None):
@@ -68,16 +66,12 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     load = partial(store.head, device=context.device)
     learner = KLPO(policy, settings, context, prompting.thinking, estimator, layers, load)
     source.digests |= prompting.digests
-    resolved = (
-        {"correction": estimator.correction}
-        if first.record.kind == "sparse"
-        else _resolved(estimator)
-    )
+    resolved = _resolved(estimator)
+    if first.record.kind == "sparse":  # its ids are already drawn
+        resolved.pop("budget", None)
     return Method(policy, source, learner, prompting.evaluation(), resolved)
 
 
 def _resolved(estimator: Estimator) -> dict[str, Any]:
-    has_budget = estimator.correction in records.BUDGETED
-    return {"correction": estimator.correction} | (
-        {"budget": estimator.budget} if has_budget else {}
-    )
+    budget = {"budget": estimator.budget} if estimator.correction in records.BUDGETED else {}
+    return {"correction": estimator.correction, **budget}

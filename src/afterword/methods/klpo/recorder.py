@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,17 +22,20 @@ Tensors = dict[str, Tensor]
 
 @dataclass(frozen=True, eq=False)
 class OutputLayer:
-    """A head as it was at one moment. Its logits are cap * tanh(scale * (W h + b) / cap)."""
+    """A snapshot of the output head. Its logits are cap * tanh(scale * (W h + b) / cap)."""
 
     weight: Tensor
     bias: Tensor | None
     scale: float = 1.0
     cap: float | None = None
 
+    @property
+    def tensors(self) -> Tensors:
+        return {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
+
     @cached_property
     def fingerprint(self) -> str:
-        tensors = {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
-        return digest_of(repr((self.scale, self.cap)), tensors)[:32]
+        return digest_of(repr((self.scale, self.cap)), self.tensors)[:32]
 
     def log_softmax(self, hidden: Tensor, temperature: float) -> Tensor:
         raw = F.linear(hidden.to(self.weight), self.weight, self.bias)
@@ -41,7 +45,7 @@ class OutputLayer:
         return (logits / temperature).log_softmax(-1)
 
     def centred_logit(self, hidden: Tensor, actions: Tensor, moments: Tensors) -> Tensor:
-        """The action's logit less the mean logit under the sampler, before the temperature."""
+        """Return the action's logit less the mean logit under q, before the temperature."""
         logit = ((self.weight[actions] - moments["mu"]) * hidden).sum(-1)
         if self.bias is not None:
             logit = logit + self.bias[actions] - moments["mu_bias"]
@@ -50,7 +54,7 @@ class OutputLayer:
 
 @dataclass(frozen=True)
 class Estimator:
-    """How E_q log p is had."""
+    """The way of estimating E_q[log p], KLPO's centring term."""
 
     correction: Correction = "stratified_safe"
     route: Route = "token"
@@ -67,16 +71,16 @@ class Estimator:
 
     @property
     def draws(self) -> int:
+        """Return how many uniform random numbers each token needs."""
         return uniforms_needed(self.correction, self.budget, self.route)
 
     def support(self, log_q: Tensor, uniforms: Tensor) -> Support:
         return draw_support(log_q, self.correction, self.budget, uniforms, self.head_size)
 
     def check_can_read(self, record: SamplerRecord, name: str) -> None:
-        readable = {
-            "moment": ["moment"],
-            "sparse": [record.correction],
-        }.get(record.kind, ["full", "stratified_safe", "mc", "topk"])
+        """Refuse a record from which this correction and route cannot be computed."""
+        only = {"moment": ["moment"], "sparse": [record.correction]}
+        readable = only.get(record.kind, ["full", "stratified_safe", "mc", "topk"])
         if self.correction not in (*readable, "binary"):
             raise UsageError(
                 f"{name} has a {record.kind} record, which cannot give the correction "
@@ -94,7 +98,10 @@ class Estimator:
         q: Tensor | Support | None,
         uniforms: Tensor,
     ) -> klpo.Terms:
-        """`q` is the sampler's log-probs, [N, V], to draw ids from afresh; or stored ids."""
+        """Compute the loss's terms.
+
+        `q` is the sampler's log-probs, [N, V], to draw ids from afresh; or stored ids.
+        """
         if self.correction == "binary":
             return klpo.binary_terms(logits, actions, log_q_a)
         assert q is not None
@@ -108,7 +115,10 @@ class Estimator:
 
 @dataclass(frozen=True)
 class Recorder:
-    """Called by the sampler at each token. `moment` and `hidden` need the head that it used."""
+    """A maker of sampler records, called at each token.
+
+    `moment` and `hidden` need the head that the sampler used.
+    """
 
     kind: RecordKind
     estimator: Estimator
@@ -119,6 +129,7 @@ class Recorder:
         return self.estimator.draws if self.kind == "sparse" else 0
 
     def at_token(self, logits: Tensor, hidden: Tensor | None, uniforms: Tensor) -> Tensors:
+        """Return what the record keeps of one decode step, for each sequence."""
         if self.kind == "dense":
             return {"q": logits.softmax(-1)}
         if self.kind == "sparse":
@@ -131,25 +142,30 @@ class Recorder:
         return {"mu": q @ self.layer.weight} | ({} if bias is None else {"mu_bias": q @ bias})
 
     def record(self, tokens: Sequence[Tensors], vocabulary: int) -> SamplerRecord:
+        """Stack one sequence's per-token tensors into its record."""
         return SamplerRecord(
             kind=self.kind,
-            tensors={
-                name: torch.stack([token[name] for token in tokens]).cpu() for name in tokens[0]
-            },
+            tensors={name: torch.stack([x[name] for x in tokens]).cpu() for name in tokens[0]},
             vocabulary=vocabulary,
             head=self.layer.fingerprint if self.layer else "",
             correction=self.estimator.correction if self.kind == "sparse" else "",
         )
 
 
+def made_for(record: SamplerRecord, default: Correction) -> Any:
+    """Return the correction that a record was made for, or `default` if it serves several."""
+    return record.correction or ("moment" if record.kind == "moment" else default)
+
+
 def stored_q(tensors: Tensors) -> Tensor | Support | None:
-    """A dense or sparse record, as `Estimator.terms` takes it."""
+    """Return a dense or sparse record, as `Estimator.terms` takes it."""
     if "ids" in tensors:
         return Support(tensors["ids"].long(), tensors["weights"], tensors["logprobs"])
     return tensors["q"].log() if "q" in tensors else None
 
 
 def digest_of(text: str, tensors: Tensors) -> str:
+    """Return the SHA-256 of a text and of the tensors' names, types, shapes and bytes."""
     digest = hashlib.sha256(text.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())

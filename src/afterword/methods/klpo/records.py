@@ -12,17 +12,19 @@ BUDGETED = ("stratified_safe", "mc", "topk")
 
 
 def has_plain_head(policy: Policy) -> bool:
+    """Say whether the logits are a linear map of a hidden state that the fast path exposes."""
     return isinstance(policy.path, FastPath) and policy.path.shape.cap is None
 
 
 def has_frozen_head(policy: Policy) -> bool:
-    """A tied head trains with its embeddings, as the two are one parameter."""
+    """Say whether the head is plain and does not train. A tied one trains with its embeddings."""
     return has_plain_head(policy) and not any(
         parameter.requires_grad for parameter in policy.model.get_output_embeddings().parameters()
     )
 
 
 def choose_estimator(settings: RecordSettings, default: Any, head_is_frozen: bool) -> Estimator:
+    """Build the estimator that the settings name, refusing any that would be ignored."""
     correction = settings.correction or default
     if correction == "moment" and not head_is_frozen:
         raise UsageError(
@@ -33,16 +35,15 @@ def choose_estimator(settings: RecordSettings, default: Any, head_is_frozen: boo
         raise UsageError(f"budget would be ignored: the correction {correction} draws no ids.")
     if settings.head_size is not None and correction != "stratified_safe":
         raise UsageError("head_size would be ignored: it needs the correction stratified_safe.")
-    estimator = Estimator(
-        correction, settings.klpo_route, settings.budget or 32, settings.head_size
-    )
-    if (estimator.head_size or 0) >= estimator.budget:
-        raise UsageError(f"head_size must be below the budget, {estimator.budget}.")
+    budget = settings.budget or 32
+    estimator = Estimator(correction, settings.klpo_route, budget, settings.head_size)
+    if (settings.head_size or 0) >= budget:
+        raise UsageError(f"head_size must be below the budget, {budget}.")
     return estimator
 
 
 class Recording:
-    """Gives the sampler its recorder, and keeps the heads that `hidden` records will need."""
+    """A run's choice of estimator and record, and the heads that its records will need."""
 
     def __init__(
         self, policy: Policy, settings: RecordSettings, head_is_frozen: bool, reused: bool
@@ -55,16 +56,14 @@ class Recording:
         self.layers: dict[str, OutputLayer] = {}
         self._newest: OutputLayer | None = None
         correction = self.estimator.correction
-        if (self.kind == "moment") != (correction == "moment") or (self.kind, correction) == (
-            "sparse",
-            "full",
-        ):
+        needs_all_of_q = self.kind == "sparse" and correction == "full"
+        if needs_all_of_q or (self.kind == "moment") != (correction == "moment"):
             raise UsageError(f"A {self.kind} record cannot give the correction {correction}.")
         if self.kind == "hidden" and not isinstance(policy.path, FastPath):
             raise UsageError("A hidden record needs the fast path. Use dense or sparse.")
 
     def recorder(self) -> Recorder:
-        """For the policy's weights as they are now."""
+        """Return a recorder for the policy's weights as they are now."""
         if self.kind in ("moment", "hidden") and not (self._newest and self.head_is_frozen):
             self._newest = output_layer(self.policy, as_sampled=self.kind == "hidden")
         if self._newest:  # the learner forgets a head that no rollout of a step used
@@ -72,7 +71,10 @@ class Recording:
         return Recorder(self.kind, self.estimator, self._newest)
 
     def _smallest_unbiased(self, reused: bool) -> Any:
-        """Ids that were drawn once are unbiased for one update, so reuse must draw afresh."""
+        """Choose the smallest kind of record that keeps the gradient unbiased.
+
+        Ids that were drawn once are unbiased for one update, so reuse must draw afresh.
+        """
         correction = self.estimator.correction
         if correction == "moment":
             return "moment"
@@ -82,7 +84,7 @@ class Recording:
 
 
 def output_layer(policy: Policy, as_sampled: bool) -> OutputLayer:
-    """A copy of the head: its master weights, or the working form that the sampler uses."""
+    """Copy the head: its master weights, or the working form that the sampler uses."""
     path = policy.path
     assert isinstance(path, FastPath)
     with policy.fixed_weights():

@@ -14,14 +14,14 @@ class RecordSettings(Settings):
     """KLPO"""
 
     klpo_route: choices.Route = "token"
-    """Whether each token has its own weight, or each completion."""
+    """Whether the loss weights each token by its own log-ratio, or each whole completion."""
     correction: choices.Correction | None = None
     """How the score is centred. By default `moment` where the output head is frozen, as under
     LoRA, and else `stratified_safe`."""
     budget: PositiveInt | None = None
     """Ids per token for `stratified_safe`, `mc` and `topk`. By default 32."""
     head_size: NonNegativeInt | None = None
-    """How many of them `stratified_safe` takes exactly. By default the safest number."""
+    """How many of those ids `stratified_safe` takes exactly. By default the safest number."""
     record: choices.RecordKind | None = None
     """What is kept of the sampler's distribution. By default the smallest that stays unbiased."""
 
@@ -36,9 +36,9 @@ class KLPOSettings(RecordSettings, OnlineSettings):
     rollouts: Source = None
     """Train from this store, made by `afterword collect`, and sample nothing."""
     klpo_beta: PositiveFloat = 0.1
-    """The pull towards each rollout's own sampler."""
+    """The weight of the KL penalty towards each rollout's own sampler."""
     baseline: choices.Baseline = "none"
-    """Subtracted from the reward. It changes the gradient's variance alone."""
+    """What is subtracted from the reward. It changes the gradient's variance alone."""
     updates_per_batch: PositiveInt = 1
     """The first update is on the fresh batch, and the rest on batches from the replay buffer."""
     buffer_size: PositiveInt = 1024
@@ -79,9 +79,9 @@ class CollectSettings(RecordSettings, PromptSettings, ModelSettings):
     steps: PositiveInt = 100
     """Batches to collect."""
     algorithm: Literal["klpo"] = "klpo"
-    """The one that will train on the store."""
+    """The algorithm that will train on the store."""
     lora_rank: NonNegativeInt = 0
-    """That of the later training. Above 0 the head stays frozen, so the record is `moment`."""
+    """The later training's LoRA rank. Above 0 the head stays frozen, so the record is `moment`."""
     shuffle: bool = True
     """Go through the data in a new order each time."""
     quiet: bool = False

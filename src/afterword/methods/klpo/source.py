@@ -16,7 +16,7 @@ from afterword.trajectory import Trajectory
 
 
 class StoreSource(Source):
-    """Streams a store: shards in a new order on each pass, and only two in memory at a time."""
+    """A source that reads a store's shards in a new order each pass, with two in memory at most."""
 
     def __init__(self, store: Store, settings: KLPOSettings) -> None:
         self.shards, self.counts, self.heads = store.shards(), [], dict[str, str]()
@@ -27,10 +27,10 @@ class StoreSource(Source):
             for rollout in rollouts:
                 digest.update(rollout.digest.encode())
                 self.heads.setdefault(rollout.record.head if rollout.record else "", rollout.name)
-        self.size, self.total = settings.prompts_per_step * settings.group_size, sum(self.counts)
+        self.total = sum(self.counts)
         if not self.total:
             raise UsageError(f"The store {store.path} has no rollouts.")
-        self.size = min(self.size, self.total)
+        self.size = min(settings.prompts_per_step * settings.group_size, self.total)
         passes = settings.steps * self.size / self.total
         if passes > settings.max_reuse:
             raise UsageError(
@@ -47,10 +47,11 @@ class StoreSource(Source):
         self._read, self._pass = lru_cache(2)(store.read), lru_cache(1)(self._plan)
 
     def batch(self, step: int) -> Batch:
-        rows = [self.rollout(place) for place in range((step - 1) * self.size, step * self.size)]
-        return Batch(rows, [], summarise(rows) | {"tokens/sampled": None})
+        rollouts = [self.rollout(i) for i in range((step - 1) * self.size, step * self.size)]
+        return Batch(rollouts, [], summarise(rollouts) | {"tokens/sampled": None})
 
     def rollout(self, place: int) -> Trajectory:
+        """Return the rollout at this place in the run's order, counted over all passes."""
         epoch, offset = divmod(place, self.total)
         order, starts = self._pass(epoch)
         index = bisect_right(starts, offset) - 1

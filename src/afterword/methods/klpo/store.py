@@ -22,6 +22,8 @@ _TUPLES = ("prompt_ids", "response_ids", "is_action", "sampler_logprobs", "sampl
 
 
 class Store:
+    """A folder of rollouts with their sampler records, and the heads that those need."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
         if not (self.path / "store.json").is_file():
@@ -32,7 +34,7 @@ class Store:
 
     @classmethod
     def open_or_create(cls, path: Path, about: dict[str, Any]) -> "Store":
-        """`about` holds what all of a store's rollouts must share."""
+        """Open a store, creating it if need be. `about` is what all its rollouts must share."""
         if not (path / "store.json").exists():
             path.mkdir(parents=True, exist_ok=True)
             text = json.dumps({"format_version": VERSIONS["store"], **about})
@@ -42,6 +44,7 @@ class Store:
         return store
 
     def check_shares(self, about: dict[str, Any]) -> None:
+        """Refuse a store that was made with other values than those in `about`."""
         for name, value in about.items():
             if self.about.get(name) != value:
                 raise UsageError(
@@ -52,10 +55,8 @@ class Store:
     def shards(self) -> list[Path]:
         found = sorted(self.path.glob("shard-*.safetensors"))
         for number, shard in enumerate(found, 1):
-            if shard != self._shard(number):
-                raise UsageError(
-                    f"{self._shard(number)} is missing. Restore it, or renumber the rest."
-                )
+            if shard != (expected := self._shard(number)):
+                raise UsageError(f"{expected} is missing. Restore it, or renumber the rest.")
         return found
 
     def append(self, rollouts: Sequence[Trajectory], number: int) -> None:
@@ -70,12 +71,12 @@ class Store:
         _write(shard, tensors, lines)
 
     def outline(self, shard: Path) -> list[dict[str, Any]]:
-        """Each rollout's fields, without reading its tensors."""
+        """Read each rollout's fields, without its tensors."""
         with _reading(shard), safetensors.safe_open(shard, "pt") as file:
             return json.loads(file.metadata()["json"])
 
     def read(self, shard: Path) -> list[Trajectory]:
-        """Every rollout is verified."""
+        """Read a shard's rollouts, and verify each."""
         lines, rollouts = self.outline(shard), []
         with _reading(shard):
             owned: dict[int, dict[str, Tensor]] = {}
@@ -97,12 +98,10 @@ class Store:
 
     def save_head(self, layer: OutputLayer) -> None:
         if not (file := self._head(layer.fingerprint)).exists():
-            tensors = {"weight": layer.weight} | (
-                {} if layer.bias is None else {"bias": layer.bias}
-            )
-            _write(file, tensors, {"scale": layer.scale, "cap": layer.cap})
+            _write(file, layer.tensors, {"scale": layer.scale, "cap": layer.cap})
 
     def head(self, fingerprint: str, device: Any = "cpu") -> OutputLayer:
+        """Load a saved output head, and check its fingerprint."""
         file = self._head(fingerprint)
         with _reading(file):
             tensors = {k: x.to(device) for k, x in safetensors.torch.load_file(file).items()}

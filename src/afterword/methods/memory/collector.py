@@ -1,4 +1,4 @@
-"""Play episodes through the memory, in step with each other so that every turn is one batch."""
+"""Play episodes through the memory in lock step, so that every turn is one batch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from afterword.trajectory import Trajectory
 
 @dataclass
 class Episode:
+    """One playing of a script, with what it has written to its memory so far."""
+
     script: Script
     seed: tuple[int, ...]
     group: int
@@ -33,23 +35,26 @@ class Episode:
         self.past = Past(self.seed, [line.ids for line in self.carried], len(self.carried))
         self.history: list[dict[str, str | None]] = []
 
-    def answer(self, line: Line, row: Trajectory) -> Answer:
-        row = replace(row, group=self.group, row=line.turn.index, prompt=line.turn.query)
-        return Answer(**vars(row), past=self.past, written=len(self.past.writes))
+    def answer(self, line: Line, trajectory: Trajectory) -> Answer:
+        """Wrap a turn's trajectory with the past that it read."""
+        turn = replace(trajectory, group=self.group, row=line.turn.index, prompt=line.turn.query)
+        return Answer(**vars(turn), past=self.past, written=len(self.past.writes))
 
     def as_written(self) -> list[Answer]:
-        """The data's own answers, after the opening turn, for supervised training."""
-        rows = []
+        """Return the data's own answers, after the opening turn, for supervised training."""
+        answers = []
         for place, line in enumerate(self.script):
             if place and line.answer_ids:
-                row = Trajectory(prompt_ids=line.prompt_ids, response_ids=line.answer_ids)
-                rows.append(self.answer(line, row))
+                written = Trajectory(prompt_ids=line.prompt_ids, response_ids=line.answer_ids)
+                answers.append(self.answer(line, written))
             self.past.writes.append(line.ids)
-        return rows
+        return answers
 
 
 @dataclass
 class MemoryCollector:
+    """A collector that samples and scores episodes, turn by turn, through the memory."""
+
     memory_policy: MemoryPolicy
     sampling: Sampling
     thinking: Thinking
@@ -62,7 +67,10 @@ class MemoryCollector:
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def collect(self, episodes: Sequence[Episode]) -> list[Answer]:
-        """The scored turns, episode by episode. Each process plays its share; all get the whole."""
+        """Play episodes and return their scored turns, episode by episode.
+
+        Each process plays its share, and all get the whole.
+        """
         own = self.processes.shares(episodes)[self.processes.rank]
         with self.stopwatch("sample"), self.memory_policy.policy.fixed_weights(sampling=True):
             played = sorted(self._play(own), key=lambda pair: pair[0].group) if own else []
@@ -70,25 +78,25 @@ class MemoryCollector:
             with self.stopwatch("reward"):
                 completions, step = [pair[1] for pair in played], self.memory_policy.policy.version
                 batch = Batch(completions, step, self.steps, epochs=self.epochs)
-                for (row, _), score in zip(played, self.scorer.score(batch), strict=True):
-                    row.reward, row.reward_parts = score.total, score.parts
-                    row.notes |= score.notes
-        return self.processes.gather([row for row, _ in played])
+                for (answer, _), score in zip(played, self.scorer.score(batch), strict=True):
+                    answer.reward, answer.reward_parts = score.total, score.parts
+                    answer.notes |= score.notes
+        return self.processes.gather([answer for answer, _ in played])
 
     def evaluate(self, scripts: Sequence[Script], seed: int) -> tuple[Metrics, list[Trajectory]]:
-        """Always from an empty memory, and always with the same random numbers."""
+        """Score held-out scripts, always from an empty memory and with the same random numbers."""
         episodes = [Episode(x, (seed, seeds.EVALUATION, i), i) for i, x in enumerate(scripts)]
         # Even rounds, so that no episode is left without others to be shuffled with.
         rounds = Processes(size=-(-len(episodes) // (SAMPLES_PER_ROUND * self.processes.size)))
-        rows: list[Trajectory] = []
+        answers: list[Trajectory] = []
         for part in rounds.shares(episodes):
             self.memory_policy.forget()
-            rows += self.collect(part)
+            answers += self.collect(part)
         self.memory_policy.forget()
-        metrics = evaluation_metrics(rows)
+        metrics = evaluation_metrics(answers)
         if self.control == "shuffled":
-            metrics["donor/match"] = mean(row.notes.get("matches_donor") for row in rows)
-        return metrics, rows
+            metrics["donor/match"] = mean(answer.notes.get("matches_donor") for answer in answers)
+        return metrics, answers
 
     @torch.no_grad()
     def _play(self, episodes: Sequence[Episode]) -> list[tuple[Answer, Completion]]:
@@ -105,16 +113,15 @@ class MemoryCollector:
             answers = self._ask(episodes, asked, states, turn) if asked else {}
             for place, line in lines.items():
                 episode, ids, text = episodes[place], line.ids, line.turn.answer
-                if row := answers.get(place):
-                    played.append((row, self._completion(episode, line, row)))
+                if answer := answers.get(place):
+                    played.append((answer, self._completion(episode, line, answer)))
                     if not self.teacher_forcing:
-                        ids, text = row.prompt_ids + row.response_ids, row.completion
+                        ids, text = answer.prompt_ids + answer.response_ids, answer.completion
                 episode.past.writes.append(ids)
                 episode.history.append({"query": line.turn.query, "answer": text})
             going_on = [place for place in lines if turn + 1 < len(episodes[place].script)]
-            states = memory_policy.write(
-                states, going_on, [episodes[i].past.writes[-1] for i in going_on]
-            )
+            turns = [episodes[place].past.writes[-1] for place in going_on]
+            states = memory_policy.write(states, going_on, turns)
         return played
 
     def _ask(
@@ -126,22 +133,23 @@ class MemoryCollector:
             if self.control != "intact" and place not in donors:
                 read[index] = self.memory_policy.memory.reset(episodes[place].seed)
         requests = [Request(x.prompt_ids, (*episodes[i].seed, turn)) for i, x in asked.items()]
-        rows, answers = self.memory_policy.answer(requests, self.sampling, read), {}
-        for place, row, pooled in zip(asked, rows, read.mean(2).flatten(1).cpu(), strict=True):
-            answers[place] = answer = episodes[place].answer(asked[place], row)
-            answer.pooled = pooled.clone()  # alone, or gathering would send all rows with each
+        sampled, answers = self.memory_policy.answer(requests, self.sampling, read), {}
+        mean_slots = read.mean(2).flatten(1).cpu()
+        for place, trajectory, pooled in zip(asked, sampled, mean_slots, strict=True):
+            answers[place] = answer = episodes[place].answer(asked[place], trajectory)
+            answer.pooled = pooled.clone()  # or gathering would send the whole tensor with each
             if place in donors:
                 expected = asked[donors[place]].turn.answer
-                answer.notes["matches_donor"] = row.completion.strip() == expected
+                answer.notes["matches_donor"] = trajectory.completion.strip() == expected
         return answers
 
-    def _completion(self, episode: Episode, line: Line, row: Answer) -> Completion:
+    def _completion(self, episode: Episode, line: Line, answer: Answer) -> Completion:
         columns = line.turn.columns | {"history": list(episode.history), "mode": line.mode}
-        return completion_of(row, columns, line.turn.where, self.thinking)
+        return completion_of(answer, columns, line.turn.where, self.thinking)
 
 
 def _donors(asked: dict[int, Line]) -> dict[int, int]:
-    """For each episode, the next one with the same question, or else with any."""
+    """Choose whose memory each episode gets: the next with the same question, or else with any."""
     by_query = defaultdict(list)
     for place, line in asked.items():
         by_query[line.prompt_ids].append(place)

@@ -26,7 +26,9 @@ _ONE_PASS = threading.Lock()
 
 
 class MemoryModel:
-    """`model` is a run folder of `train --memory`; `settings` are those of `afterword chat`.
+    """A model trained with memory, to talk to one turn at a time.
+
+    `model` is a run folder of `train --memory`; `settings` are those of `afterword chat`.
 
     Threads may share it. Their calls run one at a time.
     """
@@ -39,24 +41,29 @@ class MemoryModel:
 
     @torch.no_grad()
     def reset(self) -> Tensor:
-        """An empty memory: [banks, slots, width]."""
+        """Return an empty memory: [banks, slots, width]."""
         return self._memory_policy.memory.reset((self._settings.seed,))
 
     def reply(self, query: str, state: Tensor) -> tuple[str, Tensor]:
-        """The answer, and the state with this turn written to it."""
+        """Return the answer, and the state with this turn written to it."""
         # From the state too, so that turns differ, and a saved conversation goes on as it would.
         seed = (self._settings.seed, int(_digest({"state": self._checked(state)})[:8], 16))
         with _ONE_PASS, self._memory_policy.policy.fixed_weights(sampling=True):
             ids = self._ids(query, None, self._settings.max_new_tokens)
-            (row,) = self._memory_policy.answer([Request(ids, seed)], self._sampling, state[None])
-            return row.completion.strip(), self._write(ids + row.response_ids, state)
+            requests = [Request(ids, seed)]
+            (answer,) = self._memory_policy.answer(requests, self._sampling, state[None])
+            return answer.completion.strip(), self._write(ids + answer.response_ids, state)
 
     def write(self, query: str, answer: str | None, state: Tensor) -> Tensor:
-        """The state with a given turn written to it. With no answer, the turn is a statement."""
+        """Return the state with a given turn written to it.
+
+        With no answer, the turn is a statement.
+        """
         with _ONE_PASS:
             return self._write(self._ids(query, answer, 0), self._checked(state))
 
     def save(self, state: Tensor, path: str | os.PathLike[str]) -> None:
+        """Write a state to a file, marked as this memory's."""
         tensors = {"state": self._checked(state).contiguous()}
         try:
             weight_files.save("memory_state", Path(path), tensors, {"memory": self._fingerprint})
@@ -64,6 +71,7 @@ class MemoryModel:
             raise UsageError(f"Cannot write {path}: {error}. Choose another place.") from None
 
     def load(self, path: str | os.PathLike[str]) -> Tensor:
+        """Read a saved state, refusing one from another model's memory."""
         tensors, about = weight_files.load("memory_state", Path(path), "Start a new one.")
         if about.get("memory") != self._fingerprint:
             raise UsageError(f"{path} was written by another model's memory. Use that model.")
@@ -79,14 +87,13 @@ class MemoryModel:
         return state
 
     def _ids(self, query: str, answer: str | None, room: int) -> Ids:
-        """Of a turn, which must leave `room` tokens of the context for a sampled answer."""
+        """Encode a turn, which must leave `room` tokens of the context for a sampled answer."""
         checked_text(f"{query}{answer}", "This turn")
-        turn = self._memory_policy.exchange(
-            query, answer, self._settings.system_prompt, "This turn", {}
-        )
+        system = self._settings.system_prompt
+        turn = self._memory_policy.exchange(query, answer, system, "This turn", {})
         ((ids, answer_ids),) = self._memory_policy.ids([turn])
         room += len(answer_ids)
-        if len(ids) + room > (context := self._memory_policy.policy.codec.context_length or 2**62):
+        if len(ids) + room > (context := self._memory_policy.context_length):
             raise UsageError(
                 f"This turn needs {len(ids)} tokens and {room} for its answer, and the model's "
                 f"context is {context}. Shorten it, or lower max_new_tokens."

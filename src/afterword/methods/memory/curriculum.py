@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Stage:
-    """A stage, made ready."""
+    """One stage of the curriculum, with its encoded episodes and its collectors."""
 
     settings: StageSettings
     lrs: dict[str, float]  # of the parts that train
@@ -50,6 +50,8 @@ class _Progress:
 
 
 class Curriculum(Source):
+    """A source that goes through the stages in order, and decides when each ends."""
+
     def __init__(
         self, stages: list[Stage], settings: MemorySettings, digests: dict[str, str]
     ) -> None:
@@ -87,15 +89,15 @@ class Curriculum(Source):
         stage.collector.memory_policy.forget()
         metrics: Metrics = {"stage": progress.stage + 1, "epoch": epoch + 1}
         if stage.settings.method == "supervised":
-            return Batch([row for x in episodes for row in x.as_written()], [], metrics)
-        rows: list[Trajectory] = [*stage.collector.collect(episodes)]
-        return Batch(rows, rows, metrics | summarise(rows))
+            return Batch([answer for x in episodes for answer in x.as_written()], [], metrics)
+        answers: list[Trajectory] = [*stage.collector.collect(episodes)]
+        return Batch(answers, answers, metrics | summarise(answers))
 
     def evaluate(self) -> tuple[Metrics, list[Trajectory]] | None:
         if (stage := self.stage).eval_collector is None:
             return None
-        metrics, rows = stage.eval_collector.evaluate(stage.held_out, self.settings.seed)
-        return metrics | {"stage": self.progress.stage + 1}, rows
+        metrics, answers = stage.eval_collector.evaluate(stage.held_out, self.settings.seed)
+        return metrics | {"stage": self.progress.stage + 1}, answers
 
     def end_step(self, metrics: Metrics) -> int | None:
         progress, stage, score = self.progress, self.stage.settings, metrics.get("eval/reward/mean")
@@ -121,7 +123,7 @@ class Curriculum(Source):
         self.progress = _Progress(**state)
 
     def _episode(self, index: int, epoch: int, member: int, group: int) -> Episode:
-        """All that is random in it depends on its index in the data, and not on its batch."""
+        """Set up an episode. Its random numbers depend on its index in the data, not its batch."""
         scripts, place = self.stage.scripts, (self.progress.stage, epoch, index)
         coin = np.random.default_rng((self.settings.seed, seeds.RESETS, *place)).random()
         # What the row before it leaves: its own old memory would give its answers away.

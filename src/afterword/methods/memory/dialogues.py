@@ -16,6 +16,8 @@ _TURN_KEYS = ("query", "answer", "scored")
 
 @dataclass(frozen=True)
 class Turn:
+    """One query of a dialogue, with the data's answer to it."""
+
     query: str
     answer: str | None  # None: a statement, which is written to memory and not answered
     is_scored: bool  # if not, the answer above is taken as given
@@ -26,14 +28,14 @@ class Turn:
 
 @dataclass(frozen=True)
 class Dialogue:
-    """The first turn is only ever written to memory."""
+    """One episode as text. The first turn is only ever written to memory."""
 
     turns: tuple[Turn, ...]
     system: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     def shortened(self, questions: int | None, keep_last: bool) -> "Dialogue":
-        """Up to its first `questions` scored turns; or with `keep_last`, one fewer and its last."""
+        """Cut after `questions` scored turns; with `keep_last`, keep one fewer and the last."""
         scored = [place for place, turn in enumerate(self.turns) if turn.is_scored]
         if questions is None or len(scored) <= questions:
             return self
@@ -45,7 +47,7 @@ class Dialogue:
 
 @dataclass
 class TurnTable(Table):
-    """One row for each scored turn, as rewards are checked against."""
+    """A table with one row for each scored turn, which rewards are checked against."""
 
     places: list[str]
 
@@ -58,6 +60,7 @@ def has_dialogues(table: Table) -> bool:
 
 
 def read_dialogues(table: Table, system: str | None = None) -> tuple[list[Dialogue], TurnTable]:
+    """Read each row as a dialogue, and return them with the table of their scored turns."""
     column = next(filter(None, map(table.find, ("interactions", *CHAT_COLUMNS))), None)
     if column is None:
         raise UsageError(

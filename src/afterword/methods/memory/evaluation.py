@@ -26,13 +26,10 @@ def evaluate_memory(given: Any) -> dict[str, Any]:
     given.reward, memory_reward = with_memory_reward(given.reward)
     scorer = Rewards(given, choose_device(given.device)).scorer(turns)
     memory_policy = load_memory_policy(given)
-    codec = memory_policy.policy.codec
+    policy = memory_policy.policy
     if memory_reward:
-        memory_reward.attach(
-            codec.encode, memory_policy.policy.network.get_input_embeddings().weight
-        )
-    thinking, control = Thinking(codec.tokenizer, given.think_tags), given.memory_control
-    collector = MemoryCollector(
-        memory_policy, Sampling.of(given), thinking, scorer, control=control or "intact"
-    )
+        memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
+    thinking = Thinking(policy.codec.tokenizer, given.think_tags)
+    collector = MemoryCollector(memory_policy, Sampling.of(given), thinking, scorer)
+    collector.control = given.memory_control or "intact"
     return collector.evaluate(encode_scripts(dialogues, memory_policy, given), given.seed)[0]

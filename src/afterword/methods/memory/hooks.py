@@ -1,4 +1,4 @@
-"""Where a memory meets the model: hooks on its layers, for as long as one forward pass lasts."""
+"""Forward hooks that connect a memory to the model's layers for one pass."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,14 +15,20 @@ from afterword.model.blocks import blocks_of
 
 
 def attached_layers(network: nn.Module, banks: int) -> list[nn.Module]:
-    """Evenly spaced up to the last, in the upper half of the model if that has enough layers."""
+    """Choose a layer for each bank.
+
+    They are evenly spaced up to the last, in the upper half of the model if that has enough layers.
+    """
     blocks = blocks_of(network, "memory")
     places = np.linspace(len(blocks) - 1, min(len(blocks) // 2, len(blocks) - banks), banks)
     return [blocks[round(place)] for place in reversed(places)]
 
 
 class Reading:
-    """Each row reads its own state. The slots' keys and values are computed once."""
+    """A layer hook through which each sequence reads its own memory state.
+
+    The slots' keys and values are computed once.
+    """
 
     def __init__(self, memory: Memory, layers: Sequence[nn.Module], states: Tensor) -> None:
         self.readers: list[Any] = list(memory.reader)
@@ -53,11 +59,14 @@ def _read(reader: nn.Module, mask: Tensor, keys: Tensor, values: Tensor, *call: 
 
 
 class Encoding:
-    """Takes each row's embeddings and layers, normalised: [tokens, 1 + banks, model width]."""
+    """A layer hook that captures each sequence's embeddings and layer outputs, normalised.
+
+    Each of its `states` is [tokens, 1 + banks, model width].
+    """
 
     def __init__(self, embeddings: nn.Module, layers: Sequence[nn.Module]) -> None:
         self.modules = [embeddings, *layers]
-        self.rows: Sequence[Tensor] = ()
+        self.states: Sequence[Tensor] = ()
 
     @contextmanager
     def __call__(self, rows: Sequence[int], lengths: Sequence[int]) -> Iterator[None]:
@@ -72,7 +81,7 @@ class Encoding:
             for module in self.modules:
                 stack.enter_context(module.register_forward_hook(take))
             yield
-        self.rows = torch.stack(seen, 1).split(list(lengths))
+        self.states = torch.stack(seen, 1).split(list(lengths))
 
 
 def _hidden(output: Any) -> Tensor:

@@ -22,7 +22,7 @@ _CRITIC_WIDTH = 128
 
 
 class TurnCritic(nn.Module):
-    """A turn's value, from the end of its query and the memory. No gradient reaches either."""
+    """A value head on the end of a turn's query and the memory. No gradient reaches either."""
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
@@ -30,18 +30,18 @@ class TurnCritic(nn.Module):
         nn.init.zeros_(self.last.weight)
         nn.init.zeros_(self.last.bias)
 
-    def forward(self, scores: Scores, rows: Sequence[Any]) -> Tensor:
-        """Repeated for each of the turn's tokens."""
+    def forward(self, scores: Scores, answers: Sequence[Any]) -> Tensor:
+        """Return each turn's value, repeated for each of its tokens."""
         assert scores.hidden is not None
-        lengths = torch.tensor([len(row.action_ids) for row in rows], device=scores.hidden.device)
+        lengths = torch.tensor([len(x.action_ids) for x in answers], device=scores.hidden.device)
         query = scores.hidden.detach()[lengths.cumsum(0) - lengths].to(self.last.weight)
-        pooled = torch.stack([row.pooled for row in rows]).to(query)
+        pooled = torch.stack([answer.pooled for answer in answers]).to(query)
         seen = torch.cat([F.layer_norm(query, query.shape[1:]), pooled], 1)
         return self.last(F.gelu(self.inner(seen)))[:, 0].repeat_interleave(lengths)
 
 
 class TurnPPO(PolicyGradient):
-    """A row is a turn and a group is an episode. Time moves by turns, so GAE does too."""
+    """PPO whose GAE steps over turns. A trajectory is a turn, and a group is an episode."""
 
     def advantages(
         self, rewards: Tensor, groups: Tensor, mask: Tensor, penalties: Tensor, values: Any
@@ -56,6 +56,8 @@ class TurnPPO(PolicyGradient):
 
 
 class MemoryLearner(Learner):
+    """A learner that hands each batch to supervised training or to PPO, as its stage says."""
+
     def __init__(self, memory_policy: MemoryPolicy, curriculum: Curriculum, ppo: TurnPPO) -> None:
         self.memory_policy, self.curriculum, self.ppo = memory_policy, curriculum, ppo
         policy, memory = memory_policy.policy, memory_policy.memory
@@ -64,9 +66,8 @@ class MemoryLearner(Learner):
         parts = {"reader": memory.reader, "writer": memory.writer, "critic": ppo.critic}
         self.heads = nn.ModuleDict(parts)
         self.trainable = [name for name, p in policy.named_parameters() if p.requires_grad]
-        policy.layer_hook = (
-            memory_policy.replay
-        )  # after the reference was copied: that has no memory
+        # After the reference was copied: that has no memory.
+        policy.layer_hook = memory_policy.replay
 
     def parts(self, lr: float) -> dict[str, tuple[nn.Module, float]]:
         return {f"heads.{name}": (part, lr) for name, part in self.heads.named_children()}
@@ -75,19 +76,18 @@ class MemoryLearner(Learner):
         lrs = self.curriculum.stage.lrs
         return {"policy" if name == "model" else f"heads.{name}": lrs[name] for name in lrs}
 
-    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         policy, stage = self.memory_policy.policy, self.curriculum.stage
         if policy.shards or "model" in stage.lrs:
             # Now, while the weights are those that sampled, and all processes are in step.
-            answers: list[Any] = rows
+            answers: list[Any] = trajectories
+            written = (ids for x in answers for ids in x.past.writes[: x.written])
             with policy.fixed_weights(sampling=True):
-                self.memory_policy.encode(
-                    ids for x in answers for ids in x.past.writes[: x.written]
-                )
+                self.memory_policy.encode(written)
         # A frozen model needs no gradient of its own; FSDP, though, must not see that change.
         self._set_model_trains("model" in stage.lrs or bool(policy.shards))
         learner = self.ppo if stage.settings.method == "rl" else self.supervised
-        metrics = learner.learn(rows, step, update)
+        metrics = learner.learn(trajectories, step, update)
         self._set_model_trains(True)
         return metrics
 

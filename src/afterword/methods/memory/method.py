@@ -31,7 +31,7 @@ OBJECTIVE = replace(
 )
 
 
-class _Files:
+class _StageData:
     """Each stage's episodes, read and checked against the rewards before the model is loaded."""
 
     def __init__(self, settings: MemorySettings, rewards: Rewards) -> None:
@@ -52,6 +52,7 @@ class _Files:
     def of(
         self, stage: StageSettings, role: str, memory_policy: MemoryPolicy
     ) -> tuple[list[Script], Any]:
+        """Return a stage's scripts for `data` or `eval_data`, and their scorer."""
         if (source := self.settings.source_of(stage, role)) is None:
             return [], None
         dialogues, scorer, _ = self._read[_key(source)]
@@ -67,19 +68,17 @@ def build(settings: MemorySettings, context: Context) -> Method:
         if not (given.epochs or given.steps or given.patience or given.stop_at is not None):
             raise UsageError(f"Stage {number} would never end. Give it epochs or steps.")
     objective, resolved = pg_method.resolve_objective(settings, OBJECTIVE)
-    pg_method.check_kl(settings, objective)
     own_loss = pg_method.own_loss(settings, objective)
     sources, memory_reward = with_memory_reward(settings.reward)
-    files = _Files(
-        settings, Rewards(settings.model_copy(update={"reward": sources}), context.device)
-    )
+    rewards = Rewards(settings.model_copy(update={"reward": sources}), context.device)
+    files = _StageData(settings, rewards)
 
     policy = context.load_policy()
     if memory_reward:
         memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
     memory_policy = MemoryPolicy(policy, _memory(settings, policy), settings.chat_template_kwargs)
     thinking = Thinking(policy.codec.tokenizer, settings.think_tags, settings.think_unclosed)
-    stages = [_ready(x, files, memory_policy, thinking, context) for x in settings.stages]
+    stages = [_build_stage(x, files, memory_policy, thinking, context) for x in settings.stages]
     if not Memory.saved_with(settings.model):
         memory_policy.centre_on(_typical_turns(stages[-1].scripts))
     length = sum(stage.steps for stage in stages)
@@ -120,29 +119,26 @@ def _check(stage: StageSettings, number: int, data: Any, eval_data: Any) -> None
         raise UsageError(f"Stage {number} would train nothing. Name a part in its lr.")
 
 
-def _ready(
+def _build_stage(
     stage: StageSettings,
-    files: _Files,
+    files: _StageData,
     memory_policy: MemoryPolicy,
     thinking: Thinking,
     context: Context,
 ) -> Stage:
     settings = files.settings
     sampling = Sampling.of(settings)
-    (scripts, scorer), (held_out, judge) = (
-        files.of(stage, x, memory_policy) for x in ("data", "eval_data")
-    )
+    scripts, scorer = files.of(stage, "data", memory_policy)
+    held_out, eval_scorer = files.of(stage, "eval_data", memory_policy)
     collector = MemoryCollector(memory_policy, sampling, thinking, scorer, stage.teacher_forcing)
     collector.processes, collector.stopwatch = context.processes, context.stopwatch
     if settings.eval_temperature is not None:
         sampling = replace(sampling, temperature=settings.eval_temperature)
-    eval_collector = judge and replace(
-        collector, sampling=sampling, scorer=judge, teacher_forcing=False
+    eval_collector = eval_scorer and replace(
+        collector, sampling=sampling, scorer=eval_scorer, teacher_forcing=False
     )
-    lrs = _lrs(stage, settings)
-    return Stage(
-        stage, lrs, scripts, collector, held_out, eval_collector, settings.prompts_per_step
-    )
+    lrs, batch_size = _lrs(stage, settings), settings.prompts_per_step
+    return Stage(stage, lrs, scripts, collector, held_out, eval_collector, batch_size)
 
 
 def _lrs(stage: StageSettings, settings: MemorySettings) -> dict[str, float]:
@@ -157,7 +153,7 @@ def _lrs(stage: StageSettings, settings: MemorySettings) -> dict[str, float]:
 
 
 def _memory(settings: MemorySettings, policy: Policy) -> Memory:
-    """A run that has a memory goes on with it."""
+    """Load the memory of the run that `model` names, or else make a new one."""
     names = ("banks", "slots", "width", "gate", "reset")
     given = {name: x for name in names if (x := getattr(settings, f"memory_{name}")) is not None}
     if path := Memory.saved_with(settings.model):

@@ -21,6 +21,8 @@ _NOISE = 1e-3  # a mean square below which a centred state is not scaled up furt
 
 @dataclass(frozen=True)
 class MemoryShape:
+    """A memory's sizes, and its kinds of gate and of reset."""
+
     model_width: int
     banks: int
     slots: int
@@ -44,20 +46,24 @@ class Reader(nn.Module):
         nn.init.zeros_(self.output.weight)
 
     def entries(self, bank: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the keys and values of a bank's slots."""
         return self.key(_norm(bank) + self.identity), self.value(_norm(bank))
 
     def forward(self, hidden: Tensor, mask: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """What to add to [N, model width]. `mask` lays those tokens out as [rows, longest]."""
+        """Return what to add to [N, model width].
+
+        `mask` lays those tokens out as [rows, longest].
+        """
         queries = keys.new_zeros(*mask.shape, keys.shape[-1])
         queries[mask] = self.query(_norm(_norm(hidden) - self.centre, _NOISE))
-        # Residual streams differ a hundredfold in size between models; so scaled, one rate fits.
+        # Residual streams differ a hundredfold in size between models; so scaled, one lr fits.
         # The floor keeps the root's gradient finite for a state of 0, such as the padding row's.
         size = hidden.square().mean(-1, keepdim=True).clamp_min(1e-30).sqrt()
         return size * self.output(_attend(queries, keys, values)[mask])
 
 
 class Writer(nn.Module):
-    """Each slot attends to a finished turn, and a gate mixes what it finds into the slot."""
+    """A gated update of one bank: each slot attends to a finished turn and mixes in the result."""
 
     centre: Tensor
 
@@ -77,7 +83,7 @@ class Writer(nn.Module):
             self.gate_bias = nn.Parameter(torch.full((shape.slots, 1), -1.0))
 
     def forward(self, bank: Tensor, features: Tensor, mask: Tensor) -> Tensor:
-        """[B, slots, width], from the same and a turn's [B, T, model width]."""
+        """Return the [B, slots, width] bank after a turn, given as [B, T, model width]."""
         old = _norm(bank)
         keys, values = self.key_value(features - self.centre).chunk(2, -1)
         found = _attend(self.query(old + self.identity), keys, values, mask[:, None, None])
@@ -85,12 +91,14 @@ class Writer(nn.Module):
         if self.kind == "none":
             return _norm(bank + update)  # a bare sum would grow without bound
         opening: Tensor = self.gate_bias
-        if self.kind != "static":  # the product lets a slot open for what concerns it alone
+        if self.kind != "static":  # the last input lets a slot open for what concerns it alone
             opening = opening + self.gate(torch.cat([old, update, self.identity * update], -1))
         return torch.lerp(bank, update, opening.sigmoid())
 
 
 class Memory(nn.Module):
+    """A reader and a writer for each bank."""
+
     def __init__(self, shape: MemoryShape) -> None:
         super().__init__()
         self.shape = shape
@@ -108,7 +116,7 @@ class Memory(nn.Module):
                 module.get_buffer("centre").copy_(mean)
 
     def reset(self, seed: tuple[int, ...]) -> Tensor:
-        """An empty state. Any noise depends on `seed` alone, so a replay starts from the same."""
+        """Return an empty state. Any noise depends on `seed` alone, so a replay starts alike."""
         if self.shape.reset == "learned":
             return torch.stack([writer.get_parameter("start") for writer in self.writer])
         random, size = np.random.default_rng(seed), self.state_size
@@ -122,7 +130,7 @@ class Memory(nn.Module):
         return torch.from_numpy(values).to(next(self.parameters()))
 
     def write(self, states: Tensor, features: list[Tensor]) -> Tensor:
-        """[B, banks, slots, width], after one turn each, given as [tokens, banks, model width]."""
+        """Write a turn, [tokens, banks, model width], to each of the B `states`."""
         lengths = torch.tensor([len(turn) for turn in features], device=states.device)
         padded = nn.utils.rnn.pad_sequence(features, batch_first=True).to(states)
         mask = torch.arange(padded.shape[1], device=states.device) < lengths[:, None]
@@ -138,7 +146,7 @@ class Memory(nn.Module):
 
     @classmethod
     def saved_with(cls, model: object) -> Path | None:
-        """The memory's file, if `model` names a run that has one."""
+        """Return the memory's file, if `model` names a run that has one."""
         path = Path(model).expanduser() / FILE_NAME if isinstance(model, str) else None
         return path if path and path.exists() else None
 

@@ -32,7 +32,7 @@ class Past:
 
 @dataclass(kw_only=True)
 class Answer(Trajectory):
-    """One turn. Its `group` is its episode."""
+    """The trajectory of one turn, with the past that it read. Its `group` is its episode."""
 
     past: Past
     written: int  # how many of the past's writes it could read
@@ -40,10 +40,13 @@ class Answer(Trajectory):
 
 
 class MemoryPolicy:
+    """A policy joined to a memory's readers and writers."""
+
     def __init__(self, policy: Policy, memory: Memory, template_arguments: dict[str, Any]) -> None:
         self.policy, self.memory = policy, memory.to(policy.device)
         self.renderer = Renderer(policy.codec, template_arguments)
         self.layers = attached_layers(policy.network, memory.shape.banks)
+        self.context_length = policy.codec.context_length or 2**62
         self._features: dict[Ids, Tensor] = {}
         self._kept: dict[Ids, Tensor] = {}
 
@@ -55,7 +58,7 @@ class MemoryPolicy:
         where: str,
         arguments: dict[str, Any],
     ) -> Exchange:
-        """A turn as text. A statement has no answer. `arguments` are for the chat template."""
+        """Render a turn as text. A statement has no answer; `arguments` go to the chat template."""
         tokenizer = self.policy.codec.tokenizer
         if not tokenizer.chat_template:
             reply = "" if answer is None else f" {answer}{tokenizer.eos_token}"
@@ -70,7 +73,7 @@ class MemoryPolicy:
         return Exchange(prompt, reply if open_thinking(prompt) else without_empty_thinking(reply))
 
     def ids(self, exchanges: Sequence[Exchange]) -> list[tuple[Ids, Ids]]:
-        """Of each turn's prompt and answer."""
+        """Encode each turn's prompt and answer."""
         prompts = self.renderer.encode([exchange.prompt for exchange in exchanges])
         return list(zip(prompts, self.policy.codec.encode_after(exchanges), strict=True))
 
@@ -78,11 +81,12 @@ class MemoryPolicy:
     def answer(
         self, requests: Sequence[Request], sampling: Sampling, states: Tensor
     ) -> list[Trajectory]:
+        """Sample an answer to each request, reading the state in the same row of `states`."""
         hook = Reading(self.memory, self.layers, states)
         return PolicySampler(self.policy).sample(requests, sampling, hook)
 
     def write(self, states: Tensor, rows: Sequence[int], turns: Sequence[Ids]) -> Tensor:
-        """The states, with a turn written to each of `rows`."""
+        """Return the states with a turn written to each of `rows`."""
         if not rows:
             return states
         self.encode(turns)
@@ -91,7 +95,7 @@ class MemoryPolicy:
         return states.index_copy(0, places, self.memory.write(states[places], features))
 
     def encode(self, turns: Iterable[Ids]) -> None:
-        """Find what the writers see of each new turn. That is kept until `forget`."""
+        """Compute the writers' input features for each new turn, and cache them until `forget`."""
         new = [ids for ids in dict.fromkeys(turns) if ids not in self._features]
         self._features |= zip(new, map(_features, self._read_alone(new)), strict=True)
 
@@ -104,19 +108,20 @@ class MemoryPolicy:
 
     @torch.no_grad()
     def _read_alone(self, turns: Sequence[Ids]) -> list[Tensor]:
-        rows, read = [Trajectory(prompt_ids=ids, response_ids=(0,)) for ids in turns], []
-        for part in self.policy.micro_batches(rows):
+        trajectories, read = [Trajectory(prompt_ids=ids, response_ids=(0,)) for ids in turns], []
+        for part in self.policy.micro_batches(trajectories):
             hook = Encoding(self.policy.network.get_input_embeddings(), self.layers)
             with self.policy.fixed_weights():
                 self.policy.path.outputs([Row(turns[index], (0,)) for index in part], hook)
-            read += [x[: len(turns[index])] for index, x in zip(part, hook.rows, strict=True)]
+            read += [x[: len(turns[index])] for index, x in zip(part, hook.states, strict=True)]
         return read
 
     def forget(self) -> None:
+        """Empty the cache of features, but for those from `keep`."""
         self._features = dict(self._kept)
 
     def keep(self, turns: Iterable[Ids]) -> None:
-        """For a model that never changes: read these turns once and for all, if they are few.
+        """Cache these turns' features for the whole run, if they are few. The model must be frozen.
 
         A cache that filled as it went would round differently after a resume.
         """
@@ -125,11 +130,11 @@ class MemoryPolicy:
             self.encode(distinct)
             self._kept = dict(self._features)
 
-    def replay(self, rows: Sequence[Any]) -> Reading:
-        """The state that each answer read, written again, with gradient through every write."""
+    def replay(self, answers: Sequence[Any]) -> Reading:
+        """Rebuild the state that each answer read, with gradient through every write."""
         needed: dict[Past, int] = {}
-        for row in rows:
-            needed[row.past] = max(needed.get(row.past, 0), row.written)
+        for answer in answers:
+            needed[answer.past] = max(needed.get(answer.past, 0), answer.written)
         pasts = list(needed)
         self.encode(ids for past in pasts for ids in past.writes[: needed[past]])
         timeline = [self.starts(pasts)]
@@ -138,12 +143,12 @@ class MemoryPolicy:
             turns = [pasts[i].writes[pasts[i].carried + turn] for i in live]
             timeline.append(self.write(timeline[-1], live, turns))
         places = {past: place for place, past in enumerate(pasts)}
-        times = [row.written - row.past.carried for row in rows]
-        states = torch.stack(timeline)[times, [places[row.past] for row in rows]]
+        times = [answer.written - answer.past.carried for answer in answers]
+        states = torch.stack(timeline)[times, [places[answer.past] for answer in answers]]
         return Reading(self.memory, self.layers, states)
 
     def starts(self, pasts: Sequence[Past]) -> Tensor:
-        """Each episode's state before its own first turn."""
+        """Return each episode's state before its own first turn."""
         empty = states = torch.stack([self.memory.reset(past.seed) for past in pasts])
         with torch.no_grad():
             for turn in range(max(past.carried for past in pasts)):
@@ -154,5 +159,5 @@ class MemoryPolicy:
 
 
 def _features(layers: Tensor) -> Tensor:
-    """The token's own embedding makes a name easy to copy."""
+    """Add each token's embedding to its layer outputs, which makes a name easy to copy."""
     return layers[:, 1:] + layers[:, :1]

@@ -13,11 +13,12 @@ _HISTORY_DECAY = 0.2
 
 
 class MemoryReward(LocalFunction):
-    """A function in TRL's signature. It is checked before the model loads, and attached after."""
+    """The `memory` reward, in TRL's signature. It is checked before the model loads."""
 
     __name__ = "memory"
 
     def attach(self, encode: Callable[[Sequence[str]], Iterable[Ids]], embeddings: Tensor) -> None:
+        """Take the tokenizer's `encode` and the embeddings, once the model has loaded."""
         # A copy: embeddings that trained could learn to please the reward.
         self.encode, self.embeddings = encode, embeddings.detach().to("cpu", copy=True)
 
@@ -48,10 +49,9 @@ class MemoryReward(LocalFunction):
 
         to_saved = closeness(embed(earlier[-1 if mode == "standard" else 0]))
         to_reference, summary = closeness(embed(reference)), None
-        for older in earlier[1:] if mode == "long-range" else earlier[:-1]:
-            summary = (
-                embed(older) if summary is None else embed(older).lerp(summary, _HISTORY_DECAY)
-            )
+        for turn_text in earlier[1:] if mode == "long-range" else earlier[:-1]:
+            newer = embed(turn_text)
+            summary = newer if summary is None else newer.lerp(summary, _HISTORY_DECAY)
         if mode == "negative":
             cosine = (1 - to_saved + to_reference) / 2
         elif summary is None:
@@ -63,14 +63,14 @@ class MemoryReward(LocalFunction):
 
 
 def bleu(ids: Ids, reference: Ids) -> float:
-    """Of single tokens and pairs, with NLTK's smoothing method 4."""
+    """Compute BLEU over unigrams and bigrams, with NLTK's smoothing method 4."""
     from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu  # slow to import
 
     return float(sentence_bleu([reference], ids, (0.5, 0.5), SmoothingFunction().method4))
 
 
 def with_memory_reward(rewards: list[Any]) -> tuple[list[Any], MemoryReward | None]:
-    """The rewards with `memory` made live. It is the default where none is given."""
+    """Replace the name `memory` with a MemoryReward, the default where no reward is given."""
     if rewards and "memory" not in rewards:
         return rewards, None
     reward = MemoryReward()

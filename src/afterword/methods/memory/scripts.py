@@ -11,6 +11,8 @@ from afterword.model.packing import Ids
 
 @dataclass(frozen=True)
 class Line:
+    """One turn as token ids. A script is a dialogue's lines."""
+
     turn: Turn
     prompt_ids: Ids
     answer_ids: Ids  # the data's own
@@ -27,23 +29,20 @@ Script = list[Line]
 def encode_scripts(
     dialogues: list[Dialogue], memory_policy: MemoryPolicy, settings: Any, long_range: bool = False
 ) -> list[Script]:
+    """Encode each dialogue, and refuse any turn that is too long."""
     exchanges = [
-        memory_policy.exchange(
-            turn.query, turn.answer, dialogue.system, turn.where, dialogue.arguments
-        )
-        for dialogue in dialogues
-        for turn in dialogue.turns
+        memory_policy.exchange(turn.query, turn.answer, x.system, turn.where, x.arguments)
+        for x in dialogues
+        for turn in x.turns
     ]
     ids = iter(memory_policy.ids(exchanges))
     scripts = []
     for dialogue in dialogues:
         scored = [turn.index for turn in dialogue.turns if turn.is_scored]
         modes = {scored[0]: "negative"} | {scored[-1]: "long-range"} if long_range else {}
-        script = [
-            Line(turn, *next(ids), modes.get(turn.index, "standard")) for turn in dialogue.turns
-        ]
+        script = [Line(x, *next(ids), modes.get(x.index, "standard")) for x in dialogue.turns]
         for line in script:
-            _check_length(line, memory_policy.policy.codec.context_length or 2**62, settings)
+            _check_length(line, memory_policy.context_length, settings)
         scripts.append(script)
     return scripts
 

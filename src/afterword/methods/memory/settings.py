@@ -20,19 +20,19 @@ class StageSettings(Settings):
     method: Literal["supervised", "rl"] = "rl"
     """Learn the data's answers, or learn from the reward by PPO."""
     data: Source = None
-    """By default the run's."""
+    """The stage's episodes. By default the run's."""
     eval_data: Source = None
-    """By default the run's."""
+    """The stage's held-out episodes. By default the run's."""
     epochs: PositiveInt | None = None
     """Passes over the data. With neither epochs nor steps, the stage runs to the run's end."""
     steps: PositiveInt | None = None
-    """The most batches."""
+    """End the stage after this many steps."""
     turns: PositiveInt | None = None
     """The most scored turns of each episode. By default all."""
     strategy: Literal["single-step", "multi-step", "long-range"] = "multi-step"
     """Which mode of the `memory` reward each turn gets; `single-step` takes one turn."""
     lr: PositiveFloat | dict[Part, PositiveFloat] | None = None
-    """One rate, or a table with a rate for each part that trains."""
+    """One learning rate, or a table with one for each part that trains."""
     teacher_forcing: bool = False
     """Write the data's answer to memory in place of the model's."""
     reset_ratio: Annotated[float, Field(ge=0, le=1)] = 1.0
@@ -55,9 +55,8 @@ def _stages(values: list[Any]) -> list[StageSettings]:
             table = json.loads(value) if isinstance(value, str) else value
             if not isinstance(table, dict):
                 raise UsageError("it must be a table of settings")
-            stages.append(
-                StageSettings.parse({k.lower().replace("-", "_"): x for k, x in table.items()})
-            )
+            values_by_name = {k.lower().replace("-", "_"): x for k, x in table.items()}
+            stages.append(StageSettings.parse(values_by_name))
         except (UsageError, json.JSONDecodeError) as error:
             raise UsageError(f"in stage {number}: {str(error).rstrip('.')}") from None
     return stages
@@ -89,7 +88,7 @@ class MemorySettings(UpdateSettings):
     """What an empty memory holds. By default `learned`."""
     stages: Annotated[list[StageSettings], BeforeValidator(_stages), OneOrMore] = []
     """The curriculum: `[[stages]]` in a config, or each as JSON. By default half of the steps are
-    supervised, and the rest RL at a tenth of the rate."""
+    supervised, and the rest RL at a tenth of the lr."""
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()

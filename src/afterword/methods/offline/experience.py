@@ -39,6 +39,8 @@ class Experience:
 
 @dataclass(frozen=True)
 class Encoding:
+    """How samples are rendered, split and truncated."""
+
     renderer: Renderer
     max_length: int | None = None
     truncate: Literal["right", "left"] = "right"
@@ -46,7 +48,7 @@ class Encoding:
 
 
 class Experiences:
-    """Many samples in a few flat arrays, so that a million take little more than their tokens."""
+    """Encoded samples in flat arrays, so that a million take little more than their tokens."""
 
     def __init__(
         self,
@@ -55,12 +57,12 @@ class Experiences:
         where: Callable[[int], str],
         scale: "Experiences | None" = None,
     ) -> None:
-        """Scores are standardised by the mean and spread of those in `scale`, or of their own."""
+        """Encode samples. Scores are standardised by those in `scale`, or else by their own."""
         self.encoding, self.codec = encoding, encoding.renderer.codec
         self._ids, self._is_output = array("i"), bytearray()
         self._offsets, self._first_rows = array("q", [0]), array("q", [0])
         self.cut = bytearray()
-        self.rows = array("q", (sample.row for sample in samples))
+        self.data_rows = array("q", (sample.row for sample in samples))
         self.scores = [sample.reward for sample in samples]
         encoded = encode_samples(samples, encoding.renderer, encoding.split_token, where)
         for sample, rows in zip(samples, encoded, strict=True):
@@ -78,11 +80,11 @@ class Experiences:
         return len(self.cut)
 
     def lengths(self) -> list[int]:
-        """Of each sample, over all its rows."""
+        """Return each sample's length in tokens, over all its rows."""
         return [self._offsets[b] - self._offsets[a] for a, b in pairwise(self._first_rows)]
 
     def tokens(self, index: int) -> Iterator[tuple[list[int], bytearray]]:
-        """For each row of a sample: its ids, and which of them are outputs."""
+        """Yield each row of a sample: its ids, and which of them are outputs."""
         for row in range(self._first_rows[index], self._first_rows[index + 1]):
             span = slice(self._offsets[row], self._offsets[row + 1])
             yield self._ids[span].tolist(), self._is_output[span]
@@ -114,7 +116,7 @@ class Experiences:
             finish="eos" if rows[-1].response_ids[-1] in self.codec.eos_ids else "length",
             reward=self.returns[index],
             reward_parts={"score": self.scores[index]},
-            row=self.rows[index],
+            row=self.data_rows[index],
         )
 
     def warn_if_flat(self) -> None:

@@ -23,49 +23,54 @@ from afterword.trajectory import Trajectory
 log = logging.getLogger(__name__)
 
 _TARGET_TURNOVER = 4  # alpha x moves; at 4, 2% of the targets' random start is left
-_HELD_OUT_ROWS = 1024  # at a time
+_HELD_OUT_SAMPLES = 1024  # at a time
 
 
 class Supervised(Learner):
+    """A learner that minimises the cross-entropy of the output tokens."""
+
     names: tuple[str, ...] = ("loss", "entropy")
 
     def __init__(self, policy: Policy, processes: Processes) -> None:
         self.policy, self.processes = policy, processes
 
-    def terms(self, rows: list[Trajectory], scores: Scores) -> list[Tensor]:
-        """One number per action for each of `names`."""
+    def terms(self, trajectories: list[Trajectory], scores: Scores) -> list[Tensor]:
+        """Return one number per action for each of `names`."""
         return [-scores.logprobs, scores.entropies]
 
-    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         with update():
-            return self._backward(rows)
+            return self._backward(trajectories)
 
     @torch.no_grad()
     def evaluate(self, held_out: Experiences) -> tuple[Metrics, list[Trajectory]]:
+        """Average each term over the held-out tokens."""
         totals, tokens = dict.fromkeys(self.names, 0.0), 0
-        for start in range(0, len(held_out), _HELD_OUT_ROWS):
-            indices = range(start, min(start + _HELD_OUT_ROWS, len(held_out)))
+        for start in range(0, len(held_out), _HELD_OUT_SAMPLES):
+            indices = range(start, min(start + _HELD_OUT_SAMPLES, len(held_out)))
             with self.policy.fixed_weights():
                 metrics = self._backward([held_out.trajectory(index) for index in indices])
             tokens += (count := metrics["tokens/trained"])
             totals = {name: total + metrics[name] * count for name, total in totals.items()}
         return {name: total / tokens for name, total in totals.items()}, []
 
-    def _backward(self, rows: list[Trajectory]) -> Metrics:
-        batcher = MicroBatcher(rows, self.policy, self.processes)
+    def _backward(self, trajectories: list[Trajectory]) -> Metrics:
+        batcher = MicroBatcher(trajectories, self.policy, self.processes)
         actions, means = int(batcher.mask.sum()), batcher.zeros().new_zeros(len(self.names))
 
         def loss(part: list[int], scores: Scores) -> Tensor:
-            terms = self.terms([rows[index] for index in part], scores)
+            terms = self.terms([trajectories[index] for index in part], scores)
             means.add_(torch.stack([term.detach().sum() for term in terms]) / actions)
             return terms[0].sum() / actions
 
-        batcher.backward(range(len(rows)), loss, partial(self.policy, entropy=True))
+        batcher.backward(range(len(trajectories)), loss, partial(self.policy, entropy=True))
         self.processes.sum([means])
         return dict(zip(self.names, means.tolist(), strict=True)) | {"tokens/trained": actions}
 
 
 class ILQL(Supervised):
+    """A learner that trains Q and V heads on scores, while it clones the samples."""
+
     names = ("loss", "entropy", "loss/q", "loss/value", "loss/cql", "loss/cloning", "value/mean")
     heads: QHeads
 
@@ -83,17 +88,16 @@ class ILQL(Supervised):
                 "Raise target_alpha or steps, or lower target_every."
             )
 
-    def terms(self, rows: list[Trajectory], scores: Scores) -> list[Tensor]:
+    def terms(self, trajectories: list[Trajectory], scores: Scores) -> list[Tensor]:
         settings, hidden, device = self.settings, scores.hidden, self.policy.device
         assert hidden is not None
-        ids = torch.tensor([token for row in rows for token in row.action_ids], device=device)
-        last = torch.tensor([len(row.action_ids) for row in rows], device=device).cumsum(0) - 1
+        ids = torch.tensor([token for x in trajectories for token in x.action_ids], device=device)
+        last = torch.tensor([len(x.action_ids) for x in trajectories], device=device).cumsum(0) - 1
         values = self.heads.value(hidden.float())[:, 0]
         rewards, continues = torch.zeros_like(values), torch.ones_like(ids, dtype=torch.bool)
-        rewards[last], continues[last] = values.new_tensor([row.reward for row in rows]), False
-        q, q_logprobs = self.heads.taken(
-            hidden, ids, self.policy.dtype if settings.cql_scale else None
-        )
+        rewards[last], continues[last] = values.new_tensor([x.reward for x in trajectories]), False
+        logits_dtype = self.policy.dtype if settings.cql_scale else None
+        q, q_logprobs = self.heads.taken(hidden, ids, logits_dtype)
         terms = ilql_terms(
             q=q,
             target_q=self.heads.target_taken(hidden, ids),
@@ -109,8 +113,8 @@ class ILQL(Supervised):
         loss = terms.q + terms.value + settings.cql_scale * terms.conservative
         return [loss + settings.awac_scale * terms.cloning, scores.entropies, *terms, values]
 
-    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
-        metrics = super().learn(rows, step, update)
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+        metrics = super().learn(trajectories, step, update)
         if step % self.settings.target_every == 0:
             self.heads.move_targets(self.alpha)
         return metrics

@@ -2,6 +2,7 @@
 
 import copy
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,9 @@ FILE_NAME = "q_heads.safetensors"
 
 
 class _Network(nn.Module):
-    """Linear, ReLU, Linear. Each row of the last layer is its own part plus one that all share.
+    """One Q head: Linear, ReLU, Linear.
+
+    Each row of the last layer is its own part plus one that all share.
 
     Without that, every token would have to learn the state's value anew from its few occurrences.
     The own parts start at 0, so a token that was never seen gets no advantage by chance.
@@ -31,7 +34,7 @@ class _Network(nn.Module):
         return self.first(hidden.to(self.first.weight.dtype)).relu()
 
     def at(self, features: Tensor, ids: Tensor) -> Tensor:
-        """One output for each position, without the product over the whole vocabulary."""
+        """Return Q of one id at each position, without the matmul over the whole vocabulary."""
         rows, biases = F.embedding(ids, self.last.weight), self.last.bias.index_select(0, ids)
         return (features * rows).sum(-1) + biases + self.shared(features)[:, 0]
 
@@ -41,33 +44,35 @@ class _Network(nn.Module):
 
 
 class QHeads(nn.Module):
+    """The V head, the online Q heads and their target copies."""
+
     def __init__(self, width: int, inner: int, vocabulary: int, count: int) -> None:
         super().__init__()
         self.sizes = {"width": width, "inner": inner, "vocabulary": vocabulary, "count": count}
         self.value = nn.Sequential(nn.Linear(width, inner), nn.ReLU(), nn.Linear(inner, 1))
-        self.online = nn.ModuleList(_Network(width, inner, vocabulary) for _ in range(count))
-        self.targets = copy.deepcopy(self.online).requires_grad_(False)
+        self.online: Any = nn.ModuleList(_Network(width, inner, vocabulary) for _ in range(count))
+        self.targets: Any = copy.deepcopy(self.online).requires_grad_(False)
 
     def taken(
-        self, hidden: Tensor, ids: Tensor, as_logits: torch.dtype | None
+        self, hidden: Tensor, ids: Tensor, logits_dtype: torch.dtype | None
     ) -> tuple[Tensor, Tensor | None]:
-        """[heads, N] Q of `ids`; given a dtype to multiply in, their log-softmax too."""
+        """Return [heads, N] Q of `ids` and, given a dtype for the matmul, their log-softmax."""
         q, logprobs = [], []
-        for network in self._networks(self.online):
+        for network in self.online:
             features = network.features(hidden)
             q.append(network.at(features, ids))
-            if as_logits is not None:
-                head = Head(network.last, HeadShape(), self.sizes["vocabulary"], as_logits)
+            if logits_dtype is not None:
+                head = Head(network.last, HeadShape(), self.sizes["vocabulary"], logits_dtype)
                 logprobs.append(head.score(features, ids, 1.0, entropy=False)[0])
         return torch.stack(q), torch.stack(logprobs) if logprobs else None
 
     @torch.no_grad()
     def target_taken(self, hidden: Tensor, ids: Tensor) -> Tensor:
-        networks = self._networks(self.targets)
-        return torch.stack([network.at(network.features(hidden), ids) for network in networks])
+        """Return [heads, N] Q of `ids` under the target heads."""
+        return torch.stack([target.at(target.features(hidden), ids) for target in self.targets])
 
     def advantages(self, hidden: Tensor) -> Tensor:
-        """[N, vocabulary], by the target heads: what guides decoding."""
+        """Return Q - V as [N, vocabulary], by the target heads. It guides decoding."""
         q = torch.stack([target(hidden) for target in self.targets]).amin(0)
         return q - self.value(hidden.to(q.dtype))
 
@@ -76,7 +81,7 @@ class QHeads(nn.Module):
 
     @torch.no_grad()
     def move_targets(self, alpha: float) -> None:
-        """`alpha` is the online heads' share."""
+        """Move the target heads a share `alpha` of the way to the online heads."""
         for target, online in zip(self.targets.parameters(), self.online.parameters(), strict=True):
             target.lerp_(online, alpha)
 
@@ -90,7 +95,3 @@ class QHeads(nn.Module):
             heads = cls(**{name: int(value) for name, value in sizes.items()})
         heads.load_state_dict(tensors, assign=True)
         return heads.to(device)
-
-    @staticmethod
-    def _networks(modules: nn.ModuleList) -> list[_Network]:
-        return [module for module in modules if isinstance(module, _Network)]

@@ -13,6 +13,7 @@ from afterword.settings.data import ScoredDataSettings
 
 
 def as_rows(samples: Sequence[Any], rewards: Sequence[float] | None) -> list[dict[str, Any]]:
+    """Turn parallel lists of samples and rewards into rows of data."""
     if rewards is None:
         return [{"text": sample} for sample in samples]
     if len(samples) != len(rewards):
@@ -30,7 +31,7 @@ def make_experience(
     truncate: Literal["right", "left"] = "right",
     split_token: str | None = None,
 ) -> list[Experience]:
-    """What ILQL trains on, for each sample: its ids, actions, states and rewards.
+    """Return what ILQL trains on for each sample: its ids, actions, states and rewards.
 
     A sample is a string, alternating prompts and outputs, chat messages, or token ids. Rewards
     are standardised over all the samples. A chat whose template rewrites earlier turns gives

@@ -17,7 +17,7 @@ def encode_samples(
     split_token: str | None,
     where: Callable[[int], str],
 ) -> Iterator[list[Segments]]:
-    """Each sample's rows. No token spans the boundary between a prompt and an output."""
+    """Yield each sample's rows. No token spans the boundary between a prompt and an output."""
     codec, remaining = renderer.codec, iter(samples)
     while chunk := list(islice(remaining, 4096)):
         texts = [_texts(sample.content, split_token, where(sample.row)) for sample in chunk]
@@ -38,7 +38,7 @@ def encode_samples(
 
 
 def _texts(content: Any, split_token: str | None, where: str) -> list[str]:
-    """Prompt, output, prompt, output...; nothing for a chat or for ids."""
+    """Split a sample into prompt, output, prompt, output...; nothing for a chat or for ids."""
     if isinstance(content, str):
         if split_token is None:
             return ["", content]

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class OfflineSource(Source):
+    """A source that encodes all written samples once, and serves them in batches."""
+
     def __init__(
         self,
         settings: OfflineSettings,
@@ -38,22 +40,16 @@ class OfflineSource(Source):
                 read[role] = _best(samples, best_fraction) if needs_reward else samples, table.where
         self.policy = context.load_policy()
         codec = self.policy.codec
-        if settings.split_token is None and any(
-            isinstance(s.content, str) for s in read["data"][0]
-        ):
+        samples, where = read["data"]
+        if settings.split_token is None and any(isinstance(x.content, str) for x in samples):
             codec.always_open_with_bos()
         if (settings.max_length or 0) > (codec.context_length or math.inf):
             raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
-        encoding = Encoding(
-            Renderer(codec, settings.chat_template_kwargs),
-            settings.max_length or codec.context_length,
-            settings.truncate,
-            settings.split_token,
-        )
-        self.experiences, self.held_out = (
-            Experiences(read["data"][0], encoding, read["data"][1]),
-            None,
-        )
+        renderer = Renderer(codec, settings.chat_template_kwargs)
+        limit = settings.max_length or codec.context_length
+        encoding = Encoding(renderer, limit, settings.truncate, settings.split_token)
+        self.experiences = Experiences(samples, encoding, where)
+        self.held_out = None
         if "eval_data" in read:
             samples, where = read["eval_data"]
             self.held_out = Experiences(samples, encoding, where, scale=self.experiences)
@@ -61,19 +57,17 @@ class OfflineSource(Source):
         self.order = Order(len(self.experiences), settings.seed, settings.shuffle)
         self.description = _description(self.experiences, settings)
         if cut := sum(self.experiences.cut):
-            lost = "their ending" if settings.truncate == "right" else "their start"
-            log.warning(
-                "%d samples were cut to %d tokens and lost %s.", cut, encoding.max_length, lost
-            )
+            lost = "ending" if settings.truncate == "right" else "start"
+            log.warning("%d samples were cut to %d tokens and lost their %s.", cut, limit, lost)
 
     def batch(self, step: int) -> Batch:
         indices = self.order.take((step - 1) * self.size, self.size)
-        rows = [self.experiences.trajectory(index) for index in indices]
+        trajectories = [self.experiences.trajectory(index) for index in indices]
         metrics = {
             "reward/mean": mean(self.experiences.scores[index] for index in indices),
-            "length/mean": mean(len(row.action_ids) for row in rows),
+            "length/mean": mean(len(trajectory.action_ids) for trajectory in trajectories),
         }
-        return Batch(rows, [], metrics)
+        return Batch(trajectories, [], metrics)
 
 
 def _best(samples: list[Sample], fraction: float) -> list[Sample]:

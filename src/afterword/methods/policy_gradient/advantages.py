@@ -24,15 +24,16 @@ def token_advantages(
     penalties: Tensor,
     values: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Advantages, and the critic's targets. `penalties` is the KL's part of each token's reward."""
+    """Compute advantages and the critic's targets. `penalties` is each token's KL penalty."""
     returns, normalize = None, objective.normalize_advantages
+    totals = rewards + penalties.sum(1)
     match objective.advantage:
         case "group":
-            rows = ops.group_advantages(rewards + penalties.sum(1), group_ids, normalize=normalize)
-            return ops.broadcast_to_tokens(rows, mask), None
+            scalars = ops.group_advantages(totals, group_ids, normalize=normalize)
+            return ops.broadcast_to_tokens(scalars, mask), None
         case "rloo":
-            rows = ops.rloo_advantages(rewards + penalties.sum(1), group_ids)
-            advantages = ops.broadcast_to_tokens(rows, mask)
+            scalars = ops.rloo_advantages(totals, group_ids)
+            advantages = ops.broadcast_to_tokens(scalars, mask)
         case "gae":
             assert values is not None
             token_rewards = ops.terminal_rewards(rewards, mask) + penalties
@@ -50,6 +51,7 @@ def token_advantages(
 def own_advantages(
     function: Callable[..., Any], rewards: Tensor, group_ids: Tensor, mask: Tensor
 ) -> Tensor:
+    """Call the user's advantage function, and return its checked result as [B, T]."""
     copies = [tensor.clone() for tensor in (rewards, group_ids, mask)]
     offered = dict(zip(ADVANTAGE_ARGUMENTS, copies, strict=True))
     try:

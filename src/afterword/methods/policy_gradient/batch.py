@@ -11,14 +11,14 @@ from afterword.training.reference_kl import ReferenceKL
 
 
 class BatchTables:
-    """The learner fills these in; each update's loss reads them."""
+    """A batch's log-probs, values and advantages: the learner fills them, each loss reads them."""
 
     advantages: Tensor
     needs_gradient: list[bool]  # for each trajectory
 
     def __init__(self, batcher: MicroBatcher, reference_kl: ReferenceKL | None) -> None:
         self.batcher, self.mask, self.reference_kl = batcher, batcher.mask, reference_kl
-        self.sampler_logprobs = batcher.table(lambda row: row.sampler_logprobs)
+        self.sampler_logprobs = batcher.table(lambda trajectory: trajectory.sampler_logprobs)
         self.old_logprobs, self.known = batcher.zeros(), set[int]()  # and whose are known
         self.values: Tensor | None = None
         self.returns: Tensor | None = None

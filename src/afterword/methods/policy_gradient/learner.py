@@ -38,6 +38,8 @@ _MEASURED = "loss mismatch/max mismatch/mean clip/fraction clip/low clip/high kl
 
 
 class PolicyGradient(Learner):
+    """A learner that computes a batch's advantages, then updates once for each minibatch."""
+
     def __init__(
         self,
         policy: Policy,
@@ -56,12 +58,12 @@ class PolicyGradient(Learner):
             self.reference = policy.frozen_copy()
         self.critic: nn.Module | None = None
 
-    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         metrics: Metrics = dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
-        rows = [row for row in rows if row.reward is not None]
-        if not (minibatches := list(self._minibatches(rows, step))):
+        trajectories = [x for x in trajectories if x.reward is not None]
+        if not (minibatches := list(self._minibatches(trajectories, step))):
             return metrics
-        batch = self._prepare(MicroBatcher(rows, self.policy, self.processes), minibatches)
+        batch = self._prepare(MicroBatcher(trajectories, self.policy, self.processes), minibatches)
         loss, history = PolicyLoss(batch, self.objective, self.critic, self.own_loss), []
         for number, indices in enumerate(minibatches):
             with update():
@@ -91,8 +93,8 @@ class PolicyGradient(Learner):
 
         # In float64 on the host: they are few numbers, and rewards may differ in a far digit.
         advantages, returns = self.advantages(
-            torch.tensor([row.reward for row in batcher.rows], dtype=torch.float64),
-            torch.tensor([row.group for row in batcher.rows]),
+            torch.tensor([x.reward for x in batcher.rows], dtype=torch.float64),
+            torch.tensor([x.group for x in batcher.rows]),
             batch.mask.cpu(),
             penalties.cpu().double(),
             None if batch.values is None else batch.values.cpu().double(),
@@ -117,7 +119,7 @@ class PolicyGradient(Learner):
         penalties: Tensor,
         values: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        """Each token's advantage, and the critic's target."""
+        """Return each token's advantage, and the critic's target."""
         if function := self.own_advantages:
             return own_advantages(function, rewards + penalties.sum(1), groups, mask), None
         return token_advantages(self.objective, rewards, groups, mask, penalties, values)
@@ -128,15 +130,17 @@ class PolicyGradient(Learner):
     def restore(self, state: dict[str, Any]) -> None:
         self.objective = replace(self.objective, kl_coef=state["kl_coef"])
 
-    def _minibatches(self, rows: list[Trajectory], step: int) -> Iterator[list[int]]:
-        """Groups are shuffled but stay together, so that their prompt is computed once."""
+    def _minibatches(self, trajectories: list[Trajectory], step: int) -> Iterator[list[int]]:
+        """Yield each minibatch's indices.
+
+        Groups are shuffled but stay together, so that their prompt is computed once.
+        """
         settings = self.settings
-        kept = [
-            i for i, row in enumerate(rows) if row.finish == "eos" or not settings.mask_truncated
-        ]
+        keeps_truncated = not settings.mask_truncated
+        kept = [i for i, x in enumerate(trajectories) if x.finish == "eos" or keeps_truncated]
         generator = np.random.default_rng((settings.seed, seeds.MINIBATCHES, step))
         for _ in range(settings.update_epochs if kept else 0):
-            places = generator.permutation(max(row.group for row in rows) + 1)
-            order = sorted(kept, key=lambda index: places[rows[index].group])
+            places = generator.permutation(max(trajectory.group for trajectory in trajectories) + 1)
+            order = sorted(kept, key=lambda index: places[trajectories[index].group])
             for part in np.array_split(order, min(settings.minibatches, len(order))):
                 yield sorted(part.tolist())

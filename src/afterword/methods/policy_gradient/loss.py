@@ -19,6 +19,8 @@ from afterword.user_code.functions import Signature, describe, name_of
 
 
 class PolicyLoss:
+    """The policy, value and entropy losses of a batch, taken a minibatch at a time."""
+
     def __init__(
         self,
         batch: BatchTables,
@@ -31,14 +33,11 @@ class PolicyLoss:
 
     def backward(self, indices: list[int], is_first: bool) -> Metrics:
         """Add the gradient of one minibatch, which may be the first of its batch."""
-        batcher, objective = self.batcher, self.objective
-        # Skipped rows still count in the denominator.
+        batcher, objective, mask = self.batcher, self.objective, self.mask[indices]
+        # Skipped trajectories still count in the denominator.
         self.weights = batcher.zeros()
         self.weights[indices] = ops.token_weights(
-            self.mask[indices],
-            objective.aggregation,
-            norm_len=objective.norm_len,
-            dtype=batcher.dtype,
+            mask, objective.aggregation, norm_len=objective.norm_len, dtype=batcher.dtype
         )
         trained = [index for index in indices if self.batch.needs_gradient[index]]
         self.logprobs, self.totals = batcher.zeros(), batcher.zeros().new_zeros(2)
@@ -58,7 +57,7 @@ class PolicyLoss:
 
     def _inputs(self, part: list[int], logprobs: Tensor) -> dict[str, Any]:
         batch = self.batch
-        is_known = part[0] in batch.known  # true of all of an update's rows, or of none
+        is_known = part[0] in batch.known  # true of all of an update's trajectories, or of none
         return {
             "logprobs": logprobs,
             "old_logprobs": batch.old_logprobs[part] if is_known else logprobs.detach(),
@@ -77,15 +76,11 @@ class PolicyLoss:
         if own is None:
             terms = terms + ops.token_losses(objective, **self._inputs(part, logprobs), check=False)
         if self.critic and self.batch.values is not None and self.batch.returns is not None:
-            rows = [self.batcher.rows[index] for index in part]
-            values = padded(self.critic(scores, rows), mask)
+            trajectories = [self.batcher.rows[index] for index in part]
+            values = padded(self.critic(scores, trajectories), mask)
+            old, returns = self.batch.values[part], self.batch.returns[part]
             errors = ops.value_loss(
-                values,
-                self.batch.values[part],
-                self.batch.returns[part],
-                mask,
-                clip=objective.value_clip,
-                check=False,
+                values, old, returns, mask, clip=objective.value_clip, check=False
             )
             self.totals[1] += (errors.detach() * weights).sum()
             terms = terms + objective.value_coef * errors
@@ -94,7 +89,7 @@ class PolicyLoss:
         return loss if own is None else loss + (logprobs * own[1][part]).sum()
 
     def _own_loss(self, indices: list[int], is_first: bool) -> tuple[float, Tensor]:
-        """The user's loss on the whole minibatch, and its gradient on each log-prob.
+        """Compute the user's loss on the whole minibatch, and its gradient on each log-prob.
 
         Micro-batches then only carry that gradient back, so any way of averaging stays exact.
         """
@@ -104,26 +99,26 @@ class PolicyLoss:
         if not is_first:
             (current,) = self.batcher.measure(self.batcher.policy, indices)
         logprobs = current[indices].requires_grad_()
-        slopes = self.batcher.zeros()
+        gradient = self.batcher.zeros()
         try:
             kl_coef = 0.0 if self.objective.kl_placement == "reward" else self.objective.kl_coef
             offered = self._inputs(indices, logprobs) | {"kl_coef": kl_coef}
             with contained():
                 loss = function(**Signature(function).select(offered))
-            (slopes[indices],) = torch.autograd.grad(loss, logprobs)
+            (gradient[indices],) = torch.autograd.grad(loss, logprobs)
         except Exception as error:
             raise UsageError(
                 f"The loss {name_of(function)} failed: {describe(error)}. It must return a scalar "
                 "that depends on logprobs."
             ) from error
-        return loss.item(), torch.where(self.mask, slopes, 0.0)
+        return loss.item(), torch.where(self.mask, gradient, 0.0)
 
     def _clipping(self, indices: list[int], trained: list[int]) -> Metrics:
-        """The share of the update's tokens whose ratio the clip acted on."""
+        """Measure the share of the update's tokens whose ratio the clip acted on."""
         objective, mask = self.objective, self.mask[indices]
         if self.own_loss or "clip_low" in objective.unused():
             return {}
-        logprobs = self.batch.old_logprobs.clone()  # a skipped row is not clipped
+        logprobs = self.batch.old_logprobs.clone()  # a skipped trajectory is not clipped
         logprobs[trained] = self.logprobs[trained]
         ratio = ops.probability_ratio(
             logprobs[indices], self.batch.old_logprobs[indices], mask, objective.ratio, check=False

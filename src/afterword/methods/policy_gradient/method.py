@@ -29,14 +29,13 @@ _REPLACED_BY = {
 
 def build(settings: PolicyGradientSettings, context: Context) -> Method:
     objective, resolved = resolve_objective(settings, preset(settings.algorithm).objective)
-    check_kl(settings, objective)
     _check(settings, objective)
     loss = own_loss(settings, objective)
-    own_advantages = _own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
+    advantages = _load_own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
     prompting = Prompting(settings, context)
     source = OnlineSource(settings, prompting, settings.resample_tied)
     learner = PolicyGradient(
-        prompting.policy, objective, settings, prompting.thinking, context, loss, own_advantages
+        prompting.policy, objective, settings, prompting.thinking, context, loss, advantages
     )
     if objective.advantage == "gae":
         learner.heads = learner.critic = Critic(width := prompting.policy.width)
@@ -49,7 +48,7 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
 def resolve_objective(
     settings: UpdateSettings, start: Objective
 ) -> tuple[Objective, dict[str, Any]]:
-    """The preset with the user's changes, and those of its choices that are in effect."""
+    """Apply the user's changes to a preset and check them. Return it, and its choices in effect."""
     names = {*ObjectiveSettings.model_fields, "advantage", "kl_coef"}
     given = {name: value for name, value in settings if name in names}
     changes = {name: None if x == "none" else x for name, x in given.items() if x is not None}
@@ -66,20 +65,18 @@ def resolve_objective(
     objective = start.override(**changes)
     if objective.aggregation == "fixed_length" and objective.norm_len is None:
         objective = objective.override(norm_len=settings.max_new_tokens)
+    check_thinking_has_kl(settings, objective.kl_coef)
+    if settings.kl_target and not objective.kl_coef:
+        raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")
     choices = objective.choices().items()
     return objective, {k: "none" if x is None else x for k, x in choices if k not in replaced}
 
 
-def check_kl(settings: UpdateSettings, objective: Objective) -> None:
-    check_thinking_has_kl(settings, objective.kl_coef)
-    if settings.kl_target and not objective.kl_coef:
-        raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")
-
-
 def own_loss(settings: UpdateSettings, objective: Objective) -> Callable[..., Any] | None:
-    loss = _own(settings.loss, "loss", LOSS_ARGUMENTS)
+    """Load the user's loss, if any, and refuse a kl_coef that it would ignore."""
+    loss = _load_own(settings.loss, "loss", LOSS_ARGUMENTS)
     in_loss = objective.kl_coef and objective.kl_placement == "loss"
-    if loss and in_loss and not Signature(loss).takes("kl_coef"):
+    if loss and in_loss and not ((own := Signature(loss)).takes_any or "kl_coef" in own.names):
         raise UsageError(
             "kl_coef would be ignored: your own loss does not take it. Let it take kl_coef and "
             "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
@@ -90,19 +87,18 @@ def own_loss(settings: UpdateSettings, objective: Objective) -> Callable[..., An
 def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
     if settings.value_lr is not None and objective.advantage != "gae":
         raise UsageError("value_lr would be ignored: it needs advantage 'gae'.")
-    compares = (
-        objective.advantage not in ("gae", "reinforce_pp") and not settings.advantage_function
-    )
+    needs_group = objective.advantage not in ("gae", "reinforce_pp")
+    compares = needs_group and not settings.advantage_function
     if settings.group_size == 1 and (compares or settings.resample_tied):
         raise UsageError(
             "group_size 1 leaves a completion nothing to be compared with. Raise group_size, or "
             "use an algorithm that needs no group, such as ppo or reinforce_pp."
         )
-    if settings.minibatches > (rows := settings.prompts_per_step * settings.group_size):
-        raise UsageError(f"minibatches cannot be more than a step's {rows} completions.")
+    if settings.minibatches > (size := settings.prompts_per_step * settings.group_size):
+        raise UsageError(f"minibatches cannot be more than a step's {size} completions.")
 
 
-def _own(source: Any, role: str, offered: list[str]) -> Callable[..., Any] | None:
+def _load_own(source: Any, role: str, offered: list[str]) -> Callable[..., Any] | None:
     if source is None:
         return None
     function = load_function(source, role)

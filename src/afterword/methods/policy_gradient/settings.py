@@ -29,7 +29,7 @@ class ObjectiveSettings(Settings):
     clip_high: Bound = None
     """The ratio's upper bound is 1 + this."""
     dual_clip: Bound = None
-    """Bounds the ratio where the advantage is negative."""
+    """The ratio's upper bound where the advantage is negative."""
     importance_cap: Bound = None
     """Weight tokens by trainer over sampler probability, up to this."""
     importance_level: choices.Level | None = None
