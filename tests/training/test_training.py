@@ -161,8 +161,8 @@ def test_clipping_scales_what_adam_sees():
 )
 def test_schedules(train, schedule, factors):
     run = train(lr_schedule=schedule, warmup_steps=2, steps=5)
-    rates = [line["lr"] for line in tiny.lines(run.folder / "metrics.jsonl")]
-    assert rates == pytest.approx([1e-3 * factor for factor in factors])
+    lrs = [line["lr"] for line in tiny.lines(run.folder / "metrics.jsonl")]
+    assert lrs == pytest.approx([1e-3 * factor for factor in factors])
 
 
 def test_saved_models_load_in_a_fresh_process(train, model_folder, tmp_path):

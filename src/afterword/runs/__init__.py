@@ -1,1 +1,1 @@
-"""What a run leaves behind, and what it shows meanwhile. Internal."""
+"""A run's folder, checkpoints, export, callbacks, trackers and display. Internal."""

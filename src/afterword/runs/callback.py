@@ -1,4 +1,4 @@
-"""How outside code watches a run."""
+"""The callback interface, through which outside code watches a run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,30 +28,33 @@ class Run:
 
 
 class Callback:
-    """Override what you need. Under torchrun, callbacks run in every process."""
+    """Hooks that the training loop calls at each point of a run.
+
+    Override what you need. Under torchrun, callbacks run in every process.
+    """
 
     def on_start(self, run: Run) -> None:
-        """Before the first step. After a resume, `run.step` is the checkpoint's."""
+        """Run before the first step. After a resume, `run.step` is the checkpoint's."""
 
     def on_batch(self, run: Run, trajectories: Sequence["Trajectory"]) -> None:
-        """The step's batch is scored, and not yet trained on."""
+        """Run once the step's batch is scored, before it is trained on."""
 
     def on_gradient(self, run: Run) -> None:
-        """One update's whole gradient is in the parameters' `.grad`, not yet clipped."""
+        """Run once an update's whole gradient is in the parameters' `.grad`, before clipping."""
 
     def on_update(self, run: Run) -> None:
-        """The optimiser has stepped, for the policy and any critic together."""
+        """Run after each optimiser step, which covers the policy and any critic together."""
 
     def on_stage_end(self, run: Run, stage: int) -> None:
-        """A stage of a curriculum is over. They are numbered from 1."""
+        """Run when a stage of a curriculum ends. Stages are numbered from 1."""
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
-        """The step is done and logged."""
+        """Run once the step is done and logged."""
 
     def on_evaluation(
         self, run: Run, metrics: dict[str, Any], trajectories: Sequence["Trajectory"]
     ) -> None:
-        """Held-out data has been scored."""
+        """Run after held-out data has been scored."""
 
     def on_end(self, run: Run) -> None:
-        """The run is over, whether it finished or failed."""
+        """Run when the run is over, whether it finished or failed."""

@@ -14,12 +14,15 @@ from afterword._support import atomic
 from afterword._support.formats import VERSIONS, check_version
 from afterword._support.processes import Processes
 from afterword.errors import UsageError
+from afterword.runs.folder import saved_steps
 
 Files = Callable[[Path], None]
 
 
 @dataclass
 class Checkpoints:
+    """The writer and reader of one run's checkpoints."""
+
     run_folder: Path
     processes: Processes
 
@@ -28,10 +31,10 @@ class Checkpoints:
         return self.run_folder / "checkpoints"
 
     def newest(self) -> Path | None:
-        return max(self._all(), key=_step, default=None)
+        return next(reversed(saved_steps(self.run_folder)), None)
 
     def state(self) -> dict[str, Any] | None:
-        """The newest checkpoint's JSON part, once its files have matched their checksums."""
+        """Read the newest checkpoint's JSON, and verify its files' checksums; None if none."""
         if (newest := self.newest()) is None:
             return None
         try:
@@ -48,7 +51,10 @@ class Checkpoints:
     def save(
         self, state: dict[str, Any], tensors: dict[str, Tensor], add_files: Files, keep: int
     ) -> None:
-        """Each process writes its own shards. Old checkpoints go once the new one is safe."""
+        """Write a checkpoint atomically, and delete all but the newest `keep`.
+
+        Each process writes its own shards. Old checkpoints go once the new one is safe.
+        """
         target = self.path / f"step-{state['step']:06d}"
         built = atomic.partial(target)
         if self.processes.is_first:
@@ -66,7 +72,7 @@ class Checkpoints:
                 state = {"format_version": VERSIONS["checkpoint"], **state, "checksums": checksums}
                 (built / "state.json").write_text(json.dumps(state), encoding="utf-8")
                 atomic.publish(target)
-                for old in filter(_is_all_ours, sorted(self._all(), key=_step)[:-keep]):
+                for old in filter(_is_all_ours, list(saved_steps(self.run_folder))[:-keep]):
                     atomic.discard(old)
         finally:
             if self.processes.is_first:
@@ -74,7 +80,7 @@ class Checkpoints:
         self.processes.wait()
 
     def load(self, tensors: dict[str, Tensor], read_files: Files) -> None:
-        """Fill `tensors` in place, however the checkpoint was sharded."""
+        """Fill `tensors` in place from the newest checkpoint, however it was sharded."""
         import torch.distributed.checkpoint as dcp
 
         newest = self.newest()
@@ -86,9 +92,6 @@ class Checkpoints:
                 dcp.load(tensors, storage_reader=reader, no_dist=self.processes.size == 1)
         except dcp.CheckpointException as error:
             raise _damaged(newest, _cause(error)) from None
-
-    def _all(self) -> list[Path]:
-        return [path for path in self.path.glob("step-*") if path.name[5:].isdecimal()]
 
     def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | None]:
         own = self.processes.shares(names)[self.processes.rank]
@@ -106,7 +109,7 @@ def _crc32(path: Path) -> int | None:
 
 
 def _is_all_ours(checkpoint: Path) -> bool:
-    """A checkpoint that someone has put files of their own into is not deleted."""
+    """Check that a checkpoint holds no user's files, which would keep it from being deleted."""
     ours = ("state.json", "buffer", "shard-*.safetensors", ".*")
     return all(any(map(path.match, ours)) for path in checkpoint.glob("*"))
 
@@ -132,7 +135,3 @@ def _damaged(checkpoint: Path | None, error: object) -> UsageError:
         f"The checkpoint {checkpoint} is damaged or is for another model ({error}). "
         "Remove it to resume from the one before."
     )
-
-
-def _step(checkpoint: Path) -> int:
-    return int(checkpoint.name[5:])

@@ -1,4 +1,4 @@
-"""A run's progress on the terminal: a bar, or in a log file a line now and then."""
+"""Show a run's progress: a bar on a terminal, or a line now and then in a log file."""
 
 import time
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from afterword.trajectory import Trajectory
 
 
 class Display(Callback):
+    """The callback that prints progress, samples and evaluations."""
+
     def __init__(self) -> None:
         self.bar = progress_bar()
 
@@ -21,21 +23,17 @@ class Display(Callback):
 
     def on_batch(self, run: Run, trajectories: Sequence[Trajectory]) -> None:
         if run.step % max(10, self.steps // 10) == 1 and trajectories[0].completion:
-            row = trajectories[0]
-            prompt = row.prompt if isinstance(row.prompt, str) else str(row.prompt[-1]["content"])
-            shown = f"{one_line(prompt, 80)} ▸ {one_line(row.completion, 200)}"
-            say(f"  sample, reward {_number(row.reward)}: {shown}", "dim")
+            first = trajectories[0]
+            prompt = first.prompt if isinstance(first.prompt, str) else first.prompt[-1]["content"]
+            shown = f"{one_line(str(prompt), 80)} ▸ {one_line(first.completion, 200)}"
+            say(f"  sample, reward {_number(first.reward)}: {shown}", "dim")
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         names = {"reward/mean": "reward", "kl": "KL", "entropy": "entropy"}
         if metrics["tokens/sampled"] is None:
             names = {"loss": "loss"}
-        shown = [
-            f"{label} {_number(metrics[key])}"
-            for key, label in names.items()
-            if metrics.get(key) is not None
-        ]
-        status = "  ".join(shown)
+        values = {label: metrics.get(key) for key, label in names.items()}
+        status = "  ".join(f"{label} {_number(x)}" for label, x in values.items() if x is not None)
         self.bar.update(self.task, completed=run.step, status=status)
         if not console.is_terminal and run.step % max(1, self.steps // 25) == 0:
             pace = (time.monotonic() - self.began) / max(run.step - self.first, 1)

@@ -1,4 +1,4 @@
-"""The trained model, in the form that plain transformers loads."""
+"""Export the trained model in the form that plain transformers loads."""
 
 import copy
 import logging
@@ -71,7 +71,10 @@ def _merged(model: Any) -> Any:
 
 
 def _make_savable(model: Any) -> None:
-    """transformers loads generation configs that it refuses to save; don't lose a model to that."""
+    """Reset a generation config that transformers loads but refuses to save.
+
+    Otherwise the trained model would be lost to it.
+    """
     config = getattr(model, "generation_config", None)
     try:
         if config is not None:

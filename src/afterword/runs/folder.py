@@ -1,4 +1,4 @@
-"""The run folder: its config and its logs."""
+"""Read and write a run folder's config and logs."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ _STEP = re.compile(rb'\{"step": (\d+),')
 
 
 class RunFolder:
-    """With `writes` off, as in every process but the first, it only reads."""
+    """A run's folder. With `writes` off, as in every process but the first, it only reads."""
 
     def __init__(self, path: str | Path, writes: bool = True) -> None:
         self.path, self.writes = Path(path).expanduser(), writes
@@ -30,10 +30,11 @@ class RunFolder:
         return (self.path / "config.toml").exists() and any(x.exists() for x in others)
 
     def config(self) -> dict[str, Any] | None:
-        """Every setting in effect."""
+        """Read the settings that are in effect; return None if the folder holds no run."""
         return read_config(self.path / "config.toml").values if self.holds_run() else None
 
     def check_is_free(self, resume: bool) -> None:
+        """Refuse a folder that holds other files, or a run that is not being resumed."""
         if self.holds_run():
             if not resume:
                 raise UsageError(
@@ -64,18 +65,19 @@ class RunFolder:
             self.note_model(step)  # in format 1, a model came with the checkpoint of its step
 
     def note_model(self, step: int) -> None:
+        """Record the step whose weights `model/` holds."""
         atomic.write_text(self.path / "model.json", json.dumps({"step": step}))
 
     def model_step(self) -> int | None:
-        """The step whose weights `model/` holds, if that is known."""
+        """Return the step whose weights `model/` holds, if that is known."""
         try:
             return int(json.loads((self.path / "model.json").read_bytes())["step"])
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
     def last_step(self) -> int:
-        names = (path.name[5:] for path in self.path.glob("checkpoints/step-*"))
-        saved = [int(name) for name in names if name.isdecimal()]
+        """Return the latest step that is logged or saved, or 0."""
+        saved = saved_steps(self.path).values()
         if not self._log("metrics").exists():
             return max(saved, default=0)
         with self._log("metrics").open("rb") as file:
@@ -87,7 +89,7 @@ class RunFolder:
                 file.writelines(json_line(line) + "\n" for line in lines)
 
     def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
-        """A log's lines, or those of some steps."""
+        """Yield a log's lines, or those of some steps."""
         starts = "{" if steps is None else tuple(f'{{"step": {step},' for step in steps)
         if not self._log(name).exists():
             return
@@ -106,7 +108,7 @@ class RunFolder:
                 atomic.sync(self._log(name))
 
     def _check_subfolders(self) -> None:
-        """Now, and not when the steps are done and cannot be saved."""
+        """Refuse a blocked subfolder now, not when the steps are done and cannot be saved."""
         for path in (self.path / name for name in ("checkpoints", "model", "adapter")):
             if path.exists() and not path.is_dir():
                 raise UsageError(f"{path} is a file, and the run needs a folder there. Move it.")
@@ -116,15 +118,18 @@ class RunFolder:
     def _log(self, name: str) -> Path:
         return self.path / f"{name}.jsonl"
 
-    def _size(self, name: str) -> int:
-        return self._log(name).stat().st_size
-
     def _foreign_files(self) -> Iterator[Path]:
-        """All but what a run leaves when it is killed while creating its folder."""
+        """Yield all files but those that a run leaves if killed while creating its folder."""
         for file in self.path.iterdir():
-            is_empty_log = file == self._log("metrics") and not self._size("metrics")
+            is_empty_log = file == self._log("metrics") and not file.stat().st_size
             if not (file.name == ".lock" or atomic.is_partial(file) or is_empty_log):
                 yield file
+
+
+def saved_steps(run_folder: Path) -> dict[Path, int]:
+    """Map each of a run's checkpoint folders to its step, oldest first."""
+    steps = [(x.name.removeprefix("step-"), x) for x in run_folder.glob("checkpoints/step-*")]
+    return {path: step for step, path in sorted((int(n), x) for n, x in steps if n.isdecimal())}
 
 
 def _cut(path: Path, last: int) -> int:
@@ -142,7 +147,7 @@ def _cut(path: Path, last: int) -> int:
 
 
 def json_line(values: Mapping[str, Any]) -> str:
-    """Strict JSON, in ASCII, so that no character of a completion can act on a terminal."""
+    """Serialise as strict ASCII JSON, so that no completion's character can act on a terminal."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in values.items()

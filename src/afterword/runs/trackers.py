@@ -1,4 +1,4 @@
-"""Metrics sent to experiment trackers."""
+"""Send metrics to experiment trackers."""
 
 import importlib
 import json
@@ -19,6 +19,8 @@ def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
 
 
 class _Tracker(Callback):
+    """A callback that passes each step's numeric metrics to `log`."""
+
     def log(self, numbers: dict[str, float], step: int) -> None:
         raise NotImplementedError
 
@@ -33,6 +35,8 @@ class _Tracker(Callback):
 
 
 class TensorBoard(_Tracker):
+    """The tracker that writes event files into the run's `tensorboard/`."""
+
     def on_start(self, run: Run) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
@@ -48,7 +52,7 @@ class TensorBoard(_Tracker):
 
 
 class Service(_Tracker):
-    """Weights & Biases, or trackio, which has its interface."""
+    """The tracker for Weights & Biases, or for trackio, which has the same interface."""
 
     def __init__(self, name: str) -> None:
         try:
@@ -79,7 +83,7 @@ class Service(_Tracker):
 
 
 def _wandb_id(folder: Path) -> str:
-    """A new id, unless wandb's own files show that the run has one, as in format 1."""
+    """Make a new id, unless wandb's own files show that the run has one, as in format 1."""
     earlier = sorted(folder.glob("wandb/*run-*/run-*.wandb"))
     if earlier:
         return earlier[-1].stem.removeprefix("run-")
@@ -87,4 +91,5 @@ def _wandb_id(folder: Path) -> str:
 
 
 def trackers(names: Sequence[str]) -> list[Callback]:
+    """Make a callback for each named tracker."""
     return [TensorBoard() if x == "tensorboard" else Service(x) for x in names if x != "none"]

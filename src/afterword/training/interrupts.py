@@ -1,4 +1,4 @@
-"""Signals that would kill a run end it after its step instead, so that it can be saved."""
+"""Defer fatal signals to the end of the step, so that the run can be saved."""
 
 import os
 import signal
@@ -16,11 +16,13 @@ _IF_FATAL = [
     if hasattr(signal, name)
 ]
 
-_displaced: dict[int, Any] = {}  # the handlers that ours stand in for
+_displaced: dict[int, Any] = {}  # the handlers that ours replace
 _forking = threading.local()
 
 
 class Interrupts:
+    """A context manager that records a fatal signal in place of dying of it."""
+
     def __init__(self) -> None:
         self.signal = 0
         self._is_installed = False
@@ -38,11 +40,12 @@ class Interrupts:
             _restore_handlers()
 
     def agreed(self, processes: Processes) -> bool:
+        """Share any signal among the processes; return whether one of them has had one."""
         self.signal = max(processes.gather([self.signal])) or self.signal
         return bool(self.signal)
 
     def exception(self) -> BaseException:
-        """What to raise for the signal, for the exit status that it would have given."""
+        """Return the exception that gives the exit status which the signal would have given."""
         is_ctrl_c = self.signal == signal.SIGINT
         return KeyboardInterrupt() if is_ctrl_c else SystemExit(128 + self.signal)
 

@@ -1,4 +1,4 @@
-"""Leave a model that the caller passed in as it was found, where a run does not train it."""
+"""Restore a model that the caller passed in, where the run does not train it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +11,11 @@ from afterword.errors import UsageError
 
 
 class LiveModel:
-    """A caller's model as it was before a run, but for the values of its weights."""
+    """A record of a caller's model before a run: all but the values of its weights."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.attributes = model, set(vars(model))
-        self.modules = [(m, dict(m._modules), m.training) for m in model.modules()]
-        self.buffers = [(m, dict(m._buffers)) for m in model.modules()]
+        self.modules = [(m, {**m._modules}, {**m._buffers}, m.training) for m in model.modules()]
         self.parameters = [(p, p.requires_grad, p.device, p.dtype) for p in model.parameters()]
         self.has_trained = False  # its own weights, which must then stay float32
 
@@ -26,11 +25,10 @@ class LiveModel:
 
     def restore(self) -> None:
         """Take out any adapters, and put back the mode, the device and the precision."""
-        for module, children, training in self.modules:
+        for module, children, buffers, training in self.modules:
             module._modules.update(children)
-            module.training = training
-        for module, buffers in self.buffers:
             module._buffers.update(buffers)
+            module.training = training
         for parameter, _, device, dtype in self.parameters:
             if (parameter.device, parameter.dtype) != (device, dtype):
                 parameter.grad, parameter.data = None, parameter.data.to(device, dtype)
@@ -40,7 +38,7 @@ class LiveModel:
 
 @contextmanager
 def apart_from_caller(model: object, device: torch.device) -> Iterator[LiveModel | None]:
-    """Train whatever the caller's autograd mode, and leave its generators and its model usable."""
+    """Isolate a run from the caller's autograd mode; leave its generators and model usable."""
     live = LiveModel(model) if isinstance(model, nn.Module) else None
     if live and any(parameter.is_inference() for parameter in live.model.parameters()):
         raise UsageError("The model was made under torch.inference_mode. Load it outside that.")

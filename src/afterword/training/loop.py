@@ -26,6 +26,8 @@ _BEFORE_UPDATE = ("on_batch", "on_gradient")
 
 @dataclass
 class Loop:
+    """The training loop of one run, with all that it reads and writes."""
+
     settings: TrainSettings
     context: Context
     method: Method
@@ -46,6 +48,7 @@ class Loop:
         self._take_snapshot()
 
     def train(self, interrupts: Interrupts) -> None:
+        """Take steps until the last one, a requested stop or a signal."""
         settings, run = self.settings, self.run
         if run.step == 0:
             self._evaluate()
@@ -73,13 +76,13 @@ class Loop:
         with stopwatch("step"):
             batch = self.method.source.batch(step)
             run.step = step
-            self._notify("on_batch", batch.rows)
+            self._notify("on_batch", batch.trajectories)
             with stopwatch("update"):
                 metrics = self._learn(batch, step)
         self.method.policy.version = step
         metrics |= stopwatch.read()
         self._take_snapshot(unevaluated=metrics)
-        self.folder.append("samples", ({"step": step} | sample_line(row) for row in batch.fresh))
+        self.folder.append("samples", ({"step": step} | sample_line(x) for x in batch.fresh))
         return metrics
 
     def _learn(self, batch: Batch, step: int) -> Metrics:
@@ -98,9 +101,9 @@ class Loop:
         if self.settings.updates_per_step > 1:
             self.snapshot.copy_weights()
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
-        metrics |= self.method.learner.learn(batch.rows, step, update)
+        metrics |= self.method.learner.learn(batch.trajectories, step, update)
         finite = [norm for norm in norms if math.isfinite(norm)]
-        self.vitals.note(step, batch.rows, len(norms), len(finite))
+        self.vitals.note(step, batch.trajectories, len(norms), len(finite))
         self.updates += len(finite)
         return metrics | {
             "grad_norm": mean(finite),
@@ -129,12 +132,13 @@ class Loop:
             result = self.method.evaluate() if self.method.evaluate else None
         if result is None:
             return {}
-        metrics, rows = result
+        metrics, trajectories = result
         line = {"step": self.run.step, **metrics}
         self.run.evaluations.append(line)
         self.folder.append("evals", [line])
-        self.folder.append("eval_samples", ({"step": self.run.step} | sample_line(r) for r in rows))
-        self._notify("on_evaluation", line, rows)
+        samples = ({"step": self.run.step} | sample_line(x) for x in trajectories)
+        self.folder.append("eval_samples", samples)
+        self._notify("on_evaluation", line, trajectories)
         seconds = context.stopwatch.read()["time/eval"]
         return {f"eval/{name}": value for name, value in metrics.items()} | {"time/eval": seconds}
 
@@ -143,7 +147,7 @@ class Loop:
         self.folder.append("metrics", [metrics])
 
     def log_unevaluated(self) -> None:
-        """Give a step whose evaluation failed its line all the same. A resume replaces it."""
+        """Log the metrics of a step whose evaluation failed. A resume replaces the line."""
         if (metrics := self.snapshot.state["unevaluated"]) and self.logged_step < metrics["step"]:
             self._log(metrics)
 
@@ -158,6 +162,7 @@ class Loop:
         self.saved_step = self.snapshot.step
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Resume from the newest checkpoint, whose JSON part is `state`."""
         self.run.step = self.saved_step = self.method.policy.version = state["step"]
         self.updates, self.optimizer.failures = state["updates"], state["failures"]
         self.vitals.idle_steps = state.get("idle_steps", 0)
@@ -173,9 +178,7 @@ class Loop:
 
     def _tensors(self) -> dict[str, Tensor]:
         tensors, learner = self.optimizer.tensors(), self.method.learner
-        tensors |= {
-            name: x.detach() for name, x in learner.heads.state_dict(prefix="heads.").items()
-        }
+        tensors |= learner.heads.state_dict(prefix="heads.")
         if learner.reference is not None:
             # What does not train is the same in the policy, and comes from the model's own files.
             for name, weight in learner.reference.named_parameters():
@@ -184,7 +187,10 @@ class Loop:
         return tensors
 
     def _notify(self, event: str, *arguments: Any) -> None:
-        """Once an update is applied, a callback's error waits until the step is finished."""
+        """Call one hook of every callback.
+
+        Once an update is applied, a callback's error waits until the step is finished.
+        """
         for callback in self.callbacks:
             try:
                 getattr(callback, event)(self.run, *arguments)

@@ -1,4 +1,4 @@
-"""What a method gives the loop: a source of trajectories, and a learner that makes losses."""
+"""The interface of a method: a source of trajectories, and a learner that makes losses."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -21,7 +21,7 @@ Update = Callable[[], AbstractContextManager[None]]
 
 @dataclass
 class Context:
-    """What a method is built with."""
+    """The device, processes and model loader that a method is built with."""
 
     device: torch.device
     processes: Processes
@@ -31,14 +31,18 @@ class Context:
 
 @dataclass
 class Batch:
-    rows: list[Trajectory]  # to learn from
+    """One step's trajectories, with the metrics of their source."""
+
+    trajectories: list[Trajectory]  # to learn from
     fresh: list[Trajectory]  # sampled in this step, to be logged
     metrics: Metrics
 
 
 class Stateful:
+    """An object with JSON state that checkpoints save and restore."""
+
     def state(self) -> dict[str, Any]:
-        """What a checkpoint must hold besides tensors, as JSON."""
+        """Return what a checkpoint must hold besides tensors, as JSON."""
         return {}
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -46,6 +50,8 @@ class Stateful:
 
 
 class Source(Stateful):
+    """The part of a method that supplies each step's batch."""
+
     description: str  # one line for the user
     digests: dict[str, str]  # of the data, by setting; a resume refuses others
 
@@ -62,17 +68,19 @@ class Source(Stateful):
         return False
 
     def end_step(self, metrics: Metrics) -> int | None:
-        """Returns the number of the stage that this step has ended, if it has."""
+        """Note a finished step; return the number of the stage that it ended, if any."""
         return None
 
 
 class Learner(Stateful):
+    """The part of a method that turns a batch into losses and updates."""
+
     heads: nn.Module = nn.Module()  # what trains beside the policy
     head_lr: float | None = None
     reference: Policy | None = None
     is_done = False  # it has nothing more to learn from this source
 
-    def learn(self, rows: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         """Make any number of updates from a batch, and return the step's metrics."""
         raise NotImplementedError
 
@@ -81,11 +89,11 @@ class Learner(Stateful):
         return lambda: None
 
     def parts(self, lr: float) -> dict[str, tuple[nn.Module, float]]:
-        """What trains beside the policy, by the prefix of its weights' names, with its rate."""
+        """Return each module that trains beside the policy with its lr, by its weights' prefix."""
         return {"heads": (self.heads, lr if self.head_lr is None else self.head_lr)}
 
     def lrs(self) -> dict[str, float] | None:
-        """Where they change during a run: the parts that train now, and their lrs."""
+        """Return the parts that train now, with their lrs; None if these never change."""
         return None
 
     def save_files(self, folder: Path) -> None:
@@ -100,6 +108,8 @@ class Learner(Stateful):
 
 @dataclass
 class Method:
+    """A training algorithm, built and ready for the loop."""
+
     policy: Policy
     source: Source
     learner: Learner

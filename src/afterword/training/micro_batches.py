@@ -1,4 +1,4 @@
-"""A batch's forward passes, cut to fit memory and shared among the processes."""
+"""Split a batch's forward passes into micro-batches, shared among the processes."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -15,9 +15,10 @@ T = TypeVar("T")
 
 
 class MicroBatcher:
-    """Every process holds the whole batch, and [B, T] tensors for all of it.
+    """A runner of one batch's forward and backward passes, in micro-batches that fit memory.
 
-    So statistics and denominators are global without any exchange; only the passes are divided.
+    Every process holds the whole batch, and [B, T] tensors for all of it. So statistics and
+    denominators are global without any exchange; only the passes are divided.
     """
 
     def __init__(self, rows: list[Trajectory], policy: Policy, processes: Processes) -> None:
@@ -29,8 +30,8 @@ class MicroBatcher:
         return torch.zeros_like(self.mask, dtype=self.dtype)
 
     def table(self, values: Callable[[Trajectory], Sequence[float]]) -> Tensor:
-        """[B, T], from one number per action."""
-        flat = [value for row in self.rows for value in values(row)]
+        """Build a padded [B, T] tensor from one number per action."""
+        flat = [value for x in self.rows for value in values(x)]
         return padded(torch.tensor(flat, dtype=self.dtype, device=self.mask.device), self.mask)
 
     def backward(
@@ -40,7 +41,7 @@ class MicroBatcher:
         forward: Callable[[list[Trajectory]], T],
     ) -> None:
         """Add the gradient of each of this process's micro-batches, unless autograd is off."""
-        for part in self._parts(indices):
+        for part in self._micro_batches(indices):
             if part:
                 value = loss(part, forward([self.rows[index] for index in part]))
             else:
@@ -55,26 +56,26 @@ class MicroBatcher:
         indices: Sequence[int],
         *readings: Callable[[Scores, list[Trajectory]], Tensor],
     ) -> list[Tensor]:
-        """[B, T] log-probs, then a table for each reading. Rows outside `indices` are 0."""
+        """Compute [B, T] log-probs with no gradient, then a [B, T] table for each reading.
+
+        Trajectories outside `indices` get 0.
+        """
         readings = (lambda scores, _: scores.logprobs, *readings)
         tables = [self.zeros() for _ in readings]
         with policy.fixed_weights():
-            for part in self._parts(indices):
-                scores = policy(rows := [self.rows[i] for i in part or [0]])
+            for part in self._micro_batches(indices):
+                scores = policy(trajectories := [self.rows[i] for i in part or [0]])
                 for table, read in zip(tables, readings, strict=True) if part else ():
-                    table[part] = padded(read(scores, rows), self.mask[part]).to(table.dtype)
+                    table[part] = padded(read(scores, trajectories), self.mask[part]).to(
+                        table.dtype
+                    )
         self.processes.sum(tables)
         return tables
 
-    def _parts(self, indices: Sequence[int]) -> list[list[int]]:
-        plans = [
-            [
-                [share[i] for i in part]
-                for part in self.policy.micro_batches([self.rows[i] for i in share])
-            ]
-            for share in self.processes.shares(indices)
-        ]
-        own = plans[self.processes.rank]
+    def _micro_batches(self, indices: Sequence[int]) -> list[list[int]]:
+        shares, rank = self.processes.shares(indices), self.processes.rank
+        plans = [self.policy.micro_batches([self.rows[i] for i in share]) for share in shares]
+        own = [[shares[rank][i] for i in part] for part in plans[rank]]
         # Sharded weights are gathered by all processes together, so all make as many passes.
         idle = max(map(len, plans)) - len(own) if self.policy.shards else 0
         return own + [[]] * idle

@@ -1,4 +1,4 @@
-"""What every online method shares: sampling a step's groups, and scoring held-out prompts."""
+"""Sample a step's groups and score held-out prompts, for every online method."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -68,11 +68,13 @@ class Prompting:
                 collector.epochs = epochs
 
     def batches(self) -> Batches:
+        """Return the source of training groups, in the run's order of prompts."""
         settings, collector = self.settings, self.collectors["data"]
         order = Order(len(collector.prompts), settings.seed, settings.shuffle)
         return Batches(collector, order, settings.overlong_buffer)
 
     def evaluation(self) -> Evaluation | None:
+        """Return a function that scores the held-out prompts, or None if there are none."""
         settings, collector = self.settings, self.collectors.get("eval_data")
         if collector is None or not isinstance(settings, OnlineSettings):
             return None
@@ -81,13 +83,15 @@ class Prompting:
             collector.sampling = replace(collector.sampling, temperature=settings.eval_temperature)
 
         def evaluate() -> tuple[Metrics, list[Trajectory]]:
-            rows = [row for part in sample_all(collector, settings.seed) for row in part]
-            return evaluation_metrics(rows), rows
+            trajectories = [x for part in sample_all(collector, settings.seed) for x in part]
+            return evaluation_metrics(trajectories), trajectories
 
         return evaluate
 
 
 class OnlineSource(Source):
+    """A source that samples each batch from the current policy, and can resample tied groups."""
+
     def __init__(
         self,
         settings: OnlineSettings,
@@ -110,19 +114,16 @@ class OnlineSource(Source):
         groups = self.batches.groups(step, self.position, wanted)
         for _ in range(self.resample_tied):
             if missing := wanted - sum(not is_tied(group) for group in groups):
-                groups += self.batches.groups(
-                    step, self.position + len(groups), missing, len(groups)
-                )
+                position = self.position + len(groups)
+                groups += self.batches.groups(step, position, missing, len(groups))
         self.position += len(groups)
-        fresh = [row for group in groups for row in group]
-        metrics = summarise(fresh)
-        metrics["groups/tied"] = (
-            mean(map(is_tied, groups)) if self.settings.group_size > 1 else None
-        )
+        fresh = [x for group in groups for x in group]
+        tied = mean(map(is_tied, groups)) if self.settings.group_size > 1 else None
+        metrics = summarise(fresh) | {"groups/tied": tied}
         if self.resample_tied:
             metrics["groups/resampled"] = len(groups) - wanted
             groups = sorted(groups, key=is_tied)[:wanted]
-        return Batch([row for group in groups for row in group], fresh, metrics)
+        return Batch([x for group in groups for x in group], fresh, metrics)
 
     def state(self) -> dict[str, Any]:
         return {"position": self.position}

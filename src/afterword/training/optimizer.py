@@ -1,4 +1,4 @@
-"""AdamW, with its schedule, its clipping and its guard against non-finite gradients."""
+"""AdamW, with an lr schedule, gradient clipping, and skipping of non-finite gradients."""
 
 import math
 
@@ -13,13 +13,15 @@ _MOST_FAILURES = 3
 
 
 class Optimizer:
+    """AdamW over the policy and whatever trains beside it, each part with its own lr."""
+
     def __init__(
         self,
         modules: dict[str, tuple[nn.Module, float]],
         settings: TrainSettings,
         processes: Processes,
     ) -> None:
-        """`modules` gives each part that trains a name and a learning rate."""
+        """Group the trainable parameters. `modules` gives each part a name and an lr."""
         self.settings, self.processes = settings, processes
         self.parameters: dict[str, nn.Parameter] = {}
         self.lrs = {prefix: lr for prefix, (_, lr) in modules.items()}  # of what trains now
@@ -38,6 +40,7 @@ class Optimizer:
         self.applied = 0  # updates that have reached the weights, or begun to
 
     def lr_factor(self, step: int) -> float:
+        """Return the schedule's multiplier of the lr at a step."""
         warmup, steps = self.settings.warmup_steps, self.settings.steps
         if step <= warmup:
             return step / warmup
@@ -56,7 +59,7 @@ class Optimizer:
         self.processes.sum([grad for grad in self._gradients() if not _is_sharded(grad)])
 
     def step(self, step: int) -> float:
-        """Returns the gradient's norm before clipping."""
+        """Clip and apply the gradient, unless it is not finite; return its unclipped norm."""
         norm = self._norm()
         if math.isfinite(norm):
             self.failures = 0
@@ -68,12 +71,18 @@ class Optimizer:
             self.applied += 1
             self.adam.step()
         else:
-            self._count_failure(step)
+            self.failures += 1
+        if self.failures >= _MOST_FAILURES:
+            raise RunError(
+                f"The gradient was not finite in {self.failures} updates in a row, up to step "
+                f"{step}; none of them reached the weights. Look for a huge reward or a fault in "
+                "your own loss, or try a lower lr or --precision fp32."
+            )
         self.adam.zero_grad()
         return norm
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights that train and Adam's state, to be saved, or filled in place."""
+        """Return the trainable weights and Adam's state, to be saved or filled in place."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             state = self.adam.state[parameter]
@@ -94,15 +103,6 @@ class Optimizer:
             self.processes.sum(shards := [torch.stack(shards).sum()])
         return math.sqrt(torch.stack(whole + shards).sum())
 
-    def _count_failure(self, step: int) -> None:
-        self.failures += 1
-        if self.failures >= _MOST_FAILURES:
-            raise RunError(
-                f"The gradient was not finite in {self.failures} updates in a row, up to step "
-                f"{step}; none of them reached the weights. Look for a huge reward or a fault in "
-                "your own loss, or try a lower lr or --precision fp32."
-            )
-
 
 def _squares(tensor: Tensor) -> Tensor:
     # By rows first: on a CPU, one float32 sum over millions of squares loses its small terms.
@@ -114,5 +114,5 @@ def _is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This process's shard of a tensor, or all of one that is whole."""
+    """Return this process's shard of a tensor, or all of one that is not sharded."""
     return getattr(tensor, "to_local", lambda: tensor)()

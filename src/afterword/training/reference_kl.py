@@ -1,4 +1,4 @@
-"""The pull towards the starting model: its log-probs, the thinking weights and the KL's metrics."""
+"""The KL penalty's inputs: reference log-probs, thinking weights, and the KL metrics."""
 
 from collections.abc import Sequence
 
@@ -16,19 +16,20 @@ from afterword.trajectory import padded
 
 
 def check_thinking_has_kl(settings: RLSettings, kl_coef: float) -> None:
+    """Refuse a think_kl_weight where there is no KL penalty for it to weight."""
     if settings.think_kl_weight != 1 and not kl_coef:
         raise UsageError("think_kl_weight would be ignored: it needs a kl_coef above 0.")
 
 
 class ReferenceKL:
-    """One batch's view of the reference model."""
+    """One batch's reference log-probs, and each token's weight in the KL penalty."""
 
     def __init__(
         self, reference: Policy, batcher: MicroBatcher, thinking: Thinking, inner_weight: float
     ) -> None:
         self.mask = batcher.mask
         (self.logprobs,) = batcher.measure(reference, range(len(batcher.rows)))
-        self.marks = [thinking.episode_marks(row) for row in batcher.rows]
+        self.marks = [thinking.episode_marks(x) for x in batcher.rows]
         flat = torch.tensor([flag for marks in self.marks for flag in marks.inside])
         flags = padded(flat.to(self.logprobs), self.mask)
         self.inside = flags.bool()
@@ -36,7 +37,10 @@ class ReferenceKL:
         self.is_weighted = inner_weight != 1
 
     def metrics(self, logprobs: Tensor, indices: Sequence[int]) -> Metrics:
-        """Of the policy that sampled the batch. `logprobs` is known for the rows `indices`."""
+        """Measure the KL from the reference of the policy that sampled the batch.
+
+        `logprobs` is known only for the trajectories at `indices`.
+        """
         mask = torch.zeros_like(self.mask)
         mask[indices] = self.mask[indices]
         k1, k3 = (kl_estimate(logprobs, self.logprobs, mask, k, check=False) for k in ("k1", "k3"))

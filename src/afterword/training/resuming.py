@@ -1,4 +1,4 @@
-"""What a resumed run takes from its folder, and what it may not change."""
+"""Restore a resumed run's settings, and refuse changes to its settings, model or data."""
 
 import logging
 import zlib
@@ -25,7 +25,7 @@ gather_for_sampling reward_timeout reward_workers env_timeout"""
 
 @dataclass
 class Request:
-    """What a call of `train` asks for."""
+    """The settings that a call of `train` asks for, and where each came from."""
 
     settings: TrainSettings
     given: set[str]  # the settings named in this call
@@ -39,7 +39,10 @@ class Request:
 
 
 def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings that are not given again are the run's own, as is the precision that auto chose."""
+    """Merge a run's stored settings with those given on resuming it.
+
+    Settings that are not given again are the run's own, as is the precision that auto chose.
+    """
     # How the run is spread over processes belongs to this launch, not to the run.
     own = {k: x for k, x in stored.items() if k not in ("shard", "gather_for_sampling")}
     values = {**own, **given}
@@ -51,7 +54,9 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
 def check_same_settings(
     request: Request, config: Mapping[str, Any], digested: Iterable[str], knows_model: bool
 ) -> None:
-    """A setting that is newer than the run is missing from `stored`, and passes unless given.
+    """Refuse to resume if a setting that affects learning has changed.
+
+    A setting that is newer than the run is missing from `stored`, and passes unless given.
 
     With `knows_model`, the checkpoint recognises its model, which may then have any new name.
     """
@@ -61,16 +66,12 @@ def check_same_settings(
     moved = [relocated(stored, folder, always).values for always in (False, True)]
     for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested}):
         was, now = earlier.get(name), config.get(name)
-        if any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
-            continue
-        raise UsageError(
-            f"Cannot resume: {name} was {was!r} and is now {now!r}. "
-            "Set it back, or start a new run in another --out."
-        )
+        if not any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
+            raise _refusal(f"{name} was {was!r} and is now {now!r}. Set it back")
 
 
 def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
-    """A file that is gone may be given again from another folder."""
+    """Compare a setting's two values. A file that is gone may be given from another folder."""
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         return all(_is_same(name, *pair, knows_model) for pair in zip(was, now, strict=True))
     if isinstance(was, dict) and isinstance(now, dict):
@@ -84,7 +85,7 @@ def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
 
 
 def model_identity(policy: Policy) -> dict[str, Any]:
-    """Checksums of what a checkpoint does not hold: the frozen weights and the tokenizer."""
+    """Checksum what a checkpoint does not hold: the frozen weights and the tokenizer."""
     checksum = 0
     for parameter in policy.parameters():
         if not parameter.requires_grad:
@@ -94,26 +95,28 @@ def model_identity(policy: Policy) -> dict[str, Any]:
 
 
 def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name: str) -> None:
+    """Refuse to resume from a base model other than the one that the run began with."""
     for part, checksum in state.get("model", {}).items():  # format 1 has none
         if identity[part] != checksum:
-            raise UsageError(
-                f"Cannot resume: the model {name} is not the base model that this run began with; "
-                f"it differs in its {part}. Restore it, or start a new run in another --out."
+            raise _refusal(
+                f"the model {name} is not the base model that this run began with; "
+                f"it differs in its {part}. Restore it"
             )
 
 
 def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settings: Any) -> None:
+    """Refuse to resume if the data has changed, or `steps` is below the checkpoint's step."""
     steps = settings.steps
     for name, digest in state["digests"].items():
         if digests.get(name) == digest:
             continue
         source = settings.table_source(name) if state["format_version"] == 1 else None
-        if source is not None and is_legacy_digest(digest, source, settings):
-            log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
-        else:
-            raise UsageError(
-                f"Cannot resume: the rows of {name} have changed since the checkpoint. "
-                "Restore them, or start a new run in another --out."
-            )
+        if source is None or not is_legacy_digest(digest, source, settings):
+            raise _refusal(f"the rows of {name} have changed since the checkpoint. Restore them")
+        log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
     if steps < state["step"]:
         raise UsageError(f"Cannot resume: steps is {steps}, and {state['step']} are done already.")
+
+
+def _refusal(cause_and_cure: str) -> UsageError:
+    return UsageError(f"Cannot resume: {cause_and_cure}, or start a new run in another --out.")

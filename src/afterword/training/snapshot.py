@@ -14,21 +14,22 @@ _MOST_BYTES = 2**29  # of weights and Adam's state that are worth a copy at ever
 
 
 class Snapshot:
-    """`unevaluated` holds the step's metrics while its evaluation and logging are still to do."""
+    """The state of a run after a finished step, to which it can be rolled back and saved.
+
+    `unevaluated` holds the step's metrics while its evaluation and logging are still to do.
+    """
 
     def __init__(
         self, method: Method, optimizer: Optimizer, counts: dict[str, int], unevaluated: Metrics
     ) -> None:
         self.method, self.optimizer, self.step = method, optimizer, counts["step"]
-        self.state: dict[str, Any] = copy.deepcopy(
-            {
-                **counts,
-                "failures": optimizer.failures,
-                "source": method.source.state(),
-                "learner": method.learner.state(),
-                "unevaluated": unevaluated,
-            }
-        )
+        state = {
+            "failures": optimizer.failures,
+            "source": method.source.state(),
+            "learner": method.learner.state(),
+            "unevaluated": unevaluated,
+        }
+        self.state: dict[str, Any] = copy.deepcopy(counts | state)
         self._applied = optimizer.applied
         self._copies: list[tuple[Tensor, Tensor]] = []
         self._restore_learner = method.learner.snapshot()
@@ -39,7 +40,10 @@ class Snapshot:
 
     @torch.no_grad()
     def copy_weights(self) -> None:
-        """Call before a step of several updates, which can fail with only some of them applied."""
+        """Copy the weights and Adam's state for `roll_back`, if they are small enough.
+
+        Call before a step of several updates, which can fail with only some of them applied.
+        """
         tensors = [local(tensor) for tensor in self.optimizer.tensors().values()]
         if sum(tensor.nbytes for tensor in tensors) <= _MOST_BYTES:
             self._copies = [(tensor, tensor.clone()) for tensor in tensors]

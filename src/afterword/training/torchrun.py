@@ -25,15 +25,14 @@ def joined(device: torch.device) -> Iterator[Processes]:
             rank=rank,
             world_size=size,
         )
-    yield (
-        Processes(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else Processes()
-    )
+    is_joined = dist.is_initialized()
+    yield Processes(dist.get_rank(), dist.get_world_size()) if is_joined else Processes()
     if is_ours:
         dist.destroy_process_group()
 
 
 def agreed_attempt(store: dist.Store, rank: int, size: int) -> int:
-    """A number that these processes share, and that no earlier ones have used.
+    """Agree on a number that these processes share, and that no earlier ones have used.
 
     torchrun keeps its store through a restart, with the addresses of the dead processes in it.
     Its own count of restarts will not do, as that differs from one machine to another.

@@ -42,43 +42,43 @@ def train_method(
     build: Callable[[Any, Context], Method], request: Request, callbacks: Sequence[Callback]
 ) -> Run:
     """Build a method, train it to its last step, and export its model."""
-    parsed = request.settings
-    device = choose_device(parsed.device)
-    _fill_in(parsed, device)
+    settings = request.settings
+    device = choose_device(settings.device)
+    _fill_in(settings, device)
     with ExitStack() as stack:
         processes = stack.enter_context(joined(device))
-        level = logging.WARNING if parsed.quiet else logging.INFO
+        level = logging.WARNING if settings.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
         stack.enter_context(explained_failures())
         stack.enter_context(closing_workers())
         # Sharding cannot be taken back, so such a model stays as the run leaves it.
-        live = stack.enter_context(
-            apart_from_caller(None if parsed.shard else parsed.model, device)
-        )
-        if parsed.shard and not torch.distributed.is_initialized():
+        restorable = None if settings.shard else settings.model
+        live = stack.enter_context(apart_from_caller(restorable, device))
+        if settings.shard and not torch.distributed.is_initialized():
             raise UsageError("shard would be ignored: start the run with torchrun.")
-        folder = RunFolder(parsed.out, writes=processes.is_first)
-        folder.check_is_free(parsed.resume)
+        folder = RunFolder(settings.out, writes=processes.is_first)
+        folder.check_is_free(settings.resume)
         if processes.is_first:
-            displays = [] if parsed.quiet else [Display()]
-            callbacks = [*trackers(parsed.trackers), Watchdog(), *displays, *callbacks]
+            displays = [] if settings.quiet else [Display()]
+            callbacks = [*trackers(settings.trackers), Watchdog(), *displays, *callbacks]
         context = Context(device, processes, partial(_load_policy, request, device))
-        method = build(parsed, context)
+        method = build(settings, context)
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
-            folder.check_is_free(parsed.resume)  # again: another run may have finished meanwhile
-        loop = _loop(parsed, context, method, folder, callbacks)
+            folder.check_is_free(settings.resume)  # again: another run may have finished meanwhile
+        loop = _build_loop(settings, context, method, folder, callbacks)
         _begin(loop, request)
         if live:
-            live.has_trained = not parsed.lora_rank
+            live.has_trained = not settings.lora_rank
         run_to_end(loop)
-        report = ", and its report in report.html beside it" if parsed.report else ""
+        report = ", and its report in report.html beside it" if settings.report else ""
         log.info("The trained model is in %s%s.", folder.path / "model", report)
     return loop.run
 
 
 def _fill_in(settings: TrainSettings, device: torch.device) -> None:
+    """Resolve the settings that were left open: the path, the precision, the lr and alpha."""
     # Absolute, since users' code may change the working directory.
     settings.out = str(Path(settings.out).expanduser().absolute())
     settings.precision = choose_precision(settings.precision, device)
@@ -107,7 +107,7 @@ def _load_policy(request: Request, device: torch.device) -> Policy:
     return policy
 
 
-def _loop(
+def _build_loop(
     settings: TrainSettings,
     context: Context,
     method: Method,
@@ -121,9 +121,8 @@ def _loop(
     learner.heads.to(context.device)
     for sharded in filter(None, (policy, learner.reference)) if settings.shard else ():
         sharded.shard(context.device, context.processes, settings.gather_for_sampling)
-    optimizer = Optimizer(
-        {"policy": (policy, lr), **learner.parts(lr)}, settings, context.processes
-    )
+    parts = {"policy": (policy, lr), **learner.parts(lr)}
+    optimizer = Optimizer(parts, settings, context.processes)
 
     run = Run(folder.path, config, policy.model, policy.codec.tokenizer)
     checkpoints = Checkpoints(folder.path, context.processes)
@@ -131,6 +130,7 @@ def _loop(
 
 
 def _begin(loop: Loop, request: Request) -> None:
+    """Restore any checkpoint, prepare the folder, and announce the run."""
     settings, folder, source = loop.settings, loop.folder, loop.method.source
     name = settings.model if isinstance(settings.model, str) else type(settings.model).__name__
     state = loop.checkpoints.state() or {}

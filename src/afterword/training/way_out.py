@@ -1,4 +1,4 @@
-"""The one way out of a run: export the model, or save the last finished step and say why."""
+"""End a run: export the model, or on failure save the last finished step and say why."""
 
 import logging
 import os
@@ -39,9 +39,8 @@ def _export(loop: Loop, has_failed: bool = False) -> None:
         loop.method.learner.export(run.folder)
         # An adapter that the user brought stays theirs; one that we added is merged, but a run
         # that has failed does not change a live model.
-        keep_adapter = not settings.lora_rank or (
-            has_failed and not isinstance(settings.model, str)
-        )
+        is_live = not isinstance(settings.model, str)
+        keep_adapter = not settings.lora_rank or (has_failed and is_live)
         run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter)
         loop.folder.note_model(run.step)
     loop.context.processes.wait()
@@ -49,7 +48,7 @@ def _export(loop: Loop, has_failed: bool = False) -> None:
 
 @contextmanager
 def _saved_on_failure(loop: Loop, interrupts: Interrupts) -> Iterator[None]:
-    """Whatever is raised inside is raised again after the save."""
+    """Save the last finished step if the body raises, and then raise that again."""
     process = os.getpid()
     try:
         yield
@@ -58,7 +57,7 @@ def _saved_on_failure(loop: Loop, interrupts: Interrupts) -> Iterator[None]:
             raise
         cause, step = _cause(error, interrupts), loop.snapshot.step
         try:
-            outcome = _save(loop, _together(loop, error, cause))
+            outcome = _save(loop, _stop_together(loop, error, cause))
         except Exception as failure:
             outcome = f"Step {step} could not be saved: {describe(failure)}."
         if step:
@@ -79,7 +78,7 @@ def _is_ours(error: BaseException) -> bool:
     return isinstance(error, UsageError | RunError)
 
 
-def _together(loop: Loop, error: BaseException, cause: str) -> bool:
+def _stop_together(loop: Loop, error: BaseException, cause: str) -> bool:
     """Stop the other processes too. Returns whether all can now save the same step."""
     processes, snapshot = loop.context.processes, loop.snapshot
     is_between_passes = (
@@ -97,14 +96,14 @@ def _together(loop: Loop, error: BaseException, cause: str) -> bool:
 
 
 def _save(loop: Loop, together: bool) -> str:
-    """Returns what became of the finished steps, as a sentence."""
+    """Roll back to the last finished step and save it; return the outcome as a sentence."""
     snapshot, step = loop.snapshot, loop.snapshot.step
     if not together:
         if loop.settings.shard or not loop.context.processes.is_first:
-            return _lost(loop, "the processes could not save it together")
+            return _unsaved_message(loop, "the processes could not save it together")
         loop.checkpoints = replace(loop.checkpoints, processes=Processes())
     if not snapshot.is_recoverable:
-        return _lost(loop, f"step {step + 1} had already changed the weights")
+        return _unsaved_message(loop, f"step {step + 1} had already changed the weights")
     snapshot.roll_back()
     loop.run.step = step
     loop.save()
@@ -115,7 +114,7 @@ def _save(loop: Loop, together: bool) -> str:
     return f"Step {step} is saved: continue with --resume."
 
 
-def _lost(loop: Loop, reason: str) -> str:
+def _unsaved_message(loop: Loop, reason: str) -> str:
     step = loop.snapshot.step
     if loop.saved_step == step:
         return f"Step {step} is saved: continue with --resume."
