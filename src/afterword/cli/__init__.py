@@ -1,1 +1,1 @@
-"""Arguments in, text out. Internal."""
+"""The command line: its flags, commands and help. Internal."""

@@ -8,6 +8,7 @@ from afterword.methods.memory.conversation import MemoryModel
 
 
 def converse(model: MemoryModel, file: Path | None) -> None:
+    """Answer each line of standard input, and keep the memory state in `file`."""
     state = model.load(file) if file and file.exists() else model.reset()
     if file:
         model.save(state, file)  # a place that cannot be written is refused before the first turn

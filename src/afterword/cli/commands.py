@@ -1,4 +1,4 @@
-"""What each command does. Its docstring is its line in `--help`."""
+"""One function for each command. Its docstring is its line in `--help`."""
 
 import logging
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""Flags, made from the settings' classes. Values stay text here; the classes convert and check."""
+"""Make flags from the settings' classes. Values stay text here; the classes convert and check."""
 
 import argparse
 import inspect
@@ -15,6 +15,8 @@ _FIRST = "Model, Data, Chat template, Prompts, Reward, Run, Online training, Sam
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises UsageError, and suggests the flag that was meant."""
+
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a new flag begins the same way.
         super().__init__(allow_abbrev=False, **options)
@@ -33,7 +35,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def sections(classes: Sequence[type[Settings]]) -> dict[str, dict[str, FieldInfo]]:
-    """Each setting once, under the title (the docstring) of the class that declares it."""
+    """Group the settings, each once, by the title (the docstring) of the declaring class."""
     found: dict[str, dict[str, FieldInfo]] = {title: {} for title in _FIRST.split(", ")}
     seen: set[str] = set()
     for settings in classes:
@@ -71,15 +73,18 @@ def add_sections(parser: argparse.ArgumentParser, titled: dict[str, dict[str, Fi
 
 
 def flag(name: str) -> str:
+    """Spell a setting's name as a flag."""
     return "--" + name.replace("_", "-")
 
 
 def choices(field: FieldInfo) -> list[str]:
+    """List the literal values that a setting takes."""
     literals = (part for part in _parts(field.annotation) if get_origin(part) is Literal)
     return [choice for literal in literals for choice in get_args(literal)]
 
 
 def description(field: FieldInfo) -> str:
+    """Return a setting's help text, with its default."""
     text, default = " ".join((field.description or "").split()), field.default
     if field.is_required() or default is None or default is False or default in ([], {}):
         return text

@@ -1,4 +1,4 @@
-"""A file's rows as training will read them."""
+"""`afterword data`: show a file's rows as training will read them."""
 
 import logging
 from typing import Any
@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
+    """Read the data as dialogues, scored samples or prompts, whichever it holds."""
     table = read_table(settings.data, settings.header)
     if has_dialogues(table):
         return list(map(_shown_dialogue, read_dialogues(table)[0]))

@@ -12,6 +12,7 @@ _MORE = "--algorithm NAME --help adds that algorithm's own flags, and --help-all
 
 
 def short_help(full: argparse.ArgumentParser, given: dict[str, Any]) -> str:
+    """Format the help for the usual flags, and for those of any algorithm in `given`."""
     name = algorithm_name(given)
     settings, usual = ALGORITHMS[name].settings, _USUAL.split()
     titled = {"Usual flags": {k: x for k in usual if (x := settings.model_fields.get(k))}}

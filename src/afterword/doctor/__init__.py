@@ -1,1 +1,1 @@
-"""Reading a run: is it learning, what is wrong, and the report. Internal; needs no torch."""
+"""Diagnose a run: whether it learns, what is wrong, and the report. Internal; needs no torch."""

@@ -1,4 +1,4 @@
-"""Curves as inline SVG. Titles and legends are left to the page, which escapes them."""
+"""Draw curves as inline SVG. Titles and legends are left to the page, which escapes them."""
 
 import io
 from collections.abc import Sequence
@@ -16,19 +16,13 @@ _GREY = "#808896"  # legible on a light page and on a dark one
 
 
 def chart(curves: Sequence[tuple[Series, str]]) -> str:
-    """Each curve comes with its colour."""
+    """Plot (series, colour) pairs, and return the SVG."""
     figure = Figure(figsize=(4.2, 2.1))
     axes = figure.add_axes((0.14, 0.13, 0.83, 0.79))
     for series, colour in curves:
         steps, values = _averaged(series)
-        axes.plot(
-            steps,
-            values,
-            color=colour,
-            linewidth=1.4,
-            marker="o" if len(steps) < 12 else "",
-            markersize=3,
-        )
+        marker = "o" if len(steps) < 12 else ""
+        axes.plot(steps, values, color=colour, linewidth=1.4, marker=marker, markersize=3)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.yaxis.set_major_locator(MaxNLocator(4))
     axes.yaxis.set_major_formatter("{x:.3g}")

@@ -11,6 +11,12 @@ from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, st
 from afterword.doctor.trend import has_improved
 
 
+def _above(history: History, name: str, limit: float, message: str, window: int = 5) -> Found:
+    """Find the latest spell of a metric above `limit`, and put its value into `message`."""
+    bad = latest_spell(history, name, lambda x: x > limit, window)
+    return (bad, message.format(bad.value)) if bad else None
+
+
 def _entropy_collapse(history: History) -> Found:
     start = starting_value(history, "entropy")
     explores = history.samples_online and not history.is_in_supervised_stage
@@ -25,58 +31,50 @@ def _entropy_collapse(history: History) -> Found:
 
 
 def _runaway_kl(history: History) -> Found:
-    bad = latest_spell(history, "kl", lambda x: x > 2)
-    if not bad:
-        return None
-    return bad, (
-        f"The KL from the starting model is {bad.value:.2g} nats a token, so little of it is "
+    message = (
+        "The KL from the starting model is {:.2g} nats a token, so little of it is "
         "left. Raise kl_coef or lower lr, and read the samples."
     )
+    return _above(history, "kl", 2, message)
 
 
 def _sampler_mismatch(history: History) -> Found:
-    bad = latest_spell(history, "mismatch/mean", lambda x: x > 0.1, window=2)
-    if not bad:
-        return None
-    return bad, (
-        f"The sampler's and the trainer's log-probs differ by {bad.value:.2g} on average, so the "
+    message = (
+        "The sampler's and the trainer's log-probs differ by {:.2g} on average, so the "
         "gradient is of another distribution than was sampled. Try --precision fp32, then "
         "--no-fast-path; importance_cap corrects a small gap."
     )
+    return _above(history, "mismatch/mean", 0.1, message, window=2)
 
 
 def _stale_replay(history: History) -> Found:
-    bad = latest_spell(history, "replay/kl", lambda x: x > 0.3)
-    if not bad:
-        return None
-    return bad, (
-        f"Replayed rollouts are {bad.value:.2g} nats a token from the policy, and pull it back "
+    message = (
+        "Replayed rollouts are {:.2g} nats a token from the policy, and pull it back "
         "towards their sampler. Lower max_age, updates_per_batch or lr."
     )
+    return _above(history, "replay/kl", 0.3, message)
 
 
 def _heavy_clipping(history: History) -> Found:
-    # GSPO clips whole rows, and many of them by design.
+    # GSPO clips whole sequences, and many of them by design.
     limit = 0.2 if history.settings.get("ratio", "token") == "token" else 0.7
-    bad = latest_spell(history, "clip/fraction", lambda x: x > limit)
-    if not bad:
-        return None
-    return bad, (
-        f"{bad.value:.0%} of tokens are clipped, so much of each batch is wasted. Lower lr, "
+    message = (
+        "{:.0%} of tokens are clipped, so much of each batch is wasted. Lower lr, "
         "update_epochs or minibatches."
     )
+    return _above(history, "clip/fraction", limit, message)
 
 
 def _length_bias(history: History) -> Found:
     start = starting_value(history, "length/mean")
     bad = latest_spell(history, "length/mean", lambda x: (x > 1.5 * start) | (x < start / 1.5))
-    links = history.series("length/correlation").values
-    if not bad or len(links) < 5 or links.mean() * np.sign(bad.value - start) < 0.6:
+    correlations = history.series("length/correlation").values
+    if not bad or len(correlations) < 5 or correlations.mean() * np.sign(bad.value - start) < 0.6:
         return None
     return bad, (
         f"Length has gone from {start:.0f} to {bad.value:.0f} tokens, and within groups it "
-        f"correlates with the reward at {links.mean():.2f}. Unless you mean to reward length, "
-        "mend the reward or set overlong_buffer."
+        f"correlates with the reward at {correlations.mean():.2f}. Unless you mean to reward "
+        "length, mend the reward or set overlong_buffer."
     )
 
 
@@ -88,25 +86,19 @@ def _truncation(history: History) -> Found:
         or starting_value(history, "groups/tied") > 0.8
     )
     limit = 0.8 if expects_ending else max(0.5, starting_value(history, "length/truncated") + 0.5)
-    bad = latest_spell(history, "length/truncated", lambda x: x > limit)
-    if not bad:
-        return None
-    return bad, (
-        f"{bad.value:.0%} of completions are cut off at the token limit. Raise max_new_tokens, or "
+    message = (
+        "{:.0%} of completions are cut off at the token limit. Raise max_new_tokens, or "
         "set overlong_buffer or mask_truncated."
     )
+    return _above(history, "length/truncated", limit, message)
 
 
 def _repetition(history: History) -> Found:
-    bad = latest_spell(
-        history, "repetition", lambda x: x > starting_value(history, "repetition") + 0.3
-    )
-    if not bad:
-        return None
-    return bad, (
-        f"{bad.value:.0%} of three-token runs repeat within their completion: the reward pays for "
+    message = (
+        "{:.0%} of three-token runs repeat within their completion: the reward pays for "
         "saying the same thing again. Raise kl_coef, or penalise repetition in the reward."
     )
+    return _above(history, "repetition", starting_value(history, "repetition") + 0.3, message)
 
 
 def _weak_critic(history: History) -> Found:

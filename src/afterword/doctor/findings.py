@@ -1,4 +1,4 @@
-"""What is wrong with a run, since which step, and what to try."""
+"""Run every check on a run's history, and list the faults found."""
 
 from dataclasses import dataclass
 
@@ -11,6 +11,8 @@ _LASTING = {"entropy_collapse"}
 
 @dataclass(frozen=True)
 class Finding:
+    """A fault of a run: its kind, its first step, and what to try."""
+
     kind: str
     step: int
     message: str
@@ -18,12 +20,12 @@ class Finding:
 
 
 def findings(history: History) -> list[Finding]:
-    """The faults that still matter at the latest step."""
+    """List the faults that still matter at the latest step."""
     return [x for x in all_findings(history) if x.until is None or x.kind in _LASTING]
 
 
 def all_findings(history: History) -> list[Finding]:
-    """The faults of the latest stage, with those that have passed."""
+    """List the faults of the latest stage, including those that have passed."""
     history = history.latest_stage()
     found = []
     for kind, check in CHECKS.items():

@@ -1,4 +1,4 @@
-"""A run's metrics over time, from our folder or from TRL's trainer_state.json."""
+"""Read a run's metrics over time, from our folder or from TRL's trainer_state.json."""
 
 import json
 import math
@@ -26,12 +26,16 @@ _FROM_TRL = {
 
 
 class Series(NamedTuple):
+    """One metric's values, with the steps that measured them."""
+
     steps: np.ndarray
     values: np.ndarray
 
 
 @dataclass
 class History:
+    """A run's settings, and its logged metrics and evaluations."""
+
     folder: Path
     settings: dict[str, Any]
     lines: list[dict[str, Any]]
@@ -40,11 +44,9 @@ class History:
 
     @property
     def samples_online(self) -> bool:
-        """If not, the logged reward is the data's own, and says nothing about the model."""
-        return "rollouts" not in self.settings and self.settings.get("algorithm") not in (
-            "ilql",
-            "sft",
-        )
+        """Whether the run samples. If not, its reward is the data's, and not the model's."""
+        is_offline = self.settings.get("algorithm") in ("ilql", "sft")
+        return not is_offline and "rollouts" not in self.settings
 
     @property
     def is_in_supervised_stage(self) -> bool:
@@ -52,7 +54,7 @@ class History:
         return bool(stages and number and stages[number - 1].get("method") == "supervised")
 
     def latest_stage(self) -> "History":
-        """The stages of a curriculum differ in data and loss, so their metrics do not compare."""
+        """Keep only the latest stage: stages differ in data and loss, so do not compare."""
         stage = self.lines[-1].get("stage") if self.lines else None
         lines, evaluations = (
             [line for line in log if line.get("stage") == stage]
@@ -61,7 +63,7 @@ class History:
         return replace(self, lines=lines, evaluations=evaluations)
 
     def series(self, name: str) -> Series:
-        """The steps that measured `name`. Those of `eval/...` include step 0."""
+        """Return a metric's finite values by step. Those of `eval/...` include step 0."""
         lines = self.evaluations if name.startswith("eval/") else self.lines
         points = ((line["step"], line.get(name.removeprefix("eval/"))) for line in lines)
         known = [(step, x) for step, x in points if isinstance(x, int | float) and math.isfinite(x)]
@@ -69,6 +71,7 @@ class History:
         return Series(steps.astype(int), values)
 
     def names(self, prefix: str) -> list[str]:
+        """List the logged metrics whose names start with `prefix`."""
         return sorted({name for line in self.lines for name in line if name.startswith(prefix)})
 
 
@@ -80,11 +83,9 @@ def read_history(where: str | Path) -> History:
         samples = islice(folder.read("samples"), _SAMPLES_READ)
         are_messages = any(isinstance(line.get("prompt"), list) for line in samples)
         return History(path, folder.config() or {}, lines, evaluations, are_messages)
-    states = (
-        [path]
-        if path.is_file()
-        else [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
-    )
+    if path.is_file():
+        return _read_trl(path)
+    states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
     if not states:
         raise UsageError(f"{where} holds neither metrics.jsonl nor TRL's trainer_state.json.")
     return max((_read_trl(state) for state in states), key=lambda history: len(history.lines))

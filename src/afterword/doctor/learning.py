@@ -13,7 +13,7 @@ _FATAL = {
 
 
 def verdict(history: History) -> tuple[bool | None, str]:
-    """Whether it is learning, or None if that cannot be said; and the same in words."""
+    """Judge whether a run is learning (None if that cannot be said), and say why in words."""
     found = all_findings(history)
     fatal = next((x for x in found if x.kind in _FATAL and x.until is None), None)
     learning, message = _judged(history.latest_stage(), fatal)

@@ -1,4 +1,4 @@
-"""report.html: one file with no script and no outside request, verdict first."""
+"""Write report.html: one file with no script and no outside request, verdict first."""
 
 import re
 from collections import defaultdict
@@ -50,9 +50,8 @@ def write_report(histories: Sequence[History], path: Path) -> None:
     _check_target(path)
     runs = [_run(history, COLOURS[i % len(COLOURS)]) for i, history in enumerate(histories)]
     parts = sorted({name for history in histories for name in history.names("rewards/")})
-    titles = _CURVES | {
-        name: f"Reward: {name[8:]}" for name in parts[:_MOST_PARTS] if len(parts) > 1
-    }
+    shown = parts[:_MOST_PARTS] if len(parts) > 1 else []
+    titles = _CURVES | {name: f"Reward: {name.removeprefix('rewards/')}" for name in shown}
     charts = {}
     for name, title in titles.items():
         curves = [(h.series(name), run["colour"]) for h, run in zip(histories, runs, strict=True)]
@@ -65,9 +64,8 @@ def write_report(histories: Sequence[History], path: Path) -> None:
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    atomic.write_text(
-        path, environment.get_template("report.html.j2").render(runs=runs, charts=charts)
-    )
+    page = environment.get_template("report.html.j2").render(runs=runs, charts=charts)
+    atomic.write_text(path, page)
 
 
 def _check_target(path: Path) -> None:
@@ -107,19 +105,16 @@ def _run(history: History, colour: str) -> dict[str, Any]:
 
 
 def _samples(history: History) -> dict[int, list[dict[str, Any]]]:
-    """The best and the worst of some groups, at the first step, the middle one and the last."""
+    """Pick the best and worst samples of some groups, at the first, middle and last steps."""
     steps = [line["step"] for line in history.lines]
-    wanted = sorted({*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:]})
-    groups: dict[int, dict[int, list[dict[str, Any]]]] = {
-        step: defaultdict(list) for step in wanted
-    }
+    wanted = {*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:]}
+    groups: dict[int, dict[int, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     for line in RunFolder(history.folder).read("samples", wanted):
         groups[line["step"]][line.get("group", 0)].append(line)
     tags = history.settings.get("think_tags", THINK_TAGS)
     return {
         step: [_group(lines, tags) for lines in list(by_group.values())[:_MOST_GROUPS]]
-        for step, by_group in groups.items()
-        if by_group
+        for step, by_group in sorted(groups.items())
     }
 
 
@@ -130,22 +125,22 @@ def _group(lines: list[dict[str, Any]], tags: Any) -> dict[str, Any]:
     return {
         "prompt": text if len(text) <= _MOST_CHARACTERS else "…" + text[-_MOST_CHARACTERS:],
         "samples": {
-            label: line | {"parts": _marked(line["completion"], tags)}
+            label: line | {"parts": _split_thinking(line["completion"], tags)}
             for label, line in shown.items()
         },
     }
 
 
 def _last_text(prompt: Any) -> str:
-    """A plain prompt, or the text of the last message."""
+    """Return a plain prompt, or the text of a chat's last message."""
     content = prompt[-1].get("content") if prompt and isinstance(prompt, list) else prompt
     if isinstance(content, list):
         return "".join(str(x.get("text") or "") if isinstance(x, dict) else str(x) for x in content)
     return str(content or "")
 
 
-def _marked(text: str, tags: Any) -> list[str]:
-    """Plain text and thinking, by turns."""
+def _split_thinking(text: str, tags: Any) -> list[str]:
+    """Split a text into alternating plain and thinking parts."""
     if len(text) > _MOST_CHARACTERS:
         text = text[:_MOST_CHARACTERS] + "…"
     edges = [edge for span in find_spans(text, tags) for edge in (span.start, span.end)]

@@ -14,6 +14,7 @@ from afterword.doctor.trend import (
 
 
 def reward_collapse(history: History) -> Found:
+    """Find a collapse of the training reward, or else of the held-out reward."""
     name, fall = "Training", history.samples_online and collapse_in(history.series("reward/mean"))
     if not fall:
         name, fall = "Held-out", held_out_collapse(history)
@@ -34,6 +35,7 @@ def _held_out_stayed_up(history: History, step: int) -> bool:
 
 
 def unscored(history: History) -> Found:
+    """Find a run whose latest steps scored no completion at all."""
     lines = reversed(history.lines)
     idle = list(
         takewhile(lambda x: x.get("reward/unscored") and x.get("reward/mean") is None, lines)
@@ -47,6 +49,7 @@ def unscored(history: History) -> Found:
 
 
 def abstentions(history: History) -> Found:
+    """Find the reward that most often returns None."""
     names = [name for name in history.names("reward/") if name.endswith("/abstained")]
     spells = {name: latest_spell(history, name, lambda x: x > 0.05) for name in names}
     found = [(spell, name) for name, spell in spells.items() if spell]
@@ -64,10 +67,10 @@ def abstentions(history: History) -> Found:
 
 
 def tied_groups(history: History) -> Found:
+    """Find steps in which most groups have a single reward, and so give no gradient."""
     # Groups that tie because the task has been solved are no fault.
-    if not (bad := latest_spell(history, "groups/tied", lambda x: x > 0.8)) or has_improved(
-        history
-    ):
+    bad = latest_spell(history, "groups/tied", lambda x: x > 0.8)
+    if not bad or has_improved(history):
         return None
     return bad, (
         f"In {bad.value:.0%} of groups every completion has the same reward, so they give no "
@@ -77,6 +80,7 @@ def tied_groups(history: History) -> Found:
 
 
 def held_out_gap(history: History) -> Found:
+    """Find overfitting: the training reward rose, and the held-out reward did not."""
     training, held_out = change_in(history.series("reward/mean")), held_out_change(history)
     if not (history.samples_online and training and held_out and training.rose) or held_out.rose:
         return None

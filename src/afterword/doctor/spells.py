@@ -1,4 +1,4 @@
-"""Stretches of steps over which a metric was bad on average. One bad batch is not a fault."""
+"""Find stretches of steps over which a metric was bad on average. One bad batch is not a fault."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from afterword.doctor.history import History
 
 
 class Spell(NamedTuple):
+    """A stretch of steps over which a fault held."""
+
     step: int  # its first
     value: float = 0.0  # the running mean at its end
     until: int | None = None  # its last step, unless it goes on
@@ -20,7 +22,7 @@ Found = tuple[Spell, str] | None  # when a fault held, and what to try
 def latest_spell(
     history: History, name: str, is_bad: Callable[[np.ndarray], np.ndarray], window: int = 5
 ) -> Spell | None:
-    """The last stretch over which the running mean of `name` was bad, even if it has ended."""
+    """Find the last stretch over which the running mean of `name` was bad, ended or not."""
     steps, values = history.series(name)
     if not len(values):
         return None
@@ -39,9 +41,11 @@ def latest_spell(
 
 
 def fewest_steps(history: History) -> int:
+    """Return how many steps a fault must last to be reported."""
     return min(3, history.settings.get("steps", 3))
 
 
 def starting_value(history: History, name: str) -> float:
+    """Average a metric's first two values; return 0 if it has none."""
     values = history.series(name).values
     return float(values[:2].mean()) if len(values) else 0.0

@@ -1,4 +1,4 @@
-"""Whether a reward has risen, fallen or collapsed, beyond what its noise explains."""
+"""Test whether a reward has risen, fallen or collapsed, beyond what its noise explains."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _TAILS = (3, 10, 30)  # steps; a noisy reward shows its collapse only over many
 
 @dataclass(frozen=True)
 class Change:
+    """A metric's change between two points of a run, with its 95% margin."""
+
     before: float
     after: float
     margin: float  # half of the difference's 95% interval
@@ -41,25 +43,29 @@ class Change:
 
 
 class Collapse(NamedTuple):
+    """A reward's fall from a peak, and the step at which it began."""
+
     step: int
     peak: float
     level: float  # what is left
 
 
 def change_in(series: Series) -> Change | None:
-    """The last third of the steps against the first, by Student's t."""
+    """Compare the last third of the steps with the first, by Student's t."""
     if len(series.values) < _FEWEST_STEPS:
         return None
     count = len(series.values) // 3
     first, last = series.values[:count], series.values[-count:]
     error = math.sqrt((first.var(ddof=1) + last.var(ddof=1)) / count)
-    return Change(
-        float(first.mean()), float(last.mean()), float(stdtrit(2 * count - 2, 0.975)) * error
-    )
+    margin = float(stdtrit(2 * count - 2, 0.975)) * error
+    return Change(float(first.mean()), float(last.mean()), margin)
 
 
 def held_out_change(history: History) -> Change | None:
-    """The last evaluation against the first. Treating them as independent errs on the wide side."""
+    """Compare the last evaluation with the first.
+
+    Treating them as independent errs on the wide side.
+    """
     scored = [line for line in history.evaluations if line.get("reward/interval")]
     if len(scored) < 2:
         return change_in(history.series("eval/reward/mean"))
@@ -77,7 +83,7 @@ def _between(before: dict[str, Any], after: dict[str, Any]) -> Change:
 
 
 def collapse_in(series: Series) -> Collapse | None:
-    """A fall from the best level that the series held to that of its latest steps."""
+    """Find a fall from the best level that the series held to that of its latest steps."""
     steps, values = series
     for tail in _TAILS:
         if len(values) < 2 * tail:
@@ -92,7 +98,7 @@ def collapse_in(series: Series) -> Collapse | None:
 
 
 def _plateau_above(values: np.ndarray, tail: int, window: int) -> int | None:
-    """Where the best `window` steps start, if the last `tail` have collapsed from their level."""
+    """Find where the best `window` steps start, if the last `tail` have collapsed from there."""
     earlier, latest = values[:-tail], values[-tail:]
     if len(earlier) < window:
         return None
@@ -115,7 +121,7 @@ def _plateau_above(values: np.ndarray, tail: int, window: int) -> int | None:
 
 
 def held_out_collapse(history: History) -> Collapse | None:
-    """A fall from the best evaluation to the last."""
+    """Find a fall from the best evaluation to the last."""
     scored = [line for line in history.evaluations if line.get("reward/interval")]
     if len(scored) < 2:
         return collapse_in(history.series("eval/reward/mean"))
@@ -130,11 +136,11 @@ def held_out_collapse(history: History) -> Collapse | None:
 
 
 def _is_collapse(start: float, peak: float, level: float) -> bool:
-    """Whether over half of the gain is lost, and over a quarter of the reward."""
+    """Check whether over half of the gain is lost, and over a quarter of the reward."""
     return bool(peak - level > max((peak - start) / 2, abs(peak) / 4, 1e-9))
 
 
 def has_improved(history: History) -> bool:
-    """Whether the training reward rose, and has stayed up."""
+    """Check whether the training reward rose, and has stayed up."""
     rewards = history.series("reward/mean")
     return bool((change := change_in(rewards)) and change.rose and not collapse_in(rewards))

@@ -1,4 +1,4 @@
-"""The doctor's findings as warnings while a run trains, and its report kept fresh."""
+"""Warn of the doctor's findings while a run trains, and keep its report up to date."""
 
 import logging
 import time
@@ -16,7 +16,10 @@ _REPORT_SECONDS = 30
 
 
 class Watchdog(Callback):
-    """It reads the logs back ever less often, so that a long run's steps do not slow down."""
+    """The callback that runs the doctor during training.
+
+    It reads the logs back ever less often, so that a long run's steps do not slow down.
+    """
 
     def on_start(self, run: Run) -> None:
         self.warned: set[str] = set()

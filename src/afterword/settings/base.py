@@ -1,4 +1,4 @@
-"""How settings are declared and checked."""
+"""The base class of all settings, and the types that their fields share."""
 
 import os
 from collections.abc import Mapping
@@ -62,6 +62,8 @@ NonEmpty = Annotated[str, pydantic.Field(min_length=1)]
 
 
 class Settings(pydantic.BaseModel):
+    """A validated set of settings. Each field's docstring is its flag's help."""
+
     model_config = pydantic.ConfigDict(
         extra="forbid",
         allow_inf_nan=False,
@@ -72,7 +74,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """None means "not given"."""
+        """Validate values, and refuse unknown or ignored ones. None means "not given"."""
         for name in values:
             if name not in cls.model_fields:
                 hint = suggestion(OTHER_NAMES.get(name, name), cls.model_fields)
@@ -88,10 +90,11 @@ class Settings(pydantic.BaseModel):
         return settings
 
     def unused(self) -> dict[str, str]:
-        """The settings that the others leave without effect, each with what it needs."""
+        """Return the settings that the others leave without effect, each with what it needs."""
         return {}
 
     def in_effect(self) -> dict[str, Any]:
+        """Return the settings that have a value and an effect."""
         unused = self.unused()
         return {name: value for name, value in self if name not in unused and value is not None}
 
@@ -108,4 +111,5 @@ class Settings(pydantic.BaseModel):
 
 
 def needs(condition: object, need: str, *names: str) -> dict[str, str]:
+    """Mark `names` as unused for want of `need`, unless `condition` holds."""
     return {} if condition else dict.fromkeys(names, need)

@@ -1,4 +1,4 @@
-"""Settings as TOML: a user's config, and the one that each run leaves."""
+"""Read and write settings as TOML: a user's config, and the one that each run leaves."""
 
 import os
 import tomllib
@@ -23,6 +23,8 @@ _DERIVED_NOTE = (
 
 @dataclass(frozen=True)
 class Config:
+    """A config file's settings: those that the user gave, and those that the run derived."""
+
     given: dict[str, Any]
     derived: dict[str, Any] = field(default_factory=dict)
     is_mixed: bool = False  # a run's config of format 1, whose derived values are among the given
@@ -54,6 +56,7 @@ def read_config(path: str | Path) -> Config:
 
 
 def config_text(config: Config) -> str:
+    """Format a run's config as TOML."""
     given = tomli_w.dumps({"format_version": VERSIONS["run"], **config.given})
     return f"{given}\n{_DERIVED_NOTE}{tomli_w.dumps({'derived': config.derived})}"
 
@@ -77,14 +80,11 @@ def relocated(config: Config, folder: Path, always: bool = False) -> Config:
         found = (new / os.path.relpath(file, old)).resolve()
         return value.replace(str(file), str(found), 1) if found.exists() else value
 
-    given, derived = (
-        {k: moved(k, x) for k, x in y.items()} for y in (config.given, config.derived)
-    )
-    return replace(config, given=given, derived=derived)
+    return replace(config, given=moved("", config.given), derived=moved("", config.derived))
 
 
 def stored_file(name: str, value: Any) -> Path | None:
-    """The file or folder that a stored setting names, if it names one."""
+    """Return the file or folder that a stored setting names, if it names one."""
     if not isinstance(value, str) or name not in _PATHS + _FUNCTIONS:
         return None
     if name in _FUNCTIONS:
@@ -93,11 +93,12 @@ def stored_file(name: str, value: Any) -> Path | None:
 
 
 def storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Settings as they are written: paths absolute, and live objects by their name alone."""
+    """Convert settings for writing: paths become absolute, and live objects their names."""
     return {name: _storable(name, value) for name, value in values.items()}
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
+    """Refuse a stored setting that only names a Python object, which must be given again."""
     for name, value in values.items():
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, dict) and name not in _PATHS:  # nested settings
@@ -107,7 +108,7 @@ def refuse_placeholders(values: Mapping[str, Any]) -> None:
 
 
 def _reward_model(value: str) -> str | None:
-    """The NAME of model:NAME[:LABEL]."""
+    """Return the NAME of model:NAME[:LABEL]."""
     return value.split(":")[1] if value.startswith("model:") else None
 
 
@@ -117,11 +118,8 @@ def _storable(name: str, value: Any) -> Any:
     if isinstance(value, list) and name not in _PATHS and all(isinstance(x, dict) for x in value):
         return [storable(table) for table in value]  # nested settings
     if name not in _PATHS + _FUNCTIONS:
-        return (
-            [list(x) if isinstance(x, tuple) else x for x in value]
-            if isinstance(value, list)
-            else value
-        )
+        is_list = isinstance(value, list)
+        return [list(x) if isinstance(x, tuple) else x for x in value] if is_list else value
     if not isinstance(value, str):
         return f"{_LIVE}{getattr(value, '__name__', type(value).__name__)}>"
     file, _, function = value.rpartition(":")
@@ -130,11 +128,7 @@ def _storable(name: str, value: Any) -> Any:
         return f"{Path(file).expanduser().resolve()}:{function}" if is_file else value
     path = Path(value).expanduser()
     folder, at, split = value.rpartition("@")
-    if (
-        name.endswith("data")
-        and folder
-        and not path.exists()
-        and Path(folder).expanduser().is_dir()
-    ):
+    may_be_split = name.endswith("data") and folder and not path.exists()
+    if may_be_split and Path(folder).expanduser().is_dir():
         return f"{Path(folder).expanduser().resolve()}{at}{split}"
     return str(path.resolve()) if name == "out" or path.exists() else value

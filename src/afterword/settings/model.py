@@ -19,11 +19,11 @@ class ModelSettings(Settings):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where the model runs."""
     precision: Precision = "auto"
-    """Of matrix products; weights stay float32. `auto` is bf16 where the hardware has it."""
+    """The precision of matmuls; weights stay float32. `auto` is bf16 where the hardware has it."""
     max_batch_tokens: PositiveInt | None = None
-    """Tokens in one pass. It limits memory and, rounding aside, never changes the result. By
-    default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt."""
+    """The most tokens in one forward pass. It limits memory and, rounding aside, never changes the
+    result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt."""
     fast_path: bool = True
-    """Switch off to run only the model's own forward, with no cache."""
+    """Use the fast paths. Switch off to run only the model's own forward, with no KV cache."""
     seed: NonNegativeInt = 0
-    """Decides the order of the data, the samples and new weights."""
+    """The random seed of the data's order, the samples and new weights."""

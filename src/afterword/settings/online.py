@@ -19,20 +19,20 @@ class BatchSettings(RewardSettings, LimitSettings):
     group_size: PositiveInt = 8
     """Completions for each prompt."""
     temperature: float = Field(1.0, ge=0.01)
-    """Of sampling, and of the log-probs that are trained."""
+    """The temperature of sampling, and of the log-probs that are trained."""
     think_unclosed: Literal["auto", "inside", "outside"] = "auto"
-    """Where a span that is never closed counts. `auto`: inside only if it was cut off."""
+    """Whether an unclosed thinking span counts as thinking. `auto`: only if it was cut off."""
 
 
 class RLSettings(BatchSettings, TrainSettings):
     """Online training"""
 
     eval_temperature: NonNegativeFloat | None = None
-    """By default that of training. 0 is greedy."""
+    """The temperature on held-out prompts. By default that of training; 0 is greedy."""
     kl_coef: NonNegativeFloat | None = None
-    """The weight of the KL towards the starting model. By default the algorithm's own."""
+    """The weight of the KL penalty from the starting model. By default the algorithm's own."""
     think_kl_weight: NonNegativeFloat = 1.0
-    """Multiplies the KL term inside thinking spans."""
+    """Multiplies the KL penalty inside thinking spans."""
 
     def unused(self) -> dict[str, str]:
         evaluates = self.eval_data is not None

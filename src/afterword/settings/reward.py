@@ -50,21 +50,17 @@ class TaskSettings(RewardSettings):
     answer_column: Column | None = None
     """The column that `math` and `exact` compare with. By default `answer`."""
     env: Source = None
-    """An environment, as FILE.py:CLASS, for episodes of many turns. It can stand for a reward."""
+    """An environment, as FILE.py:CLASS, for episodes of many turns. It can replace a reward."""
     max_turns: PositiveInt = 8
     """The most actions in an episode, each of up to max_new_tokens."""
     max_episode_tokens: PositiveInt | None = None
-    """An episode ends where its context could pass this. By default, the model's."""
+    """End an episode before its context could pass this. By default, the model's context length."""
     env_timeout: PositiveFloat = 60.0
     """Seconds that one call of an environment may take."""
 
     def unused(self) -> dict[str, str]:
         compares = any(reward in ("math", "exact") for reward in self.reward)
-        episodes = needs(
-            self.env is not None, "env", "max_turns", "max_episode_tokens", "env_timeout"
-        )
-        return (
-            super().unused()
-            | episodes
-            | needs(compares, "the reward 'math' or 'exact'", "answer_column")
-        )
+        answers = needs(compares, "the reward 'math' or 'exact'", "answer_column")
+        has_env = self.env is not None
+        episodes = needs(has_env, "env", "max_turns", "max_episode_tokens", "env_timeout")
+        return super().unused() | episodes | answers

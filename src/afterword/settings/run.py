@@ -15,11 +15,11 @@ class RunSettings(Settings):
     out: Source
     """The run's folder, which must be new or empty."""
     algorithm: str = "dapo"
-    """See `afterword algorithms`."""
+    """The training algorithm. See `afterword algorithms`."""
     steps: PositiveInt = 100
     """Batches to train on."""
     shuffle: bool = True
-    """Go through the data in a new order each time."""
+    """Shuffle the data anew for each epoch."""
     eval_data: Source = None
     """Held-out rows, scored before training, after it, and every eval_every steps."""
     eval_every: PositiveInt = 25
@@ -56,13 +56,13 @@ class OptimizerSettings(Settings):
     lr: NonNegativeFloat | None = None
     """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up."""
+    """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the learning rate rises from 0."""
     weight_decay: NonNegativeFloat = 0.0
-    """Applied to matrices, not to biases and norms."""
+    """AdamW's weight decay. It applies to matrices, not to biases and norms."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Longer gradients are scaled down to this. 0 switches clipping off."""
+    """Clip the gradient norm to this. 0 switches clipping off."""
     lora_rank: NonNegativeInt = 0
     """The rank of LoRA adapters. 0 trains all weights."""
     lora_alpha: PositiveFloat | None = None
@@ -76,6 +76,8 @@ class OptimizerSettings(Settings):
 
 
 class TrainSettings(OptimizerSettings, RunSettings, FileSettings, ModelSettings):
+    """The settings that every training method starts from."""
+
     title: ClassVar[str] = ""
 
     @property

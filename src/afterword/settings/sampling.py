@@ -1,4 +1,4 @@
-"""The settings of chat templates, lengths and drawing tokens."""
+"""The settings of chat templates, lengths and decoding."""
 
 from typing import Annotated, Any, Literal
 
@@ -34,14 +34,14 @@ class SamplingSettings(LimitSettings):
     """Sampling"""
 
     long_prompts: Literal["refuse", "drop", "cut"] = "refuse"
-    """What to do with a longer prompt. `cut` keeps its end."""
+    """What to do with a prompt over max_prompt_tokens. `cut` keeps its end."""
 
 
 class DrawSettings(Settings):
     """Decoding"""
 
     temperature: float = Field(1.0, ge=0)
-    """0 is greedy."""
+    """The sampling temperature. 0 is greedy."""
     top_k: PositiveInt | None = None
     """Sample from this many likeliest tokens."""
     top_p: float | None = Field(None, gt=0, le=1)
