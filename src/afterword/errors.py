@@ -14,7 +14,7 @@ class RunError(RuntimeError):
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """The end of an error message: the nearest known name, or else all of them."""
+    """Suggest the nearest known name, or else list them all, to end an error message."""
     known = list(known)
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     if nearest:
@@ -29,6 +29,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def explained_failures() -> Iterator[None]:
+    """Turn running out of memory or disk into a RunError that says what to do."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Writes that leave either the old thing or the whole new one, whenever the process dies."""
+"""Write files and folders atomically: a crash leaves the old one, or the whole new one."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _OUR_PARTIAL = re.compile(
 
 
 def partial(path: Path) -> Path:
-    """Where to build `path` before `publish`. Readers ignore this name."""
+    """Return the path at which to build `path` before `publish`. Readers ignore this name."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -49,7 +49,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def discard(folder: Path) -> None:
-    """Rename first, so that a half-deleted folder is never taken for a whole one."""
+    """Delete a folder, renaming it first so that a half-deleted one is never taken for whole."""
     doomed = folder.with_name(f".{folder.name}.old.partial")
     _remove(doomed)
     _remove(folder.replace(doomed))
@@ -72,6 +72,7 @@ def _remove(path: Path) -> None:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to disk."""
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
@@ -81,7 +82,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, writes: bool = True) -> Iterator[None]:
-    """Be a folder's one writer. The system frees the lock when its holder dies."""
+    """Lock a folder against other writers. The system frees the lock when its holder dies."""
     if not writes:
         yield
         return

@@ -12,7 +12,10 @@ from afterword._support import seeds
 
 
 def seed_globals(seed: int, device: torch.device, *coordinates: int) -> None:
-    """For new weights and for users' code, which then draws the same numbers after a resume."""
+    """Seed Python's, NumPy's and torch's global generators from a seed and coordinates.
+
+    They serve new weights and users' code, which then draws the same numbers after a resume.
+    """
     number = int(np.random.SeedSequence((seed, seeds.GLOBALS, *coordinates)).generate_state(1)[0])
     random.seed(number)
     np.random.seed(number)

@@ -1,4 +1,4 @@
-"""Loading from the Hub or a folder, with an error that a user can act on."""
+"""Load from the Hub or a folder, with an error that a user can act on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from afterword.errors import UsageError, is_out_of_memory
 
 
 def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
+    """Call `auto_class.from_pretrained` quietly, and turn its failures into UsageErrors."""
     try:
         with no_progress_bars():
             return auto_class.from_pretrained(name, **options)
@@ -39,8 +40,8 @@ def _damage(folder: Path) -> str | None:
     """Name a file of the folder that is not whole, with the cure."""
     patterns = ("*.safetensors", "tokenizer*", "pytorch_model*.bin")
     for file in (x for pattern in patterns for x in sorted(folder.glob(pattern)) if x.is_file()):
-        with file.open("rb") as stream:
-            if stream.read(23) == b"version https://git-lfs":
+        with file.open("rb") as opened:
+            if opened.read(23) == b"version https://git-lfs":
                 return f"{file.name} is only a Git LFS pointer: run `git lfs pull` there."
         if file.suffix == ".safetensors":
             try:

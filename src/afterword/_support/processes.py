@@ -14,11 +14,13 @@ T = TypeVar("T")
 
 
 class OtherProcessFailed(RunError):
-    """Raised in every process that is still well, at its next exchange with the others."""
+    """Another process's failure, raised in each healthy one at its next exchange."""
 
 
 @dataclass(frozen=True)
 class Processes:
+    """The group of processes that share a run, and this one's rank in it."""
+
     rank: int = 0
     size: int = 1
 
@@ -27,12 +29,12 @@ class Processes:
         return self.rank == 0
 
     def shares(self, items: Sequence[T]) -> list[Sequence[T]]:
-        """Each process's part: neighbouring items, as evenly as they divide."""
+        """Split items into one contiguous part for each process, as evenly as they divide."""
         edges = [-(-len(items) * rank // self.size) for rank in range(self.size + 1)]
         return [items[start:end] for start, end in pairwise(edges)]
 
     def gather(self, items: Sequence[T]) -> list[T]:
-        """Every process's items, in the order of their ranks."""
+        """Concatenate every process's items, in the order of their ranks."""
         if self.size == 1:
             return list(items)
         parts: list[Any] = [None] * self.size
@@ -48,6 +50,7 @@ class Processes:
             dist.all_gather_object([None] * self.size, cause)
 
     def any(self, flag: bool) -> bool:
+        """Return whether the flag is set in any process."""
         return any(self.gather([flag]))
 
     def sum(self, tensors: Sequence[Tensor]) -> None:
@@ -58,4 +61,5 @@ class Processes:
                 work.wait()
 
     def wait(self) -> None:
+        """Block until every process has arrived."""
         self.gather([])

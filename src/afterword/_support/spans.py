@@ -1,4 +1,4 @@
-"""Where thinking tags open and close in a text."""
+"""Find where thinking tags open and close in a text."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ Tags = Sequence[tuple[str, str]]
 
 
 class Span(NamedTuple):
-    """The body is text[start:end], and with its tags text[outer_start:outer_end]."""
+    """A thinking span: text[start:end] is its body, and text[outer_start:outer_end] adds tags."""
 
     outer_start: int
     start: int
@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 
 def find_spans(text: str, tags: Tags) -> Iterator[Span]:
-    """Spans do not nest, and only a tag's own partner closes it."""
+    """Yield a text's thinking spans. They do not nest; only a tag's own partner closes it."""
     closers, position = dict(tags), 0
     opener = re.compile(any_of(closers))
     while tag := opener.search(text, position):
@@ -31,4 +31,5 @@ def find_spans(text: str, tags: Tags) -> Iterator[Span]:
 
 
 def any_of(texts: Iterable[str]) -> str:
+    """Build a regex that matches any of the texts, the longest first."""
     return "|".join(re.escape(text) for text in sorted(texts, key=len, reverse=True))

@@ -1,4 +1,4 @@
-"""Where a step's time goes."""
+"""Time the phases of a step."""
 
 import time
 from collections import defaultdict
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """A timer that adds up the seconds spent in each named phase."""
+
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
 
@@ -17,7 +19,7 @@ class Stopwatch:
         self._seconds[f"time/{phase}"] += time.perf_counter() - start
 
     def read(self) -> dict[str, float]:
-        """The seconds of each phase since the last reading."""
+        """Return the seconds of each phase since the last reading, and reset them."""
         seconds = dict(self._seconds)
         self._seconds.clear()
         return seconds

@@ -1,4 +1,4 @@
-"""Standard error, for people. Text from users and models is shown, never interpreted."""
+"""Print to standard error. Text from users and models is shown, never interpreted."""
 
 import logging
 import re
@@ -11,6 +11,8 @@ from rich.text import Text
 
 
 class _Console(Console):
+    """A console that survives a closed pipe."""
+
     def on_broken_pipe(self) -> None:
         """Carry on, not exit: Ctrl-C also ends a `tee`, and the run must still save."""
 
@@ -21,16 +23,18 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def printable(text: str) -> str:
-    """Control characters spelled out, so that they cannot move the cursor or retitle a window."""
+    """Escape control characters, so that they cannot move the cursor or retitle a window."""
     return _CONTROLS.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
 def one_line(text: str, limit: int) -> str:
+    """Escape text into one printable line of at most `limit` characters."""
     text = printable(text).replace("\n", "\\n")
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
 def say(text: str, style: str = "") -> None:
+    """Print a message to standard error."""
     with suppress(OSError):  # after SIGHUP the terminal is gone
         console.print(Text(printable(text), style=style), soft_wrap=True)
 
@@ -52,6 +56,8 @@ def progress_bar() -> progress.Progress:
 
 
 class _Handler(logging.Handler):
+    """A log handler that prints with `say`."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             say(f"Warning: {record.getMessage()}", "yellow")

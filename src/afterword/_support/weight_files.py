@@ -12,12 +12,14 @@ from afterword.errors import UsageError
 
 
 def save(kind: str, path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+    """Write tensors atomically, with the format's version and `about` as metadata."""
     metadata = {name: str(x) for name, x in {"format_version": VERSIONS[kind], **about}.items()}
     safetensors.torch.save_file(tensors, atomic.partial(path), metadata)
     atomic.publish(path)
 
 
 def load(kind: str, path: Path, cure: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Read a file's tensors and metadata, and refuse one that is damaged or too new."""
     try:
         with safetensors.safe_open(path, "pt") as file:
             about = file.metadata() or {}

@@ -1,1 +1,1 @@
-"""From files to rows. Internal."""
+"""Read files, folders and Hub data sets as tables of prompts, chats and samples. Internal."""

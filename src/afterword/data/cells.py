@@ -19,7 +19,7 @@ _NUMPY = re.compile(
 
 
 def plain(value: Any) -> Any:
-    """A copy made of lists and dicts, with None for pandas' NaN."""
+    """Copy a value into plain lists and dicts, with None for pandas' NaN."""
     if isinstance(value, str):
         return value
     if hasattr(value, "model_dump"):  # a message of OpenAI's client
@@ -34,7 +34,7 @@ def plain(value: Any) -> Any:
 
 
 def parsed(text: str) -> Any:
-    """The value that `text` spells in JSON, or as pandas' to_csv writes it; else None."""
+    """Parse text as JSON, or as pandas' to_csv writes values; return None if it is neither."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -47,7 +47,7 @@ def parsed(text: str) -> Any:
 
 
 def structured(value: Any, where: str) -> Any:
-    """A cell that must hold a list or an object. An empty one gives None."""
+    """Read a cell that must hold a list or an object. An empty one gives None."""
     if not isinstance(value, str):
         return plain(value)
     if value.strip() in ("", "null", "None"):
@@ -58,13 +58,14 @@ def structured(value: Any, where: str) -> Any:
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others in its column, as nulls."""
+    """Drop null keys, which Parquet gives an object for the keys of others in its column."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def checked_text(text: str, where: str) -> str:
+    """Return the text, or refuse it if it cannot be encoded as UTF-8."""
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -1,4 +1,4 @@
-"""A chat, with what its row adds to it: tools, and arguments for the template."""
+"""Read chats from a table's rows, with their tools and chat template arguments."""
 
 import json
 import logging
@@ -24,13 +24,15 @@ _MEDIA_FILE = re.compile(
 
 @dataclass(frozen=True)
 class Chat:
+    """A list of messages, with the arguments that the chat template needs for them."""
+
     messages: list[Message]  # normalised
     arguments: dict[str, Any] = field(default_factory=dict)  # for the template, with any `tools`
     where: str = "The chat"  # as an error message names it
 
 
 class ChatReader:
-    """Makes chats of a table's rows. It refuses a table that has images, audio or video."""
+    """A reader of a table's rows as chats. It refuses a table with images, audio or video."""
 
     def __init__(self, table: Table) -> None:
         self.table, self._has_warned = table, False
@@ -45,11 +47,13 @@ class ChatReader:
                     )
 
     def chat(self, messages: list[Message], index: int) -> Chat:
+        """Normalise messages into a chat, with the template arguments of row `index`."""
         where = self.table.where(index)
         is_padded = any(_dict_arguments(messages)) and self._is_padded
         return Chat(normalised(messages, where, is_padded), self.arguments(index), where)
 
     def arguments(self, index: int) -> dict[str, Any]:
+        """Read a row's chat template arguments, with its tools."""
         row, where = self.table.rows[index], self.table.where(index)
         given = structured(row.get(self._arguments or ""), f"{where}: {self._arguments!r}") or {}
         if not isinstance(given, dict):
@@ -73,7 +77,7 @@ class ChatReader:
 
 
 def tool_schemas(cell: Any, where: str) -> list[Any] | None:
-    """The tools in a cell; None if it holds something else, such as names for a reward."""
+    """Read the tools in a cell; None if it holds something else, such as names for a reward."""
     if isinstance(cell, str) and cell.strip()[:1] not in ("", "[", "{"):
         return None
     tools = structured(cell, where) or []
@@ -93,7 +97,7 @@ def tool_name(tool: Any) -> str:
 
 
 def _has_padding(schema: Any) -> bool:
-    """A JSON schema has no null of its own, but for a default or a constant."""
+    """Check for Parquet's nulls: a JSON schema has none, but for a default or a constant."""
     if isinstance(schema, dict):
         others = (value for key, value in schema.items() if key not in ("default", "const"))
         return any(value is None or _has_padding(value) for value in others)
@@ -101,7 +105,7 @@ def _has_padding(schema: Any) -> bool:
 
 
 def _dict_arguments(cell: Any) -> Iterator[Mapping[str, Any]]:
-    """The arguments of each call in a cell of messages, where they are not stored as text."""
+    """Yield the arguments of each call in a cell of messages, unless they are stored as text."""
     if isinstance(cell, str):
         cell = unpacked(cell, "A cell") if "tool_calls" in cell else ()
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
@@ -114,7 +118,10 @@ def _dict_arguments(cell: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _is_media(cell: Any) -> bool:
-    """Text that names no such file may be anything, such as a container's image."""
+    """Check whether a cell holds an image, audio or video.
+
+    Text that names no such file may be anything, such as a container's image.
+    """
     if isinstance(cell, str):
         return bool(_MEDIA_FILE.search(cell.strip()))
     if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:

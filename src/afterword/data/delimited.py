@@ -1,4 +1,4 @@
-"""CSV and its kin, as rows with named columns. Cells stay text, and an empty one is None."""
+"""Read CSV and its kin as rows with named columns. Cells stay text; an empty one is None."""
 
 import logging
 import math
@@ -17,7 +17,10 @@ _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 def read_delimited(text: str, path: Path, header: bool | None, separator: str) -> Rows:
-    """`separator` is the one that the file's name implies; the text may show another."""
+    """Parse delimited text into rows, finding its header and leaving out any title.
+
+    `separator` is the one that the file's name implies; the text may show another.
+    """
     records = split_records(text, path, header, separator)
     if not records:
         return Rows([])
@@ -35,7 +38,7 @@ def read_delimited(text: str, path: Path, header: bool | None, separator: str) -
         _check_shape(records, first, path)
         names = [_unnamed(place, first) for place in range(len(first.cells))]
     else:
-        first, records = _without_trailing_separators(first, records[1:])
+        first, records = _without_empty_columns(first, records[1:])
         _check_shape(records, first, path)
         names = _names(first, path)
         if again := next((x for x in records if x.cells == first.cells), None):
@@ -49,29 +52,29 @@ def read_delimited(text: str, path: Path, header: bool | None, separator: str) -
     return Rows(rows, doubt if header is None else None)
 
 
-def _without_trailing_separators(header: Record, rows: list[Record]) -> tuple[Record, list[Record]]:
+def _without_empty_columns(header: Record, records: list[Record]) -> tuple[Record, list[Record]]:
     """Drop empty fields past the last name, unless only some rows have them."""
     width = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
-    widths = {len(row.cells) for row in rows}
+    widths = {len(x.cells) for x in records}
     is_even = len(widths) == 1 or widths <= {width, len(header.cells)}
-    if not is_even or any(cell.strip() for row in rows for cell in row.cells[width:]):
-        return header, rows
-    header, *rows = (Record(x.line, x.cells[:width]) for x in (header, *rows))
-    return header, rows
+    if not is_even or any(cell.strip() for x in records for cell in x.cells[width:]):
+        return header, records
+    header, *records = (Record(x.line, x.cells[:width]) for x in (header, *records))
+    return header, records
 
 
-def _check_shape(rows: list[Record], first: Record, path: Path) -> None:
-    for row in rows:
-        if len(row.cells) != len(first.cells):
+def _check_shape(records: list[Record], first: Record, path: Path) -> None:
+    for record in records:
+        if len(record.cells) != len(first.cells):
             raise UsageError(
                 f"The rows of {path} do not all have the fields of line {first.line}: it has "
-                f"{len(first.cells)}, and line {row.line}, which starts {row.cells[0]!r:.40}, has "
-                f'{len(row.cells)}. Put " around text that holds the separator or a line break, '
-                "give every row all its fields, and remove any title or note."
+                f"{len(first.cells)}, and line {record.line}, which starts {record.cells[0]!r:.40},"
+                f' has {len(record.cells)}. Put " around text that holds the separator or a line '
+                "break, give every row all its fields, and remove any title or note."
             )
-        if sum(map(len, row.cells)) > MAX_ROW_SIZE:
+        if sum(map(len, record.cells)) > MAX_ROW_SIZE:
             raise UsageError(
-                f"Line {row.line} of {path} is longer than the limit, {MAX_ROW_SIZE} characters."
+                f"Line {record.line} of {path} is longer than the limit, {MAX_ROW_SIZE} characters."
             )
 
 
@@ -94,16 +97,16 @@ def _unnamed(place: int, record: Record) -> str:
     return f"column{place:0{len(str(len(record.cells) - 1))}}"
 
 
-def _check_for_total(rows: list[Record], path: Path) -> None:
+def _check_for_total(records: list[Record], path: Path) -> None:
     """Refuse a spreadsheet's last row of sums; warn of one that only looks like it."""
-    if len(rows) < 3:
+    if len(records) < 3:
         return
-    *above, last = rows
+    *above, last = records
     labels = [cell for cell in last.filled if not is_value(cell)]
     if len(labels) != 1 or not _TOTAL.fullmatch(labels[0]):
         return
     for place, cell in enumerate(last.cells):
-        total = sum(_number(row.cells[place]) for row in above if row.cells[place].strip())
+        total = sum(_number(x.cells[place]) for x in above if x.cells[place].strip())
         if total and math.isclose(_number(cell), total, rel_tol=1e-3):
             raise UsageError(f"Line {last.line} of {path} is a total of the rows above. Remove it.")
     log.warning("%s: line %d looks like a total, and is read as a row.", path, last.line)

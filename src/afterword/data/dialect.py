@@ -32,17 +32,18 @@ class _Split(NamedTuple):
     broken_line: int | None
 
     def table(self, header: bool | None) -> list[Record]:
+        """Return the records below any title."""
         has_title = self.records and header is not False
         return self.records[title_length(self.records) if has_title else 0 :]
 
     def width(self, header: bool | None) -> int:
-        """The number of fields that every record has, or 0 if they differ."""
+        """Return the number of fields that every record has, or 0 if they differ."""
         widths = {len(record.cells) for record in self.table(header)}
         return widths.pop() if len(widths) == 1 and self.broken_line is None else 0
 
 
 def split_records(text: str, path: Path, header: bool | None, usual: str) -> list[Record]:
-    """The records that are not empty. `usual` is the separator that the file's name implies."""
+    """Split text into its non-empty records. `usual` is the separator that its name implies."""
     if declared := _DECLARED.match(text):
         text, separator = text[declared.end() :], declared[1]
     else:
@@ -98,7 +99,7 @@ def _separator(text: str, path: Path, header: bool | None, usual: str) -> str:
 
 
 def _is_one_column(split: _Split, header: bool | None) -> bool:
-    """Whether the separators are punctuation, as where a list of sentences has no quotes."""
+    """Check whether the separators are punctuation, as in a list of unquoted sentences."""
     records = split.records
     if not records or all(len(record.cells) > 1 for record in records):
         return False
@@ -125,7 +126,10 @@ def _with_quotes(text: str, separator: str, header: bool | None) -> _Split:
 def _unquoted_if_better(
     text: str, separator: str, header: bool | None, quoted: _Split
 ) -> _Split | None:
-    """Many programs write tabs with no quoting, so that a cell may start with a stray quote."""
+    """Split tabbed text with quoting off, and return that split if it fits better.
+
+    Many programs write tabs with no quoting, so that a cell may start with a stray quote.
+    """
     if separator != "\t" or '"' not in text:
         return None
     plain = _split(text, separator, quoting=csv.QUOTE_NONE)
@@ -143,7 +147,7 @@ def _unquoted_if_better(
 
 
 def first_records(text: str, separator: str) -> list[Record]:
-    """Enough records to hold a title, a header and a row."""
+    """Split off enough records to hold a title, a header and a row."""
     start = "\n".join(text.split("\n", 4 * MOST_TITLE_LINES)[: 4 * MOST_TITLE_LINES])
     return _split(start, separator).records
 

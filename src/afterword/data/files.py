@@ -21,7 +21,7 @@ SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 
 
 def kind_of(path: Path) -> str:
-    """The extension that gives a file's format."""
+    """Return the extension that gives a file's format, looking past any .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -46,6 +46,7 @@ def read_file(path: Path, header: bool | None) -> Rows:
 
 
 def check_distinct(columns: Sequence[Any], name: str | Path) -> None:
+    """Refuse a column name that occurs twice."""
     if len(set(columns)) < len(columns):
         raise UsageError(f"{name} has the column {max(columns, key=columns.count)!r} twice.")
 
@@ -58,6 +59,7 @@ def _bytes(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, gzipped or not, with its line endings normalised."""
     text = _bytes(path).decode("utf-8-sig")
     if "\0" in text[:2]:  # valid as UTF-8, but with a NUL beside every letter
         raise UsageError(f"{path} is not UTF-8; it may be UTF-16. Save the file as UTF-8.")
@@ -85,17 +87,13 @@ def _read_lines(path: Path, header: bool | None) -> Rows:
 
 
 def _has_header(text: str) -> bool:
-    """Whether text starts like a table, with several names of which one is usual."""
+    """Check whether text starts like a table, with several names of which one is usual."""
     for separator in SEPARATORS:
         if records := first_records(text, separator):
             top = records[title_length(records) if separator == "\t" else 0]
             is_prose = any(cell.startswith(" ") for cell in top.cells)
-            if (
-                len(top.filled) > 1
-                and is_usual_header(top)
-                and has_only_names(top)
-                and not is_prose
-            ):
+            has_names = len(top.filled) > 1 and has_only_names(top)
+            if has_names and is_usual_header(top) and not is_prose:
                 return True
     return False
 

@@ -1,4 +1,4 @@
-"""Data sets of many files: a folder, one that `datasets` saved, or one on the Hub."""
+"""Read data sets of many files: a folder, one that `datasets` saved, or one on the Hub."""
 
 import logging
 import re
@@ -30,7 +30,7 @@ def read_hub(name: str, config: str | None, split: str | None) -> Rows:
 
 
 def read_folder(folder: Path, header: bool | None, config: str | None, split: str | None) -> Rows:
-    """The rows of one split, or of every file where the names show no splits."""
+    """Read the rows of one split, or of every file where the names show no splits."""
     if (folder / "dataset_dict.json").is_file():
         folder, split = folder / (split or "train"), None
     if (folder / "state.json").is_file() and not split:
@@ -50,7 +50,7 @@ def read_folder(folder: Path, header: bool | None, config: str | None, split: st
 
 
 def _has_card(folder: Path) -> bool:
-    """Whether a README lists the files of each split, as in a data set cloned from the Hub."""
+    """Check whether a README lists each split's files, as in a data set cloned from the Hub."""
     card = folder / "README.md"
     return card.is_file() and bool(re.match(rb"---.*?\nconfigs:", card.read_bytes(), re.DOTALL))
 
@@ -90,12 +90,8 @@ def _in_split(folder: Path, files: list[Path], split: str | None) -> list[Path]:
 
 
 def _split_of(file: Path) -> str | None:
-    for part in file.parts:
-        for word in re.findall(r"[a-z]+", part.lower()):
-            for split, words in _SPLITS.items():
-                if word in words:
-                    return split
-    return None
+    words = re.findall(r"[a-z]+", str(file).lower())
+    return next((split for word in words for split in _SPLITS if word in _SPLITS[split]), None)
 
 
 def _no_split(folder: Path, split: str, known: list[str]) -> UsageError:
@@ -104,7 +100,7 @@ def _no_split(folder: Path, split: str, known: list[str]) -> UsageError:
 
 
 def _joined(files: list[Path], header: bool | None) -> Rows:
-    """One file's rows after another's. A column that only some have is None in the others."""
+    """Concatenate the files' rows. A column that only some have is None in the others."""
     rows: list[Any] = []
     columns: dict[str, str] = {}
     stems: dict[Path, Path] = {}

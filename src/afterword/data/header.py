@@ -1,4 +1,4 @@
-"""Which line of a table names its columns, and whether the file itself shows that."""
+"""Find the line of a table that names its columns, if the file itself shows one."""
 
 import re
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _VALUE = re.compile(r"[-+\u2212]?\.?\d[\d.,:/ et+-]*[z%]?|true|false|yes|no", re
 
 
 class Record(NamedTuple):
+    """One parsed line of delimited text, which may be a title, a header or a row."""
+
     line: int  # where it starts, from 1
     cells: list[str]
 
@@ -24,27 +26,32 @@ class Record(NamedTuple):
 
 
 def is_value(cell: str) -> bool:
-    """Whether a cell is a number, a date or a truth value."""
+    """Check whether a cell is a number, a date or a truth value."""
     return bool(_VALUE.fullmatch(cell.strip()))
 
 
 def has_only_names(record: Record) -> bool:
+    """Check whether every filled cell could be a column's name."""
     return all(_NAME.fullmatch(cell) and not is_value(cell) for cell in record.filled)
 
 
 def has_usual_name(record: Record) -> bool:
+    """Check whether any cell is a well-known column name, such as `prompt`."""
     return any(cell.lower() in USUAL_COLUMNS for cell in record.filled)
 
 
 def is_usual_header(record: Record) -> bool:
-    """A usual name beside a sentence may be a label, as in `How are you?,question`."""
+    """Check whether a record has a well-known column name, and no sentence.
+
+    A usual name beside a sentence may be a label, as in `How are you?,question`.
+    """
     return has_usual_name(record) and not any(
         cell[-1] in ".?!" or len(cell.split()) > 4 for cell in record.filled
     )
 
 
 def title_length(records: Sequence[Record]) -> int:
-    """How many records are a title above the header. A title never has the shape of a row."""
+    """Count the records of a title above the header. A title never has the shape of a row."""
     first = records[0]
     if has_usual_name(first) and len(first.filled) > 1:
         return 0
@@ -52,24 +59,23 @@ def title_length(records: Sequence[Record]) -> int:
         widest = max(len(above.filled) for above in records[:index])
         is_wider = len(record.filled) > widest
         if has_usual_name(first):  # "Prompt" may head one column, or be the title of several
-            is_header = is_wider and is_usual_header(record) and has_only_names(record)
-            is_header = is_header and all(
-                len(x.cells) == len(record.cells) for x in records[index:]
-            )
+            is_header = is_wider and is_usual_header(record) and _heads_table(records[index:])
         elif is_usual_header(record):
             is_header = is_wider or _is_set_apart(records[:index], record)
         else:
-            is_header = is_wider and widest == 1 and has_only_names(record)
-            is_header = is_header and all(
-                len(x.cells) == len(record.cells) for x in records[index:]
-            )
+            is_header = is_wider and widest == 1 and _heads_table(records[index:])
         if is_header and index + 1 < len(records):
             return index
     return 0
 
 
+def _heads_table(records: Sequence[Record]) -> bool:
+    """Check whether the first record is all names, and the rest have as many fields."""
+    return has_only_names(records[0]) and len({len(x.cells) for x in records}) == 1
+
+
 def _is_set_apart(title: Sequence[Record], header: Record) -> bool:
-    """Whether lines as wide as the header are still a title: words, then a gap or `prompt`."""
+    """Check whether lines as wide as the header are a title: words, then a gap or `prompt`."""
     if not any(" " in cell for cell in title[0].filled) or not has_only_names(header):
         return False
     last = title[-1]
@@ -78,7 +84,7 @@ def _is_set_apart(title: Sequence[Record], header: Record) -> bool:
 
 
 def starts_with_header(records: Sequence[Record]) -> bool | None:
-    """Whether the first record names the columns; None where it could as well be a row."""
+    """Decide whether the first record names the columns; None if it could as well be a row."""
     first, *rest = records
     below = [
         [x.cells[place] for x in rest if place < len(x.cells) and x.cells[place].strip()]

@@ -1,4 +1,4 @@
-"""Rows from JSON: one value after another, or one document that lists them."""
+"""Read rows from JSON: one value after another, or one document that lists them."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def read_json(text: str, path: Path) -> list[Any]:
 
 
 def _listed_rows(document: Any, path: Path) -> list[Any] | None:
-    """The rows that a file's only value lists, or None if that value is itself a row."""
+    """Return the rows that a file's only value lists, or None if that value is itself a row."""
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or not document:
@@ -52,7 +52,7 @@ def _listed_rows(document: Any, path: Path) -> list[Any] | None:
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[Any, int, int]]:
-    """Each value, with where it starts and ends."""
+    """Yield each JSON value in the text, with where it starts and ends."""
     decoder, end = json.JSONDecoder(object_pairs_hook=_unique_keys), 0
     while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         try:

@@ -1,4 +1,4 @@
-"""Rows as the first release read them, only to recognise the digests in its checkpoints.
+"""Read rows as the first release did, only to recognise the digests in its checkpoints.
 
 It guessed more, so an unchanged file may now give other rows. Do not mend what it misread.
 """
@@ -20,7 +20,7 @@ _USUAL_COLUMNS = {"prompt", "question", "text", "completion", "messages", "chose
 
 
 def is_legacy_digest(digest: str, source: Any, settings: Any) -> bool:
-    """Whether the first release made `digest` of `source`, as rows or as prompts."""
+    """Check whether the first release made `digest` of `source`, as rows or as prompts."""
     if (table := legacy_table(source, settings.header)) is None:
         return False
     try:
@@ -33,7 +33,7 @@ def is_legacy_digest(digest: str, source: Any, settings: Any) -> bool:
 
 
 def legacy_table(source: Any, header: bool | None) -> Table | None:
-    """The table that the first release made of `source`, or None if it could not read it."""
+    """Read `source` as the first release did; return None if that could not read it."""
     try:
         if isinstance(source, str):
             source = _open(source, header)

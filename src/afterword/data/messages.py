@@ -1,4 +1,4 @@
-"""Chat messages, from the forms that people store to the one form that templates are given."""
+"""Convert chat messages from the forms that people store to the one that templates are given."""
 
 import json
 import re
@@ -25,7 +25,7 @@ _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
 
 
 def unpacked(value: Any, where: str) -> Any:
-    """The messages that a cell holds as an array or as text; or else the cell."""
+    """Unpack the messages that a cell holds as an array or as text; return other cells as is."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not re.match(r"\s*\[\s*\{", value) or not (speaker := _SPEAKER.search(value)):
@@ -42,7 +42,7 @@ def unpacked(value: Any, where: str) -> Any:
 
 
 def checked_messages(value: Any, where: str) -> list[Message]:
-    """The messages as they were given, except that ShareGPT's gain `role` and `content`."""
+    """Validate a list of messages, and give ShareGPT's their `role` and `content`."""
     if isinstance(value, list):
         value = [_from_sharegpt(item, where) for item in value]
     if not isinstance(value, list) or not all(map(_is_message, value)):
@@ -54,7 +54,7 @@ def checked_messages(value: Any, where: str) -> list[Message]:
 
 
 def normalised(messages: list[Message], where: str, is_padded: bool = False) -> list[Message]:
-    """Content as one string, calls in OpenAI's form with a dict of arguments, and no nulls.
+    """Convert messages to one form: string content, OpenAI's calls, dict arguments, no nulls.
 
     With `is_padded`, nulls among a call's arguments are other calls' keys, and are dropped too.
     """
@@ -118,7 +118,7 @@ def _has_parts(content: Any) -> bool:
 
 
 def _joined(parts: list[Any], where: str) -> tuple[str, str]:
-    """The text of a message's parts, and their reasoning."""
+    """Join a message's parts; return their text and their reasoning."""
     text = thoughts = ""
     for part in parts:
         part = without_nulls(part) if isinstance(part, dict) else {"text": part}

@@ -6,13 +6,14 @@ from afterword._support import seeds
 
 
 class Order:
-    """Row indices without end. A batch runs on into the next pass, so none is dropped."""
+    """An endless sequence of row indices. A batch runs into the next epoch, so none is dropped."""
 
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self.size, self.seed, self.shuffle = size, seed, shuffle
         self._epoch, self._rows = -1, np.arange(size)
 
     def take(self, start: int, count: int) -> list[int]:
+        """Return `count` row indices from position `start`."""
         return [self._at(position) for position in range(start, start + count)]
 
     def _at(self, position: int) -> int:

@@ -1,4 +1,4 @@
-"""Rows as online training reads them: a `prompt`, and columns for the reward."""
+"""Read rows for online training: a `prompt`, and columns for the reward."""
 
 import json
 from contextlib import suppress
@@ -17,6 +17,8 @@ CHAT_COLUMNS = ("messages", "conversations", "conversation")  # each holds a who
 
 @dataclass
 class PromptTable(Table):
+    """A table whose every row has a `prompt`, ready for the renderer."""
+
     contents: list[str | Chat]  # each row's prompt, as the renderer takes it
     reader: ChatReader
     digested: dict[int, Any]  # by row, what stands for its prompt in the digest
@@ -30,7 +32,7 @@ class PromptTable(Table):
 
 
 def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
-    """Each row gains `prompt`: text or chat messages. A column of another name stays as well."""
+    """Give each row a `prompt`, as text or messages. A column of another name stays as well."""
     column = prompt_column(table, settings) or next(filter(None, map(table.find, CHAT_COLUMNS)), "")
     is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
     column = column or table.require("prompt", "prompt_column")
@@ -52,6 +54,7 @@ def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
 
 
 def prompt_column(table: Table, settings: DataSettings) -> str | None:
+    """Find the prompts' column: the one in the settings, or one with a usual name."""
     if settings.prompt_column is not None:
         return table.require(settings.prompt_column, "prompt_column")
     return table.find("prompt") or table.find("instruction")
@@ -60,7 +63,7 @@ def prompt_column(table: Table, settings: DataSettings) -> str | None:
 def read_prompt(
     table: Table, row: dict[str, Any], column: str, settings: DataSettings, where: str
 ) -> str | list[Message]:
-    """A row's prompt, with the columns that Alpaca and ShareGPT keep beside it."""
+    """Read a row's prompt, with the columns that Alpaca and ShareGPT keep beside it."""
     value = unpacked(row.get(column), where)
     if column.lower() == "instruction" and isinstance(value, str):
         value = _from_alpaca(table, row, value, settings.chat, where)
@@ -72,18 +75,20 @@ def read_prompt(
 def with_own_system(
     table: Table, row: dict[str, Any], column: str, messages: list[Message]
 ) -> list[Message]:
-    """ShareGPT keeps a chat's system message in the column `system`."""
+    """Prepend the system message that ShareGPT keeps in the column `system`."""
     is_sharegpt = column.lower() == "conversations"
     return with_system(messages, _cell(table, row, "system") or None) if is_sharegpt else messages
 
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """Prepend a system message, unless the chat has one."""
     if system is None or not messages or messages[0]["role"].lower() in ("system", "developer"):
         return messages
     return [{"role": "system", "content": system}, *messages]
 
 
 def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[Message]:
+    """Validate a prompt, and apply the settings `chat` and `system_prompt` to it."""
     if value is None or (isinstance(value, str | list) and not value):
         raise UsageError(f"{where} is empty. Fill it in, or remove the row.")
     if isinstance(value, str) and not settings.chat:
@@ -119,7 +124,7 @@ def _cell(table: Table, row: dict[str, Any], name: str) -> str:
 
 
 def _digested(cell: Any, settings: DataSettings) -> Any:
-    """A prompt's cell as checkpoints digest it. This is part of their format, and cannot change."""
+    """Return a prompt's cell as checkpoints digest it. This is their format: never change it."""
     value = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(value, str) and value.startswith("[") and '"role"' in value[:200]:
         with suppress(ValueError, RecursionError):

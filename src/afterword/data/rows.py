@@ -1,4 +1,4 @@
-"""What a reader returns, and the gaps in it."""
+"""The rows that a file's reader returns, and the repair of their missing values."""
 
 import math
 import sys
@@ -10,6 +10,8 @@ _EXACT_FLOATS = 2**53  # past this, a float no longer says which whole number it
 
 
 class Rows(NamedTuple):
+    """A reader's raw rows, with what it knows of their header and types."""
+
     values: Iterable[Any]
     doubt: str | None = None  # why the first line, taken as the header, may be a row instead
     is_typed: bool = False  # each column has one type, as in Parquet or a DataFrame

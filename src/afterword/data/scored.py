@@ -1,4 +1,4 @@
-"""Rows as offline training reads them: a sample, and its score."""
+"""Read rows for offline training: a sample, and its score."""
 
 import logging
 import math
@@ -32,7 +32,10 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 
 @dataclass(frozen=True, slots=True)
 class Sample:
-    """`content` is text, alternating prompts and outputs, a chat or token ids."""
+    """One stored sample to train on, with its reward.
+
+    `content` is text, alternating prompts and outputs, a chat or token ids.
+    """
 
     content: str | list[Any] | Chat
     reward: float | None
@@ -42,7 +45,7 @@ class Sample:
 
 
 def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
-    """Whether the rows are written samples, as opposed to prompts with other columns."""
+    """Check whether the rows are written samples, as opposed to prompts with other columns."""
     if settings.text_column is not None or settings.reward_column is not None:
         return True
     has_prompt = settings.prompt_column is not None or table.find("prompt")
@@ -53,6 +56,7 @@ def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
 def scored_samples(
     table: Table, settings: ScoredDataSettings, needs_reward: bool
 ) -> Iterator[Sample]:
+    """Yield each row's sample, or two samples for a chosen and rejected pair."""
     prompt, finish = prompt_column(table, settings), table.find("finish")
     outputs, reader = _outputs(table, settings, needs_reward), ChatReader(table)
     if settings.prompt_column is None and not table.find("prompt"):
@@ -88,7 +92,7 @@ def scored_samples(
 def _outputs(
     table: Table, settings: ScoredDataSettings, needs_reward: bool
 ) -> dict[str, Callable[[dict[str, Any], str], float | None]]:
-    """The columns that hold samples, each with how to read its score."""
+    """Map each column that holds samples to a function that reads their score."""
     chosen, rejected = table.find("chosen"), table.find("rejected")
     if chosen and rejected and settings.text_column is None and settings.reward_column is None:
         return {chosen: lambda *_: 1.0, rejected: lambda *_: -1.0}
@@ -125,7 +129,7 @@ def _number(value: Any, may_abstain: bool, where: str) -> float | None:
 
 
 def _turns(row: dict[str, Any]) -> int:
-    """Of an episode in a run's own log."""
+    """Count the turns of an episode in a run's own log."""
     return (notes.get("turns") or 1) if isinstance(notes := row.get("notes"), dict) else 1
 
 
@@ -150,7 +154,10 @@ def _is_chat(content: Any) -> bool:
 def _joined(
     prompt: str | list[Message], output: Any, was_sampled: bool, where: str
 ) -> tuple[list[Any], str | None]:
-    """The sample, and any text that goes on from it. Nothing in the prompt is trained."""
+    """Join a prompt and an output; return the sample, and any text that continues it.
+
+    Nothing in the prompt is trained.
+    """
     if isinstance(prompt, str) and isinstance(output, str):
         return [prompt, output], None
     if isinstance(output, str):
@@ -159,10 +166,8 @@ def _joined(
             return prompt, output
         return [*prompt, {"role": "assistant", "content": output}], None
     replies, prompt = checked_messages(output, where), list[Any](prompt)
-    if prompt[0]["role"] == "system" and replies[0]["role"] != "system":
-        system, prompt = prompt[:1], prompt[1:]
-    else:
-        system = []
+    has_own_system = prompt[0]["role"] == "system" and replies[0]["role"] != "system"
+    system = [prompt.pop(0)] if has_own_system else []
     shared = _shared(prompt, replies, keep_last=False)
     opens_chat = replies[0]["role"] in ("system", "user")
     if shared or (opens_chat and all(message["role"] != "assistant" for message in prompt)):
@@ -171,7 +176,7 @@ def _joined(
 
 
 def _shared(first: Any, second: Any, keep_last: bool = True) -> int:
-    """How many messages two chats open with alike. With `keep_last`, never all of either."""
+    """Count the leading messages that two chats share. With `keep_last`, never all of either."""
     if not (first and _is_chat(first) and _is_chat(second)):
         return 0
     end = -1 if keep_last else None
@@ -184,10 +189,6 @@ def _said(message: Message) -> Any:
 
 
 def _untrained(messages: list[Message], count: int) -> list[Message]:
-    """With no weight on the replies among the first `count`."""
-    return [
-        message | {"weight": 0}
-        if index < count and message["role"] not in ("system", "user")
-        else message
-        for index, message in enumerate(messages)
-    ]
+    """Set the weight of the replies among the first `count` messages to 0."""
+    first = [x if x["role"] in ("system", "user") else x | {"weight": 0} for x in messages[:count]]
+    return first + messages[count:]

@@ -1,4 +1,4 @@
-"""Rows with named columns, from a file, the Hub or Python."""
+"""Read a table from a file, a folder, the Hub or Python."""
 
 import hashlib
 import json
@@ -22,6 +22,8 @@ _PARTS = re.compile(r"(?P<name>.*?)(:(?P<config>[^@/\\]+))?(@(?P<split>[^@/\\]+)
 
 @dataclass
 class Table:
+    """Rows with named columns."""
+
     name: str
     rows: list[dict[str, Any]]
     # Why the header may be a row. Asking for a column by name settles that; a position does not.
@@ -34,7 +36,7 @@ class Table:
         return list(dict.fromkeys(name for row in self.rows for name in row))
 
     def find(self, column: int | str) -> str | None:
-        """A column by its name, in any case, or by its position from 0."""
+        """Find a column by its name, in any case, or by its position from 0."""
         if self.doubt and str(column).isdecimal():
             raise UsageError(self.doubt)
         if column in self.columns:
@@ -49,6 +51,7 @@ class Table:
         return next((name for name in self.columns if name.lower() == wanted), None)
 
     def require(self, column: int | str, setting: str) -> str:
+        """Find a column, or raise an error that names the `setting` which chooses it."""
         if (name := self.find(column)) is None:
             raise UsageError(
                 f"{self.name} has no column {column!r}. Give --{setting.replace('_', '-')} a name, "
@@ -59,10 +62,11 @@ class Table:
         return name
 
     def where(self, index: int) -> str:
+        """Name a row for an error message."""
         return f"Row {index + 1} of {self.name}"
 
     def digest(self) -> str:
-        """Changes when any row does, and not when the file is merely moved or saved again."""
+        """Hash the rows. The hash does not change if the file is merely moved or saved again."""
         digest = hashlib.sha256()
         for row in self.rows:
             digest.update(json.dumps(row, default=_stable).encode())
@@ -70,7 +74,7 @@ class Table:
 
 
 def read_table(source: Any, header: bool | None = None, role: str = "data") -> Table:
-    """The rows of a path, a Hub name, or an object from Python."""
+    """Read the rows of a path, a Hub name, or an object from Python."""
     name = source if isinstance(source, str) else role
     found = _open(source, header, role) if isinstance(source, str) else _from_python(source, role)
     table = as_table(name, found.values)
@@ -82,7 +86,7 @@ def read_table(source: Any, header: bool | None = None, role: str = "data") -> T
 
 
 def as_table(name: str, values: Iterable[Any]) -> Table:
-    """A copy of each value as a row. Bare text, or a list of messages, is a prompt."""
+    """Copy each value into a row. Bare text, or a list of messages, is a prompt."""
     table = Table(name, [])
     spellings: dict[str, str] = {}
     for index, row in enumerate(values):
@@ -121,7 +125,7 @@ def _open(name: str, header: bool | None, role: str) -> Rows:
 
 
 def _respelled(row: Mapping[Any, Any], spellings: dict[str, str]) -> dict[str, Any]:
-    """Keys that differ from row to row only in case or spaces are one column."""
+    """Unify keys that differ from row to row only in case or spaces."""
     keys = [str(key).strip() for key in row]
     names = [spellings.setdefault(key.lower(), key) for key in keys]
     return dict(zip(names if len(set(names)) == len(names) else row, row.values(), strict=True))

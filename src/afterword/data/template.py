@@ -16,25 +16,29 @@ log = logging.getLogger(__name__)
 # After the last message: the opening of a reply, more of that message, or nothing.
 Ending = Literal["prompt", "prefill", "finished"]
 
-MARK = "zQ7mark"  # stands for a text, to show where a template puts it
+MARK = "zQ7mark"  # a placeholder for text, to show where a template puts it
 QUESTION: Message = {"role": "user", "content": "Hello"}
 
 
 def marked_call(name: str = MARK, call_id: str = "a1b2c3d4e") -> Message:
-    """A reply that only calls a tool."""
+    """Make a reply that only calls a tool, with marks for arguments."""
     function = {"name": name, "arguments": {MARK: MARK}}
     call = {"id": call_id, "type": "function", "function": function}
     return {"role": "assistant", "tool_calls": [call]}
 
 
 class ChatTemplate:
-    """The one place where messages become text. A chat's own arguments win over `arguments`."""
+    """A tokenizer's chat template, with its default arguments.
+
+    The one place where messages become text. A chat's own arguments win over `arguments`.
+    """
 
     def __init__(self, tokenizer: Any, arguments: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.arguments = tokenizer, dict(arguments or {})
         self._checked: set[str] = set()
 
     def render(self, chat: Chat, ending: Ending) -> str:
+        """Render a chat as text, with `ending` after its last message."""
         if not self.tokenizer.chat_template:
             raise UsageError(
                 f"{chat.where} is chat messages, but the model has no chat template. "
@@ -105,7 +109,7 @@ class ChatTemplate:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some vision models' templates read only a list of parts."""
+        """Whether the template reads content only as a list of parts, as some vision models' do."""
         question = {"role": "user", "content": MARK}
         return MARK not in self._probe([question]) and MARK in self._probe([_in_parts(question)])
 
@@ -143,7 +147,7 @@ def _with_calls(message: Message, as_text: bool, needs_content: bool) -> Message
 
 
 def _writes_call(text: str) -> bool:
-    """Whether `marked_call` is there, and its arguments are not printed as a Python dict."""
+    """Check that `marked_call` is there, and its arguments are not printed as a Python dict."""
     return text.count(MARK) >= 3 and f"{{'{MARK}'" not in text
 
 
@@ -164,7 +168,10 @@ def _marked(message: Message, index: int) -> Message:
 
 
 def _parts(marked: Message, is_reply: bool) -> Iterator[tuple[str, str]]:
-    """The marks that must be rendered. Text beside an earlier call may go, as thinking does."""
+    """Yield the marks that must be rendered, each with its name for an error message.
+
+    Text beside an earlier call may go, as thinking does.
+    """
     calls = marked.get("tool_calls", ())
     for number, call in enumerate(calls, 1):
         yield call["function"]["arguments"]["a"], f"tool call {number}"

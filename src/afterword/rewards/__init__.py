@@ -1,1 +1,1 @@
-"""From completions to scores. Internal."""
+"""Score completions with built-in rewards, reward models and users' functions. Internal."""

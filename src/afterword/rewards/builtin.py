@@ -21,13 +21,11 @@ Answer = str | bool | int | Decimal
 
 
 def answer_reward(name: str, table: "Table", answer_column: int | str | None) -> Reward:
-    """Compares each completion's last reply, without its thinking, with its row's answer."""
+    """Build `math` or `exact`, which compare the last reply, less thinking, with the answer."""
     answer_of: Callable[[dict[str, Any]], Any] = ground_truth
     if answer_column is not None or all(ground_truth(row) is None for row in table.rows):
-        column = table.require(
-            "answer" if answer_column is None else answer_column, "answer_column"
-        )
-        answer_of = methodcaller("get", column)
+        column = "answer" if answer_column is None else answer_column
+        answer_of = methodcaller("get", table.require(column, "answer_column"))
     for index, row in enumerate(table.rows):
         if _answer(value := answer_of(row)) is None:
             raise UsageError(
@@ -40,6 +38,7 @@ def answer_reward(name: str, table: "Table", answer_column: int | str | None) ->
 
 
 def regex_reward(pattern: str) -> Reward:
+    """Build the reward that gives 1 if any reply matches the pattern."""
     try:
         compiled = re.compile(pattern, re.DOTALL)
     except re.error as error:
@@ -58,7 +57,7 @@ def _compare_all(
 
 
 def _answer(value: Any) -> Answer | None:
-    """A cell as one answer; None if it is a gap, or holds several."""
+    """Read a cell as one answer; return None if it is missing, or holds several."""
     if hasattr(value, "tolist"):  # NumPy's; a float32 is meant as it prints
         value = Decimal(str(value)) if isinstance(value.tolist(), float) else value.tolist()
     if isinstance(value, list | tuple):
@@ -72,7 +71,10 @@ def _answer(value: Any) -> Answer | None:
 
 
 def _exact(reply: str, answer: Answer) -> float:
-    """A cell that is not text has lost its spelling, so each usual one counts."""
+    """Score 1 if the reply equals the answer.
+
+    A cell that is not text has lost its spelling, so each usual one counts.
+    """
     reply = reply.strip()
     if isinstance(answer, bool):
         return float(reply.lower() == str(answer).lower())

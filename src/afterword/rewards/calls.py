@@ -1,4 +1,4 @@
-"""Calling one reward on one batch, and checking its result. Workers import this too."""
+"""Call one reward on one batch, and check its result. Workers import this too."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,10 @@ def calling(name: str) -> Iterator[None]:
 
 
 def checked(name: str, result: Any, batch: Batch) -> list[float | None]:
-    """One finite number or None per completion. The other keys of a dict go to `batch.logged`."""
+    """Validate a reward's result as one finite number or None per completion.
+
+    The other keys of a dict go to `batch.logged`.
+    """
     expected = len(batch.completions)
     result = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(result, list | tuple):

@@ -21,7 +21,10 @@ _TOKENS_PER_PASS = 4096
 
 
 class Classifier:
-    """Reads the prompt and the completion together. `source` is NAME[:LABEL], or a live model."""
+    """A sequence-classification model used as a reward.
+
+    It reads the prompt and the completion together. `source` is NAME[:LABEL], or a live model.
+    """
 
     def __init__(self, source: Any, device: torch.device) -> None:
         if isinstance(source, str):
@@ -51,15 +54,15 @@ class Classifier:
 
     @torch.no_grad()
     def _score(self, batch: Batch) -> list[float]:
-        rows = [self._ids(completion) for completion in batch.completions]
+        sequences = [self._ids(completion) for completion in batch.completions]
         pad = self.model.config.get_text_config().pad_token_id
-        # With no padding id, a decoder cannot find the end of a padded row.
-        size = 1 if pad is None else max(1, _TOKENS_PER_PASS // max(map(len, rows)))
+        # With no padding id, a decoder cannot find the end of a padded sequence.
+        size = 1 if pad is None else max(1, _TOKENS_PER_PASS // max(map(len, sequences)))
         scores = []
-        for start in range(0, len(rows), size):
-            part = [torch.tensor(row) for row in rows[start : start + size]]
+        for start in range(0, len(sequences), size):
+            part = [torch.tensor(x) for x in sequences[start : start + size]]
             ids = torch.nn.utils.rnn.pad_sequence(part, batch_first=True, padding_value=pad or 0)
-            mask = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in part])[:, None]
+            mask = torch.arange(ids.shape[1]) < torch.tensor([len(x) for x in part])[:, None]
             device = self.model.device
             output = self.model(input_ids=ids.to(device), attention_mask=mask.long().to(device))
             scores += self._scores(output.logits.float()).tolist()
@@ -129,7 +132,7 @@ def _tokenizer(source: str, name: str) -> Any:
 
 
 def _chat(completion: Completion) -> Chat:
-    """The prompt's messages and tools, with the completion as the last reply."""
+    """Build a chat of the prompt's messages and tools, with the completion as the last reply."""
     messages = normalised(completion.row["prompt"], completion.where)
     prefill = messages.pop().get("content", "") if messages[-1]["role"] == "assistant" else ""
     messages.append({"role": "assistant", "content": prefill + completion.text})

@@ -1,4 +1,4 @@
-"""Finding the answer that a completion ends on.
+"""Find the final answer in a completion.
 
 math-verify joins every box in a text, prefers some phrases to a later correction, and knows neither
 `<answer>` nor `####`. So the last marked answer is found here, and math-verify reads only that.
@@ -26,7 +26,7 @@ _CORRECTION = re.compile(
 
 
 def final_answer(text: str) -> tuple[str, bool]:
-    """The last marked answer and True, or else the text and False.
+    """Return the last marked answer and True, or else the text and False.
 
     A box that never closes is an empty answer: the one before it was being withdrawn.
     """
@@ -39,7 +39,7 @@ def final_answer(text: str) -> tuple[str, bool]:
 
 
 def _boxes(text: str) -> list[tuple[int, int, str]]:
-    """Each boxed answer's start, end and content."""
+    """List each boxed answer's start, end and content."""
     boxes: list[tuple[int, int, str]] = []
     position = 0
     while box := _BOX.search(text, position):
@@ -52,7 +52,7 @@ def _boxes(text: str) -> list[tuple[int, int, str]]:
 
 
 def _argument(text: str, start: int) -> tuple[str, int]:
-    """A LaTeX command's argument, and where it ends."""
+    """Read a LaTeX command's argument; return it with where it ends."""
     if not text.startswith("{", start):
         number = re.compile(_NUMBER).match(text, start)
         return (number[0], number.end()) if number else ("", start)

@@ -1,10 +1,10 @@
-"""Users' reward functions, in TRL's signature or verl's."""
+"""Call users' reward functions, in TRL's signature or verl's."""
 
 import asyncio
 import inspect
 import math
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ _WITHOUT_THINKING = "completions_without_thinking"
 
 
 class _Function:
-    """Calls a user's function on a batch, in the form that its signature asks for."""
+    """A user's reward function, called on a batch in the form that its signature asks for."""
 
     def __init__(self, source: Any, columns: list[str]) -> None:
         self.source, self.columns = source, columns
@@ -34,15 +34,21 @@ class _Function:
         return _Function, (self.source, self.columns)
 
     def __call__(self, batch: Batch) -> Any:
-        if "solution_str" in self.signature.names:
-            return _call_verl(self.function, self.signature, batch)
-        if "solution_strs" in self.signature.names:
-            return _call_verl_batch(self.function, self.signature, batch)
-        return _call_trl(self.function, self.signature, batch, self.columns)
+        names, select = self.signature.names, self.signature.select
+        if "solution_str" in names:
+            results = [self.function(**select(_verl_arguments(c))) for c in batch.completions]
+            return _gathered(results) if inspect.isawaitable(results[0]) else results
+        if "solution_strs" in names:
+            each = [_verl_arguments(c) for c in batch.completions]
+            return self.function(**select({f"{key}s": [x[key] for x in each] for key in _VERL}))
+        return self.function(**copied(select(_trl_arguments(batch, self.columns, names))))
 
 
 def function_reward(source: Any, table: "Table") -> Reward:
-    """`source` is FILE.py:NAME, MODULE:NAME, or the function itself."""
+    """Load a user's function as a reward, and check that the table has what it needs.
+
+    `source` is FILE.py:NAME, MODULE:NAME, or the function itself.
+    """
     call = _Function(source, [column for column in table.columns if column != "prompt"])
     signature, name = call.signature, name_of(call.function)
     if "solution_str" in signature.names:
@@ -51,11 +57,7 @@ def function_reward(source: Any, table: "Table") -> Reward:
         offered = [f"{argument}s" for argument in _VERL]
     else:
         offered = [*_TRL, _WITHOUT_THINKING, *call.columns]
-    if missing := signature.missing(offered):
-        raise UsageError(
-            f"The reward {name} needs the argument {missing[0]!r}, which is not a column of "
-            f"{table.name}. It can take: {', '.join(offered)}."
-        )
+    signature.check(offered, f"The reward {name}", table.name)
     if {"ground_truth", "ground_truths"} & set(offered) & set(signature.required):
         for index, row in enumerate(table.rows):
             if ground_truth(row) is None:
@@ -68,37 +70,35 @@ def function_reward(source: Any, table: "Table") -> Reward:
 
 
 def ground_truth(row: dict[str, Any]) -> Any:
-    """Where verl keeps it, or else in a column of a usual name."""
+    """Return a row's answer, from where verl keeps it or from a column of a usual name."""
     row = {name.lower(): value for name, value in row.items()}
     if isinstance(row.get("reward_model"), dict):
         row = row | row["reward_model"]
     return row.get("ground_truth", row.get("answer"))
 
 
-def _call_trl(
-    function: Callable[..., Any], signature: Signature, batch: Batch, columns: list[str]
-) -> Any:
-    rows = batch.completions
+def _trl_arguments(batch: Batch, columns: list[str], named: list[str]) -> dict[str, Any]:
+    completions = batch.completions
 
     def log_metric(name: str, value: float) -> None:
-        batch.logged[name] = [value] * len(rows)
+        batch.logged[name] = [value] * len(completions)
 
-    offered: dict[str, Any] = {name: [c.row.get(name) for c in rows] for name in columns}
+    offered: dict[str, Any] = {name: [c.row.get(name) for c in completions] for name in columns}
     offered |= {
-        "prompts": [c.row["prompt"] for c in rows],
-        "completions": [_as_reply(c, c.text) for c in rows],
-        "completion_ids": [list(c.ids) for c in rows],
+        "prompts": [c.row["prompt"] for c in completions],
+        "completions": [_as_reply(c, c.text) for c in completions],
+        "completion_ids": [list(c.ids) for c in completions],
         "trainer_state": _trainer_state(batch),
         "log_metric": log_metric,
         "log_extra": lambda column, values: batch.logged.update({column: list(values)}),
     }
-    if _WITHOUT_THINKING in signature.names:
-        offered[_WITHOUT_THINKING] = [_as_reply(c, c.answer) for c in rows]
-    return function(**copied(signature.select(offered)))
+    if _WITHOUT_THINKING in named:
+        offered[_WITHOUT_THINKING] = [_as_reply(c, c.answer) for c in completions]
+    return offered
 
 
 def _trainer_state(batch: Batch) -> SimpleNamespace:
-    """The fields of transformers' `TrainerState` that have a meaning here."""
+    """Imitate the fields of transformers' `TrainerState` that have a meaning here."""
     return SimpleNamespace(
         global_step=batch.step,
         max_steps=batch.steps,
@@ -115,25 +115,9 @@ def _as_reply(completion: Completion, text: str) -> str | list[dict[str, str]]:
 
 
 def _verl_arguments(completion: Completion) -> dict[str, Any]:
-    row = completion.row
-    values: list[Any] = [
-        row.get("data_source"),
-        completion.text,
-        ground_truth(row),
-        row.get("extra_info"),
-    ]
-    arguments = dict(zip(_VERL, values, strict=True)) | {"extra_info": dict(values[-1] or {})}
-    return copied(arguments)
-
-
-def _call_verl(function: Callable[..., Any], signature: Signature, batch: Batch) -> Any:
-    results = [function(**signature.select(_verl_arguments(c))) for c in batch.completions]
-    return _gathered(results) if inspect.isawaitable(results[0]) else results
-
-
-def _call_verl_batch(function: Callable[..., Any], signature: Signature, batch: Batch) -> Any:
-    rows = [_verl_arguments(completion) for completion in batch.completions]
-    return function(**signature.select({f"{key}s": [row[key] for row in rows] for key in _VERL}))
+    row, extra_info = completion.row, dict(completion.row.get("extra_info") or {})
+    values = [row.get("data_source"), completion.text, ground_truth(row), extra_info]
+    return copied(dict(zip(_VERL, values, strict=True)))
 
 
 async def _gathered(results: list[Awaitable[Any]]) -> list[Any]:

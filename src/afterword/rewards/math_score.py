@@ -26,7 +26,7 @@ _DIVISION = re.compile(r"\d\s*/\s*\d|\\d?frac")
 
 
 def math_score(completion: str, answer: str) -> float | None:
-    """1 if the final answers are mathematically equal; None if the row's own cannot be read."""
+    """Score 1 if the final answers are mathematically equal; None if the row's is unreadable."""
     import math_verify  # slow to import
 
     if not (expected := _expected(answer)):
@@ -49,7 +49,7 @@ def math_score(completion: str, answer: str) -> float | None:
 
 @lru_cache(maxsize=4096)  # a group's completions share it
 def _expected(answer: str) -> list[Any]:
-    """A row's answer may be bare, or a worked solution that ends in `####` or a box."""
+    """Parse a row's answer: bare, or a worked solution that ends in `####` or a box."""
     if "####" in answer and "\\boxed" not in answer:
         answer = answer.rpartition("####")[2]
     return _parse_answer(final_answer(answer)[0])
@@ -67,7 +67,7 @@ def _parse_answer(text: str) -> list[Any]:
 
 
 def _parse(text: str) -> list[Any]:
-    """The value, if it can be read, and then its text."""
+    """Parse text with math-verify; return its value, if it can be read, and then its text."""
     import math_verify
 
     if _HUGE.search(text):
@@ -84,7 +84,10 @@ def _seconds() -> int | None:
 
 
 def _is_unworked(parsed: list[Any], expected: Any) -> bool:
-    """ "80 + 66" equals 146, but a model that is paid for it learns only to repeat the question."""
+    """Check whether an answer is arithmetic that is left undone.
+
+    "80 + 66" equals 146, but a model that is paid for it learns only to repeat the question.
+    """
     if not getattr(expected, "is_Number", False):
         return False
     text = _POWER_OF_TEN.sub("", str(parsed[-1]).rpartition("=")[2].strip())
@@ -92,7 +95,7 @@ def _is_unworked(parsed: list[Any], expected: Any) -> bool:
 
 
 def _leading_zeros(*values: Any) -> int:
-    """How many zeros follow the point in the smallest number that is written in `values`."""
+    """Count the zeros after the point in the smallest number that is written in `values`."""
     import sympy
 
     exponents = [0.0]

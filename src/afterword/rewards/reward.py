@@ -1,4 +1,4 @@
-"""What a reward is given, and what it gives back."""
+"""The records that every reward shares: its input, and the reward itself."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Completion:
+    """One completion as rewards see it, with its row of the data."""
+
     row: dict[str, Any]  # `prompt`, and the data's other columns
     where: str  # the row, as an error message names it
     text: str
@@ -18,6 +20,8 @@ class Completion:
 
 @dataclass(frozen=True)
 class Batch:
+    """The completions that a reward scores in one call, with the run's progress."""
+
     completions: Sequence[Completion]
     step: int = 0  # steps trained so far
     steps: int = 0
@@ -27,6 +31,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Reward:
+    """A named scoring function, with how it may be run."""
+
     name: str
     score: Callable[[Batch], Any | Awaitable[Any]]  # one number, or None, per completion
     per_completion: bool = False  # no score depends on another completion

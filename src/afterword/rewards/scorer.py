@@ -1,4 +1,4 @@
-"""Several rewards as one weighted sum, with each one's result checked."""
+"""Combine several rewards into one weighted sum, with each one's result checked."""
 
 import inspect
 import math
@@ -26,12 +26,16 @@ from afterword.user_code.containment import contained
 
 
 class Score(NamedTuple):
+    """One completion's total reward, and each reward's part in it."""
+
     total: float | None  # None only if every reward abstained
     parts: dict[str, float | None]
     notes: dict[str, Any]  # what rewards logged that is not a number
 
 
 class Scorer:
+    """A weighted sum of rewards, each run under a time limit."""
+
     def __init__(
         self,
         rewards: Sequence[Reward],
@@ -48,7 +52,10 @@ class Scorer:
         self._keys = {x.name: workers.load(x) for x in self.rewards if workers and not x.is_local}
 
     def score(self, batch: Batch) -> list[Score]:
-        """Without workers, async rewards run alongside each other and the plain ones after them."""
+        """Score each completion of a batch with every reward.
+
+        Without workers, async rewards run alongside each other and the plain ones after them.
+        """
         parts = {}
         with contained():  # async rewards also run between the calls
             started = [(time.monotonic(), self._start(reward, batch)) for reward in self.rewards]
@@ -61,7 +68,7 @@ class Scorer:
         return [self._combined(parts, batch, index) for index in range(len(batch.completions))]
 
     def _start(self, reward: Reward, batch: Batch) -> Any:
-        """The reward's checked scores, or the Future of an async one's result."""
+        """Call a reward; return its checked scores, or the Future of an async one's result."""
         with self._timed(reward):
             if self.workers and not reward.is_local:
                 return self.workers.score(self._keys[reward.name], reward, batch, self.seconds)
@@ -96,7 +103,7 @@ class Scorer:
 
 
 class Rewards:
-    """The rewards that the settings name. `scorer` checks them against one table's columns."""
+    """The rewards that the settings name, from which each table gets its `Scorer`."""
 
     def __init__(self, settings: RewardSettings, device: Any) -> None:
         self.settings = settings
@@ -110,6 +117,7 @@ class Rewards:
         self._workers: Workers | None = None  # and so are these
 
     def scorer(self, table: Table) -> Scorer:
+        """Load the rewards for a table, checked against its columns."""
         if not self.settings.reward and getattr(self.settings, "env", None) is None:
             raise UsageError(
                 "reward is missing: give --reward or --env. For text that is already scored, "
@@ -147,7 +155,7 @@ class Rewards:
 
 
 def _classifier(source: Any, device: Any) -> Reward:
-    """`source` is NAME[:LABEL], or a live model."""
+    """Load a reward model from NAME[:LABEL], or wrap a live one."""
     from afterword.rewards.classifier import Classifier  # imports transformers
 
     classifier = Classifier(source, device)

@@ -25,6 +25,7 @@ _gates: list[Any] = []  # two semaphores that all workers share
 
 
 def begin(lifeline: Any, gates: tuple[Any, Any], start_method: str | None) -> None:
+    """Set up a new worker, and report its id to the reaper."""
     _gates.extend(gates)
     # A group of its own: Ctrl-C does not reach it, and all that it starts can be killed with it.
     os.setsid()
@@ -35,7 +36,7 @@ def begin(lifeline: Any, gates: tuple[Any, Any], start_method: str | None) -> No
 
 
 def load(key: int, name: str, payload: bytes, count: int, index: int) -> None:
-    """Task `index` of `count`, one for each worker."""
+    """Load a reward in this worker, as task `index` of `count`, one for each worker."""
     _meet(count, index)
     try:
         with contained():
@@ -63,7 +64,7 @@ def _meet(count: int, index: int) -> None:
 
 
 def score(key: int, batch: Batch) -> tuple[list[float | None], dict[str, list[Any]]]:
-    """The scores, and what the reward logged. The parent keeps the time."""
+    """Score a batch; return the scores and what the reward logged. The parent keeps the time."""
     reward = _rewards[key]
     with calling(reward.name):
         result = reward.score(batch)

@@ -41,7 +41,7 @@ def closing_workers() -> Iterator[None]:
 
 
 class Workers:
-    """A pool that ends at its first failure, with `closing_workers`, or when it is dropped."""
+    """A process pool that ends at its first failure, with `closing_workers`, or when dropped."""
 
     def __init__(self, count: int) -> None:
         self.count, self._loaded = count, 0
@@ -83,14 +83,13 @@ class Workers:
         return self._loaded
 
     def score(self, key: int, reward: Reward, batch: Batch, seconds: float) -> list[float | None]:
-        """The reward's checked scores. What it logs is added to `batch.logged`."""
+        """Score a batch across the workers. What the reward logs is added to `batch.logged`."""
         # An async reward overlaps its waits within one call, so it gets as few as can be.
         spans = _split(batch, reward, self.count * (1 if reward.is_async else _PARTS_PER_WORKER))
         parts = [replace(batch, completions=batch.completions[x], logged={}) for x in spans]
         with self._closing_on_failure(reward.name):
-            results = _results(
-                [self._executor.submit(worker.score, key, x) for x in parts], seconds
-            )
+            futures = [self._executor.submit(worker.score, key, x) for x in parts]
+            results = _results(futures, seconds)
         for span, (_, logged) in zip(spans, results, strict=True):
             for name, values in logged.items():
                 column = batch.logged.setdefault(name, [None] * len(batch.completions))
@@ -118,7 +117,10 @@ class Workers:
 
 
 def _split(batch: Batch, reward: Reward, most: int) -> list[slice]:
-    """At most `most` parts of about equal size. A group is cut only if the reward cannot tell."""
+    """Split a batch into at most `most` parts of about equal size.
+
+    A group is cut only if the reward cannot tell.
+    """
     if reward.per_completion:
         sizes = [1] * len(batch.completions)
     else:

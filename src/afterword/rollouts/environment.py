@@ -41,16 +41,13 @@ class Environments:
     """A user's environment class, whose instances are reset and stepped as a batch."""
 
     def __init__(self, source: Any, table: Table, seconds: float) -> None:
-        self.kind: Any = load_function(source, "environment")
+        kind: Any = load_function(source, "environment")
+        self.kind = kind
         self.name, self.seconds = name_of(self.kind), seconds
         if not all(callable(getattr(self.kind, method, None)) for method in ("reset", "step")):
             raise UsageError(f"The environment {self.name} must be a class with reset and step.")
-        self._reset = Signature(partial(self.kind.reset, None))
-        if missing := self._reset.missing(table.columns):
-            raise UsageError(
-                f"{self.name}.reset needs the argument {missing[0]!r}, which is not a column of "
-                f"{table.name}. It can take: {', '.join(table.columns)}."
-            )
+        self._reset = Signature(partial(kind.reset, None))
+        self._reset.check(table.columns, f"{self.name}.reset", table.name)
 
     def reset(self, rows: Sequence[dict[str, Any]]) -> list[tuple[Any, Any]]:
         """Make and reset an environment for each row; return each with its first prompt.

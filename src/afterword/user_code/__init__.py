@@ -1,1 +1,1 @@
-"""Loading and calling users' functions, so that they cannot disturb a run."""
+"""Load and call users' functions, so that they cannot disturb a run."""

@@ -1,4 +1,4 @@
-"""What keeps users' code from disturbing a run: its exits, prints, `chdir` and edits to data."""
+"""Keep users' code from disturbing a run by its exits, prints, `chdir` and edits to data."""
 
 import copy
 import dis
@@ -16,7 +16,7 @@ LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
 
 
 class Escaped(Exception):
-    """Stands for its `__cause__`, such as a SystemExit, which `except Exception` would miss."""
+    """A wrapper of its `__cause__`, such as a SystemExit, which `except Exception` would miss."""
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def contained() -> Iterator[None]:
 
 
 def copied(value: Any) -> Any:
-    """A deep copy. What cannot be copied, such as a connection in a row, is shared."""
+    """Deep-copy a value. What cannot be copied, such as a connection in a row, is shared."""
     if type(value) is dict:
         return {key: copied(item) for key, item in value.items()}
     if type(value) is list:
@@ -52,7 +52,7 @@ def copied(value: Any) -> Any:
 
 
 def _is_ctrl_c(error: BaseException) -> bool:
-    """Whether it is a KeyboardInterrupt that no `raise` in the user's own code made."""
+    """Check for a KeyboardInterrupt that no `raise` in the user's own code made."""
     if not isinstance(error, KeyboardInterrupt) or not (last := error.__traceback__):
         return False
     while last.tb_next:
@@ -63,7 +63,7 @@ def _is_ctrl_c(error: BaseException) -> bool:
 
 
 class _Diversion:
-    """Points standard output at standard error, for as long as any thread is inside."""
+    """A redirection of standard output to standard error, while any thread is inside it."""
 
     def __init__(self) -> None:
         self._lock, self._inside, self._undo = threading.Lock(), 0, ExitStack()

@@ -1,4 +1,4 @@
-"""Importing a user's FILE.py under a name that any process can import again.
+"""Import a user's FILE.py under a name that any process can import again.
 
 A pool's processes find a function by its module's name. So the name spells the file's path, in
 hexadecimal, below this module, whose finder reads it back. It cannot clash with another module's.
@@ -21,7 +21,7 @@ _sources: dict[str, bytes] = {}
 
 
 def import_file(path: Path) -> ModuleType:
-    """Two rewards from one file share its module, until the file is edited."""
+    """Import a file as a module. Two rewards from one file share it, until the file is edited."""
     source = path.read_bytes()
     search(path.parent)  # so that it can import its neighbours, as a script can
     if root := _package_root(path, source):
@@ -37,17 +37,18 @@ def import_file(path: Path) -> ModuleType:
 
 
 def search(folder: Path) -> None:
+    """Add a folder to the import path."""
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def readable(message: str) -> str:
-    """`message` without the spelled-out paths in its modules' names."""
+    """Remove the spelled-out paths from the module names in `message`."""
     return re.sub(rf"{_NAME.pattern}(\.?)", lambda x: "" if x[2] else _path(x[1]).stem, message)
 
 
 def _package_root(path: Path, source: bytes) -> Path | None:
-    """The folder that holds the file's package; None if it has no relative import.
+    """Find the folder that holds the file's package; None if it has no relative import.
 
     Such a file is imported alone, since its package's `__init__.py` may need much that it does not.
     """
@@ -66,6 +67,8 @@ def _path(digits: str) -> Path:
 
 
 class _Finder:
+    """An import finder for the module names that spell a path."""
+
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if not (match := _NAME.fullmatch(name)):
             return None

@@ -1,4 +1,4 @@
-"""Finding a user's function by name, and describing what it raised."""
+"""Find a user's function by name, and describe what it raised."""
 
 import importlib
 import inspect
@@ -14,7 +14,7 @@ from afterword.user_code.containment import LIBRARIES, Escaped, contained
 
 
 def load_function(source: Any, role: str) -> Callable[..., Any]:
-    """`source` is FILE.py:NAME, MODULE:NAME, or the function itself."""
+    """Import the function that FILE.py:NAME or MODULE:NAME names; return a live one as it is."""
     if callable(source):
         return source
     where, _, name = str(source).rpartition(":")
@@ -39,7 +39,7 @@ def name_of(function: Any) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The error and the last line of the user's own that it passed, in place of a traceback."""
+    """Describe an error in one line, with the last place in the user's code that it passed."""
     if isinstance(error, Escaped) and error.__cause__:
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
@@ -52,7 +52,7 @@ def describe(error: BaseException) -> str:
 
 
 class Signature:
-    """Which keywords a function takes, so that it is passed only those."""
+    """The keywords that a function takes, so that it is passed only those."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         parameters = inspect.signature(function).parameters.values()
@@ -62,7 +62,7 @@ class Signature:
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
     def select(self, offered: dict[str, Any]) -> dict[str, Any]:
-        """Names match whatever their case, as columns do."""
+        """Keep the offered arguments that it takes. Names match in any case, as columns do."""
         spelling = {name.lower(): name for name in self.names if name not in offered}
         renamed = {spelling.get(key.lower(), key): value for key, value in offered.items()}
         return {key: value for key, value in renamed.items() if self.takes(key)}
@@ -71,8 +71,17 @@ class Signature:
         return self.takes_any or name in self.names
 
     def missing(self, offered: list[str]) -> list[str]:
+        """List the required arguments that are not offered."""
         known = {name.lower() for name in offered}
         return [name for name in self.required if name.lower() not in known]
+
+    def check(self, offered: list[str], function_name: str, table_name: str) -> None:
+        """Refuse a function that requires an argument which a table does not offer."""
+        if missing := self.missing(offered):
+            raise UsageError(
+                f"{function_name} needs the argument {missing[0]!r}, which is not a column of "
+                f"{table_name}. It can take: {', '.join(offered)}."
+            )
 
 
 def _import(where: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Running users' code, plain or async, in this process and under a time limit."""
+"""Run users' code, plain or async, in this process and under a time limit."""
 
 import asyncio
 import os
@@ -21,7 +21,10 @@ _REPEAT = 0.5  # seconds between interruptions, once the time is up
 
 
 class OutOfTime(BaseException):
-    """Not an Exception, so that an `except Exception` in the user's code cannot swallow it."""
+    """The signal that a time limit has passed.
+
+    It is not an Exception, so that an `except Exception` in the user's code cannot swallow it.
+    """
 
 
 def call(function: Callable[[], T], seconds: float) -> T:
@@ -35,6 +38,8 @@ def call(function: Callable[[], T], seconds: float) -> T:
 
 
 def start(awaitable: Awaitable[T]) -> Future[T]:
+    """Schedule an awaitable on the shared event loop."""
+
     async def awaited() -> T:
         return await awaitable
 
@@ -42,6 +47,7 @@ def start(awaitable: Awaitable[T]) -> Future[T]:
 
 
 def wait(future: Future[T], seconds: float) -> T:
+    """Return a future's result, or cancel it and raise `OutOfTime` after `seconds`."""
     try:
         future.exception(min(max(seconds, 0), threading.TIMEOUT_MAX))
     except TimeoutError:
@@ -52,7 +58,10 @@ def wait(future: Future[T], seconds: float) -> T:
 
 
 class _Alarm:
-    """Interrupts the main thread with SIGVTALRM. Checkers use SIGALRM, and schedulers SIGUSR."""
+    """A timer that interrupts the main thread with SIGVTALRM.
+
+    Checkers use SIGALRM, and schedulers SIGUSR.
+    """
 
     def __init__(self, seconds: float) -> None:
         self.seconds = min(seconds, 1e8)  # the timers refuse much more
@@ -107,7 +116,7 @@ class _Alarm:
 
 
 def _interruptible(function: Callable[[], T]) -> T:
-    """Marks the stack: the alarm raises only below this frame, and never in our own cleanup."""
+    """Mark the stack: the alarm raises only below this frame, and never in our own cleanup."""
     return function()
 
 
@@ -119,7 +128,7 @@ def _raise_at_next_line(frame: FrameType, event: str, _: Any) -> Any:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process, so that a reward's clients stay usable from batch to batch."""
+    """Start the process's one event loop, so that a reward's clients outlive a batch."""
     loop = asyncio.new_event_loop()
 
     def run() -> NoReturn:
@@ -132,7 +141,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _replace_blocked_loop() -> None:
-    """A coroutine that never awaits would make every later one time out too."""
+    """Replace a blocked event loop, on which every later coroutine would time out too."""
     answered = threading.Event()
     _event_loop().call_soon_threadsafe(answered.set)
     if not answered.wait(_REPEAT):
