@@ -39,6 +39,17 @@ _LLAMA_LIKE = {
     "max_position_embeddings": 256,
 }
 _GPT_LIKE = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 256}
+_LINEAR_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LINEAR_WIDTHS = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8}
+HYBRIDS = {
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}
+    | _LINEAR_HEADS
+    | _LINEAR_WIDTHS,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 5},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_local_experts": 0} | _MAMBA,
+}
 
 
 def tokenizer(letters=LETTERS, add_bos=False, template=TEMPLATE):

@@ -5,6 +5,7 @@ The public interface is the names below, and the modules `objectives`, `diagnost
 """
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 from afterword.errors import RunError, UsageError
@@ -61,4 +62,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"afterword.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'afterword' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"afterword.{_HOMES[name]}"), name)
+    state = random.getstate()  # importing rich draws from it, after the caller may have seeded it
+    module = importlib.import_module(f"afterword.{_HOMES[name]}")
+    random.setstate(state)
+    return globals().setdefault(name, getattr(module, name))

@@ -12,7 +12,7 @@ from afterword._support.choices import Correction, RecordKind, Route
 from afterword.errors import UsageError
 from afterword.methods.klpo.integrity import sealed, verify
 from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, made_for, stored_q
-from afterword.model.backends.float64 import precise
+from afterword.model.backends.transfers import precise
 from afterword.objectives.klpo import moment_terms, row_losses
 from afterword.trajectory import Trajectory
 

@@ -59,8 +59,10 @@ class Trajectory:
     # What the sampler reported: one number per action, at its temperature.
     sampler_logprobs: tuple[float, ...] = ()
     sampler_entropies: tuple[float, ...] = ()
+    sampler_versions: tuple[int, ...] = ()  # differ only if the weights changed meanwhile
     temperature: float = 1.0
     version: int = 0  # steps that the sampling weights had been trained for
+    prefilled: int = 0  # tokens that the sampler read for it, other than by decoding
     record: SamplerRecord | None = None  # for KLPO
 
     reward: float | None = None  # None: nothing could score it, so it is left out of the update

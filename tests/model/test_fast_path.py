@@ -37,13 +37,9 @@ FAST = {
     "granite": {"logits_scaling": 4.0},
     "phi": {},
     "gptj": {"rotary_dim": 4},
+    **tiny.HYBRIDS,
 }
-SLOW = {
-    "bloom": {},
-    "mamba": {"state_size": 4},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 1, "sliding_window": 5},
-}
+SLOW = {"bloom": {}, "mamba": {"state_size": 4}}
 
 
 def policies(kind, lora=False, dtype=torch.float32):

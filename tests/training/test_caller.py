@@ -40,6 +40,12 @@ def test_generators_and_settings_are_left_as_found(train, model_folder, tmp_path
     assert process_state() == before
 
 
+def test_the_first_use_of_a_name_draws_no_random_number():
+    code = "import afterword, random; state = random.getstate(); afterword.train\n"
+    code += "assert state == random.getstate()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_importing_sets_no_environment_variable():
     code = "import os; a = {**os.environ}; import afterword.cli.main; assert a == {**os.environ}"
     clean = {name: x for name, x in os.environ.items() if not name.startswith("THP_")}

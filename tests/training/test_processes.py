@@ -43,6 +43,8 @@ def assert_alike(ours, theirs):
         *(small_runs.logs(folder)["metrics.jsonl"] for folder in (ours, theirs)), strict=True
     )
     for line, expected in pairs:
+        # Each process reads what its prompts have in common.
+        assert line.pop("tokens/prefilled", 0) >= expected.pop("tokens/prefilled", 0)
         torch.testing.assert_close(line, expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(
         small_runs.weights(ours), small_runs.weights(theirs), atol=2e-5, rtol=0

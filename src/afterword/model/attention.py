@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "afterword"
+_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
+_OTHER_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 
 
 class NoFastPath(Exception):
@@ -22,6 +24,12 @@ class AttentionLayer:
     scale: float
     cap: float | None
     window: int | None
+    sinks: Tensor | None = None  # for each head, a score that takes a share and has no value
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether it does more with its scores than torch's fused attention can."""
+        return self.cap is not None or self.sinks is not None
 
 
 class Attention(Protocol):
@@ -31,7 +39,25 @@ class Attention(Protocol):
     """
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[B, heads, T, d] in; [B, T, heads, d] out."""
+        """Attend with [B, heads, T, d], and return [B, T, heads, d]."""
+
+
+class Unbatched:
+    """Lets attention over a packed batch serve a batch of rows, as if they stood end to end."""
+
+    def __init__(self, attention: Attention) -> None:
+        self.attention = attention
+
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if len(query) == 1:
+            return self.attention.attend(layer, query, key, value)
+        parts = (x.transpose(1, 2).flatten(0, 1).transpose(0, 1)[None] for x in (query, key, value))
+        return self.attention.attend(layer, *parts)[0].unflatten(0, (len(query), -1))
+
+
+def is_recurrent(config: Any) -> bool:
+    """Whether some layer carries a state from token to token."""
+    return bool(set(getattr(config, "layer_types", None) or ()) & _RECURRENT_LAYERS)
 
 
 def sliding_windows(config: Any) -> list[int | None]:
@@ -40,7 +66,7 @@ def sliding_windows(config: Any) -> list[int | None]:
     kinds = getattr(config, "layer_types", None)
     if kinds is None:
         return [window] * config.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+    if others := set(kinds) - _OTHER_LAYERS - _RECURRENT_LAYERS:
         raise NoFastPath(f"it has layers of type {min(others)!r}")
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
@@ -57,13 +83,14 @@ def _attention(
     afterword_dtype: torch.dtype,
     scaling: float | None = None,
     softcap: float | None = None,
-    **others: Any,
+    s_aux: Tensor | None = None,
+    **_: Any,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or others.get("s_aux") is not None:
+    if attention_mask is not None:
         raise NoFastPath("its attention has a bias of its own")
     index: Any = module.layer_idx if any(afterword_windows) else 0
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    layer = AttentionLayer(module, float(scale), softcap, afterword_windows[index])
+    layer = AttentionLayer(module, float(scale), softcap, afterword_windows[index], s_aux)
     query, key, value = (part.to(afterword_dtype) for part in (query, key, value))
     with torch.autocast(value.device.type, enabled=False):
         return afterword_attention.attend(layer, query, key, value), None

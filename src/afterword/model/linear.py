@@ -54,7 +54,7 @@ class Linear:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.sampling and self.keep and not torch.is_grad_enabled():
-            multiply, bias = self._for_sampling
+            multiply, bias = self.for_sampling
             return multiply(self.cast(inputs), bias)
         weight, bias = self._kept if self.keep else self._working_copy()
         if not torch.is_grad_enabled():
@@ -68,7 +68,7 @@ class Linear:
         return self._working_copy()
 
     @cached_property
-    def _for_sampling(self) -> tuple[Multiplier, Tensor | None]:
+    def for_sampling(self) -> tuple[Multiplier, Tensor | None]:
         weight, bias = self._working_copy()
         return self.backend.sampling_weight(weight), bias
 

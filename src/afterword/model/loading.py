@@ -57,6 +57,7 @@ def load_policy(
         dtype[choose_precision(settings.precision, device)],
         fast=settings.fast_path,
         max_batch_tokens=settings.max_batch_tokens,
+        kv_cache_bytes=settings.kv_cache_gb and settings.kv_cache_gb * 1e9,
     )
 
 

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.packing import Ids
+from afterword.model.backends.transfers import upload
+from afterword.model.sequences import CachedSequence, Chunk
 from afterword.trajectory import Row, Trajectory, rows_of
 
-# Entered around a forward pass, and told whose its tokens are: these rows', so many of each, in
-# order. With a hook, rows share no tokens, as it may treat each row differently.
+# Entered around a forward pass, and told whose its tokens are: these sequences', so many of each,
+# in order. With a hook, sequences share no tokens, as it may treat each one differently.
 LayerHook = Callable[[Sequence[int], Sequence[int]], AbstractContextManager[None]]
 
 
 class Scores(NamedTuple):
-    """One entry per action, row after row."""
+    """What the policy makes of each action, row after row."""
 
     logprobs: Tensor  # [N]
     entropies: Tensor  # [N]; zeros unless asked for
@@ -33,57 +34,75 @@ class Outputs(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """The next token of each unfinished row."""
+    """The logits of some sequences' next tokens, and the head's input there."""
 
-    logits: Tensor  # [rows, vocabulary]
-    hidden: Tensor | None  # [rows, width]
+    logits: Tensor  # [sequences, vocabulary]
+    hidden: Tensor | None  # [sequences, width]
+
+    def take(self, places: Sequence[int]) -> "Prediction":
+        index = upload(places, self.logits.device)
+        return Prediction(self.logits[index], None if self.hidden is None else self.hidden[index])
+
+
+class CacheBytes(NamedTuple):
+    """The memory that sampling keeps."""
+
+    per_token: int  # keys and values
+    per_sequence: int  # recurrent states
 
 
 class Decoder(Protocol):
-    def start(self) -> Prediction: ...
+    """Runs the model for the sampler, and holds its cache."""
 
-    def advance(self, survivors: Sequence[int], tokens: Sequence[int]) -> Prediction:
-        """Row `survivors[i]` becomes row i and takes `tokens[i]`; the other rows have finished."""
+    def reserve(self, slots: int) -> None:
+        """Grow the KV cache to so many slots."""
+
+    def prefill(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Prediction | None:
+        """Read the chunks, and predict for each sequence that is then ready, if any is."""
+
+    def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
+        """Read the last token of each. Every sequence that is still running must be among them."""
+
+    def forget_weights(self) -> None:
+        """Drop whatever was prepared for the present working weights."""
 
 
 class ForwardPath(Protocol):
+    """A way to run a model, for training and for sampling."""
+
     shares_prompts: bool
     backend: Backend
+    cache_bytes: CacheBytes
 
     @property
     def device(self) -> torch.device: ...
 
-    def fixed_weights(self, sampling: bool, keep: bool = True) -> AbstractContextManager[None]:
-        """A stretch in which the weights do not change. The two methods below need one.
+    def working_weights(self, sampling: bool, keep: bool = True) -> AbstractContextManager[None]:
+        """Open a stretch in which the weights do not change. `keep` allows copies of them."""
 
-        `keep` allows working copies of the weights to be kept through it.
-        """
+    def patches_applied(self) -> AbstractContextManager[None]:
+        """Within such a stretch, alter the model. `outputs` and a decoder's steps need both."""
 
-    def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs: ...
+    def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
+        """Run the model on some rows, up to its head."""
 
-    def decoder(
-        self,
-        prompts: Sequence[Ids],
-        counts: Sequence[int],
-        limit: int,
-        hook: LayerHook | None = None,
-    ) -> Decoder:
-        """`counts[i]` rows for each prompt, of at most `limit` new tokens."""
+    def decoder(self) -> Decoder: ...
 
 
 def hooked(
-    hook: LayerHook | None, rows: Sequence[int], lengths: Sequence[int]
+    hook: LayerHook | None, sequences: Sequence[int], lengths: Sequence[int]
 ) -> AbstractContextManager[None]:
-    return hook(rows, lengths) if hook else nullcontext()
+    """Enter the hook, if there is one."""
+    return hook(sequences, lengths) if hook else nullcontext()
 
 
 def score_actions(
     path: ForwardPath,
-    rows: Sequence[Trajectory],
+    trajectories: Sequence[Trajectory],
     entropy: bool = False,
     hook: LayerHook | None = None,
 ) -> Scores:
-    """At the temperature that the rows were sampled at."""
-    (temperature,) = {row.temperature for row in rows}
-    ids = torch.tensor([token for row in rows for token in row.action_ids], device=path.device)
-    return path.outputs(rows_of(rows), hook).score(ids, temperature, entropy)
+    """Compute each action's log-prob, at the temperature that it was sampled at."""
+    (temperature,) = {trajectory.temperature for trajectory in trajectories}
+    ids = upload([token for x in trajectories for token in x.action_ids], path.device)
+    return path.outputs(rows_of(trajectories), hook).score(ids, temperature, entropy)

@@ -3,8 +3,8 @@
 Without `own_cache` it needs nothing but `model(input_ids=..., use_cache=False).logits`.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -12,35 +12,42 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from afterword.model.backends.choose import backend_for
-from afterword.model.packing import Ids
-from afterword.model.paths import LayerHook, Outputs, Prediction, Scores, hooked
+from afterword.model.paths import CacheBytes, LayerHook, Outputs, Prediction, Scores, hooked
+from afterword.model.sequences import CachedSequence, Chunk
 from afterword.trajectory import Row
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class PlainPath:
+    """A `ForwardPath` that leaves the model as it is."""
+
     shares_prompts = False
 
     def __init__(self, model: Any, vocabulary: int, dtype: torch.dtype, own_cache: bool) -> None:
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.own_cache = own_cache
         self.backend = backend_for(self.device)  # only for its sizes
+        config = getattr(model, "config", None)
+        sizes = [getattr(config, name, 1) for name in ("num_hidden_layers", "hidden_size")]
+        self.cache_bytes = CacheBytes(2 * sizes[0] * sizes[1] * dtype.itemsize, 0)  # at most
 
     @property
     def device(self) -> torch.device:
         return next(self.model.parameters()).device
 
-    @contextmanager
-    def fixed_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
-        yield
+    def working_weights(self, sampling: bool, keep: bool = True) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def patches_applied(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
         # A causal model cannot see padding on the right, so it needs no mask.
         sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
-        output, hidden = self.forward(
-            pad_sequence(sequences, batch_first=True), hook, use_cache=False
-        )
+        ids = pad_sequence(sequences, batch_first=True)
+        with hooked(hook, range(len(ids)), [ids.shape[1]] * len(ids)):
+            output, hidden = self.forward(ids, use_cache=False)
         places = (
             [index for index, row in enumerate(rows) for _ in row.action_offsets],
             [len(row.prompt_ids) - 1 + offset for row in rows for offset in row.action_offsets],
@@ -58,24 +65,14 @@ class PlainPath:
 
         return Outputs(hidden, lambda span: logits[span], score)
 
-    def decoder(
-        self,
-        prompts: Sequence[Ids],
-        counts: Sequence[int],
-        limit: int,
-        hook: LayerHook | None = None,
-    ) -> "_Decoder":
-        (prompt,), (count,) = prompts, counts
-        return _Decoder(self, prompt, count, hook)
+    def decoder(self) -> "_Decoder":
+        return _Decoder(self)
 
-    def forward(
-        self, ids: Tensor, hook: LayerHook | None = None, **arguments: Any
-    ) -> tuple[Any, Tensor | None]:
-        """The model's output, and its head's input if it has a head that we can find."""
+    def forward(self, ids: Tensor, **arguments: Any) -> tuple[Any, Tensor | None]:
+        """Return the model's output, and its head's input if it has a head that we can find."""
         captured: list[Tensor] = []
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         with ExitStack() as stack:
-            stack.enter_context(hooked(hook, range(len(ids)), [ids.shape[1]] * len(ids)))
             if head is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: captured.extend(x)))
             if self.dtype == torch.bfloat16:
@@ -84,35 +81,69 @@ class PlainPath:
         return output, captured[0] if captured else None
 
     def restricted(self, logits: Tensor) -> Tensor:
+        """Keep the logits of real tokens, in float32 or wider."""
         return logits[:, : self.vocabulary].to(torch.promote_types(self.dtype, torch.float32))
 
 
-class _Decoder:
-    """The rows of one prompt are equally long, so they need no padding.
+class _Cohort:
+    """Sequences that began together from one prompt. They are equally long, so need no padding.
 
-    Finished rows are fed zeros and ignored: caches differ too much in how they drop a row.
+    Those that have left are fed zeros and ignored: caches differ too much in how they drop a row.
     """
 
-    def __init__(self, path: PlainPath, prompt: Ids, count: int, hook: LayerHook | None) -> None:
-        self.path, self.hook = path, hook
-        self.ids = torch.tensor([prompt] * count)
-        self.live = list(range(count))
+    def __init__(self, path: PlainPath, members: list[CachedSequence]) -> None:
+        self.path, self.members = path, members
+        self.ids = torch.tensor([member.ids for member in members])
         self.cache: dict[str, Any] = {}
+        for member in members:
+            member.state = self
 
-    def start(self) -> Prediction:
+    def predict(self, hook: LayerHook | None) -> dict[CachedSequence, Prediction]:
         ids = self.ids[:, -1:] if self.cache else self.ids
-        output, hidden = self.path.forward(
-            ids, self.hook, use_cache=self.path.own_cache, **self.cache
-        )
+        with hooked(hook, [member.index for member in self.members], [ids.shape[1]] * len(ids)):
+            output, hidden = self.path.forward(ids, use_cache=self.path.own_cache, **self.cache)
         if self.path.own_cache:
-            name = next(name for name in _CACHE_NAMES if name in output)
+            name = next(name for name in CACHE_NAMES if name in output)
             self.cache = {name: output[name]}
-        logits = self.path.restricted(output.logits[self.live, -1])
-        return Prediction(logits, None if hidden is None else hidden[self.live, -1])
+        logits = self.path.restricted(output.logits[:, -1]).clone()  # lets the rest be freed
+        return {
+            member: Prediction(logits[row], None if hidden is None else hidden[row, -1].clone())
+            for row, member in enumerate(self.members)
+            if member.state is self
+        }
 
-    def advance(self, survivors: Sequence[int], tokens: Sequence[int]) -> Prediction:
-        self.live = [self.live[row] for row in survivors]
-        column = torch.zeros_like(self.ids[:, :1])
-        column[self.live, 0] = torch.tensor(tokens)
-        self.ids = torch.cat([self.ids, column], dim=1)
-        return self.start()
+    def advance(self) -> None:
+        tokens = [[member.ids[-1] if member.state is self else 0] for member in self.members]
+        self.ids = torch.cat([self.ids, torch.tensor(tokens)], dim=1)
+
+
+class _Decoder:
+    """A `Decoder` that runs one cohort at a time, and reads a prompt whole at its last chunk."""
+
+    def __init__(self, path: PlainPath) -> None:
+        self.path = path
+
+    def reserve(self, slots: int) -> None:
+        pass
+
+    def forget_weights(self) -> None:
+        pass
+
+    def prefill(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Prediction | None:
+        cohorts = [_Cohort(self.path, chunk.ready) for chunk in chunks if chunk.ready]
+        sequences = [sequence for cohort in cohorts for sequence in cohort.members]
+        return _predict(cohorts, sequences, hook) if cohorts else None
+
+    def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
+        cohorts = list(dict.fromkeys(sequence.state for sequence in sequences))
+        for cohort in cohorts:
+            cohort.advance()
+        return _predict(cohorts, sequences, hook)
+
+
+def _predict(
+    cohorts: list[_Cohort], sequences: Sequence[CachedSequence], hook: LayerHook | None
+) -> Prediction:
+    found = {member: x for cohort in cohorts for member, x in cohort.predict(hook).items()}
+    logits, hidden = zip(*(found[sequence] for sequence in sequences), strict=True)
+    return Prediction(torch.stack(logits), None if hidden[0] is None else torch.stack(hidden))

@@ -32,14 +32,15 @@ class Policy(nn.Module):
         *,
         fast: bool = True,
         max_batch_tokens: int | None = None,
+        kv_cache_bytes: float | None = None,
     ) -> None:
         super().__init__()
         self.model = model.eval()  # dropout would make the trainer differ from the sampler
         self.codec = Codec(tokenizer, model)
-        self.dtype = dtype  # of matrix products
+        self.dtype = dtype  # of matmuls
         self.version = 0
         self.shards: Any = None
-        self.max_batch_tokens = max_batch_tokens
+        self.max_batch_tokens, self.kv_cache_bytes = max_batch_tokens, kv_cache_bytes
         self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
         self.layer_hook: Callable[[Sequence[Trajectory]], LayerHook] | None = None  # for a pass
         network = self.network
@@ -48,7 +49,7 @@ class Policy(nn.Module):
             if fast
             else PlainPath(network, self.codec.vocabulary, dtype, own_cache=False)
         )
-        self._weights_are_fixed = False
+        self._has_working_weights = self._is_patched = False
 
     @property
     def device(self) -> torch.device:
@@ -68,15 +69,25 @@ class Policy(nn.Module):
         return head.weight.shape[1]
 
     @contextmanager
-    def fixed_weights(self, sampling: bool = False) -> Iterator[None]:
+    def working_weights(self, sampling: bool = False) -> Iterator[None]:
         """Promise not to change the weights, so that passes can share one working copy of them."""
         with ExitStack() as stack:
-            if not self._weights_are_fixed:
-                self._weights_are_fixed = True
-                stack.callback(setattr, self, "_weights_are_fixed", False)
+            if not self._has_working_weights:
+                self._has_working_weights = True
+                stack.callback(setattr, self, "_has_working_weights", False)
                 # A working copy of sharded weights would be whole on every device.
                 keep = stack.enter_context(self.shards.whole(sampling)) if self.shards else True
-                stack.enter_context(self.path.fixed_weights(sampling, keep))
+                stack.enter_context(self.path.working_weights(sampling, keep))
+            yield
+
+    @contextmanager
+    def fixed_weights(self, sampling: bool = False) -> Iterator[None]:
+        """Make that promise, and patch the model, which only this policy may then run."""
+        with self.working_weights(sampling), ExitStack() as stack:
+            if not self._is_patched:
+                self._is_patched = True
+                stack.callback(setattr, self, "_is_patched", False)
+                stack.enter_context(self.path.patches_applied())
                 for block in () if sampling else self.recomputed:
                     again = partial(checkpoint, block.forward, use_reentrant=False)
                     stack.enter_context(patched(block, "forward", again))

@@ -12,11 +12,13 @@ from torch import Tensor, nn
 
 from afterword.model.attention import NoFastPath, sliding_windows
 from afterword.model.backends.choose import backend_for_model
+from afterword.model.backends.transfers import upload
 from afterword.model.fast import FastPath
 from afterword.model.head import HeadShape
 from afterword.model.patching import patched
-from afterword.model.paths import ForwardPath, score_actions
+from afterword.model.paths import CacheBytes, Decoder, ForwardPath, score_actions
 from afterword.model.plain import PlainPath
+from afterword.model.sequences import CachedSequence, Chunk
 from afterword.trajectory import Row, Trajectory
 
 log = logging.getLogger(__name__)
@@ -38,11 +40,14 @@ def _fastest_path(oracle: PlainPath, dtype: torch.dtype) -> ForwardPath:
     # Third-party model code can fail in any way on a layout that it has never met.
     try:
         shape = _head_shape(model, oracle)
-        sliding_windows(model.config.get_text_config())  # refuses a hybrid before kernels compile
+        sliding_windows(model.config.get_text_config())  # may refuse, before kernels compile
         backend = backend_for_model(oracle.device, model, dtype)
         with _short_window(model.config.get_text_config()):
-            _compare(FastPath(model, backend, shape, vocabulary, exact), oracle, rows)
+            decoder = _compare(FastPath(model, backend, shape, vocabulary, exact), oracle, rows)
         path = FastPath(model, backend, shape, vocabulary, dtype)
+        per_token, per_sequence = decoder.cache_bytes()
+        used, probed = (backend.attention_dtype(each).itemsize for each in (dtype, exact))
+        path.cache_bytes = CacheBytes(per_token * used // probed, per_sequence)
         if dtype == torch.bfloat16 and shape.cap is None:
             path.shape = replace(shape, level=_likely_logit(path, rows[0].prompt_ids[:4]))
         return path
@@ -67,7 +72,7 @@ def _fastest_path(oracle: PlainPath, dtype: torch.dtype) -> ForwardPath:
 
 
 def _probe_rows(vocabulary: int) -> list[Trajectory]:
-    """Two prompts with a common prefix, and two responses to each."""
+    """Make two prompts with a common prefix, and two responses to each."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(length: int) -> tuple[int, ...]:
@@ -78,35 +83,56 @@ def _probe_rows(vocabulary: int) -> list[Trajectory]:
     return [Trajectory(prompt_ids=ids, response_ids=draw(3)) for ids in prompts for _ in range(2)]
 
 
-def _compare(path: ForwardPath, oracle: PlainPath, rows: list[Trajectory]) -> None:
-    """Score the rows and decode them, token by token; both must match the oracle."""
+def _compare(path: ForwardPath, oracle: PlainPath, rows: list[Trajectory]) -> Any:
+    """Score the rows and decode them, token by token; both must match the oracle.
+
+    Returns the decoder, whose cache can then be measured.
+    """
     expected = score_actions(oracle, rows).logprobs.view(len(rows), -1)
-    with path.fixed_weights(sampling=False):
+    with path.working_weights(sampling=False), path.patches_applied():
         scored = score_actions(path, rows).logprobs.view(len(rows), -1)
-    # A working copy of the weights, in float32, might not fit.
-    in_place = path.backend.samples_in_place(next(oracle.model.parameters()), oracle.dtype)
-    with path.fixed_weights(sampling=True, keep=in_place):
-        prompts = [row.prompt_ids for row in rows[::2]]
-        decoder = path.decoder(prompts, [2] * len(prompts), limit=3)
-        logits, decoded = decoder.start().logits, []
-        for tokens in zip(*(row.response_ids for row in rows), strict=True):
-            decoded.append(logits.log_softmax(-1)[range(len(rows)), tokens])
-            if len(decoded) < expected.shape[1]:
-                logits = decoder.advance(range(len(rows)), tokens).logits
+    # A merged copy of the weights, in float32, might not fit.
+    with path.working_weights(True, keep=not path.backend.merges_weights), path.patches_applied():
+        logits = _decoded(decoder := path.decoder(), rows)
+    responses = upload([row.response_ids for row in rows], logits.device)
+    decoded = logits.log_softmax(-1).gather(2, responses[..., None])[..., 0]
     # An untrained model's logits hardly vary, so its tolerance must be small too.
     tolerance = 5e-6 + 3e-4 * float(logits.std())
-    for result in (scored, torch.stack(decoded, dim=1)):
+    for result in (scored, decoded):
         gap = float((result - expected).abs().max())
         if not gap <= tolerance:
             raise NoFastPath(f"the fast path's log-probs were {gap:.1g} away from its own")
+    return decoder
+
+
+def _decoded(decoder: Decoder, rows: list[Trajectory]) -> Tensor:
+    """Return the responses' logits, by prefill in two chunks and then by decoding."""
+    length = max(len(row.prompt_ids + row.response_ids) for row in rows)
+    decoder.reserve(len(rows) * length)
+    sequences = [CachedSequence(list(row.prompt_ids)) for row in rows]
+    pairs = list(zip(sequences[::2], sequences[1::2], strict=True))
+    for index, (first, twin) in enumerate(pairs):
+        first.slots = [2 * index * length + position for position in range(len(first.ids))]
+        twin.slots = list(first.slots)
+    decoder.prefill([Chunk(first, 0, 5, []) for first, _ in pairs], None)
+    prediction = decoder.prefill([Chunk(x, 5, len(x.ids), [twin]) for x, twin in pairs], None)
+    logits = []
+    for tokens in zip(*(row.response_ids for row in rows), strict=True):
+        prediction = prediction or decoder.decode(sequences, None)
+        logits.append(prediction.logits)
+        prediction = None
+        for index, (sequence, token) in enumerate(zip(sequences, tokens, strict=True)):
+            sequence.slots.append(index * length + len(sequence.ids))
+            sequence.ids.append(token)
+    return torch.stack(logits, dim=1)
 
 
 def _likely_logit(path: FastPath, ids: tuple[int, ...]) -> float:
-    """A likely token's raw logit is often near 20, where bfloat16 moves in steps of 1/8.
+    """Estimate a likely token's raw logit: often near 20, where bfloat16 moves in steps of 1/8.
 
     Repeating a few tokens makes any trained model about as sure as it is in ordinary text.
     """
-    with path.fixed_weights(sampling=False, keep=False):
+    with path.working_weights(sampling=False, keep=False), path.patches_applied():
         outputs = path.outputs([Row(ids * 2, ids * 2)])
         return round(float(outputs.logits(slice(None)).amax(-1).median()) / path.shape.scale)
 

@@ -42,15 +42,16 @@ class Collector:
         """
         groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
         members = [(g, prompt, m) for g, prompt in groups for m in range(self.group_size)]
-        requests = [Request(p.ids, (*seed, g * self.group_size + m)) for g, p, m in members]
+        requests = [
+            Request(p.ids, (*seed, g * self.group_size + m), self.table.where(p.index))
+            for g, p, m in members
+        ]
         with self.stopwatch("sample"):
             if self.episodes is None:
                 trajectories = self.sampler.sample(requests, self.sampling)
             else:
                 indices = [prompt.index for _, prompt, _ in members]
-                trajectories = self.episodes.play(
-                    self.sampler, self.sampling, requests, indices, self.processes
-                )
+                trajectories = self.episodes.play(self.sampler, self.sampling, requests, indices)
         for trajectory, (group, prompt, _) in zip(trajectories, members, strict=True):
             trajectory.group, trajectory.row = group, prompt.index
             if self.episodes is None:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from afterword.data.cells import checked_text
 from afterword.data.messages import checked_messages
@@ -37,52 +37,71 @@ class Failure:
     reason: str
 
 
+class Call(NamedTuple):
+    """A call of the user's code, and what checks and converts its result."""
+
+    function: Callable[[], Any]
+    check: Callable[[Any], Any]
+
+
 class Environments:
-    """A user's environment class, whose instances are reset and stepped as a batch."""
+    """A user's environment class, whose instances are called under a time limit."""
 
     def __init__(self, source: Any, table: Table, seconds: float) -> None:
         kind: Any = load_function(source, "environment")
-        self.kind = kind
+        self.kind: Any = kind
         self.name, self.seconds = name_of(self.kind), seconds
         if not all(callable(getattr(self.kind, method, None)) for method in ("reset", "step")):
             raise UsageError(f"The environment {self.name} must be a class with reset and step.")
         self._reset = Signature(partial(kind.reset, None))
         self._reset.check(table.columns, f"{self.name}.reset", table.name)
 
-    def reset(self, rows: Sequence[dict[str, Any]]) -> list[tuple[Any, Any]]:
-        """Make and reset an environment for each row; return each with its first prompt.
+    def reset(self, row: dict[str, Any]) -> Call:
+        """Prepare to make an instance and reset it. That gives it and its first prompt.
 
         A prompt of None means the row's own.
         """
-        made: list[Any] = [None] * len(rows)
+        made: list[Any] = []
 
-        def begin(index: int) -> Any:
-            made[index] = self.kind()
-            return made[index].reset(**copied(self._reset.select(rows[index])))
+        def begin() -> Any:
+            made.append(self.kind())
+            return made[0].reset(**copied(self._reset.select(row)))
 
-        prompts = self._all([partial(begin, index) for index in range(len(rows))], _checked_prompt)
-        return list(zip(made, prompts, strict=True))
+        return Call(begin, lambda prompt: (made[0], _checked_prompt(prompt)))
 
-    def step(self, environments: Sequence[Any], actions: Sequence[str]) -> list[Step | Failure]:
-        """Give each environment its action, and return the checked results."""
-        calls = [partial(env.step, text) for env, text in zip(environments, actions, strict=True)]
-        return self._all(calls, _checked_step)
+    def step(self, environment: Any, action: str) -> Call:
+        """Prepare to give an instance its action. That gives a `Step`."""
+        return Call(lambda: environment.step(action), _checked_step)
 
-    def _all(self, calls: Sequence[Callable[[], Any]], check: Callable[[Any], Any]) -> list[Any]:
+    def run(self, calls: Sequence[Call]) -> list[Any]:
         """Run plain calls in turn and async ones together. One that fails gives a `Failure`."""
 
-        def start(call: Callable[[], Any]) -> Any:
-            result = time_limit.call(call, self.seconds)
+        def start(call: Call) -> Any:
+            result = time_limit.call(call.function, self.seconds)
             return time_limit.start(result) if inspect.isawaitable(result) else result
 
-        def finish(began: float, result: Any) -> Any:
+        def finish(call: Call, began: float, result: Any) -> Any:
             if isinstance(result, Future):
                 result = time_limit.wait(result, began + self.seconds - time.monotonic())
-            return result if isinstance(result, Failure) else check(result)
+            return result if isinstance(result, Failure) else call.check(result)
 
         with contained():  # async calls also run between ours
-            started = [(time.monotonic(), self._or_failure(partial(start, x))) for x in calls]
-            return [self._or_failure(partial(finish, *pair)) for pair in started]
+            started = [(x, time.monotonic(), self._or_failure(partial(start, x))) for x in calls]
+            return [self._or_failure(partial(finish, *each)) for each in started]
+
+    def start(self, call: Call, thread: time_limit.Thread) -> Future[Any]:
+        """Begin a call on a thread. An async one goes from there to the event loop."""
+
+        def run() -> Any:
+            if inspect.isawaitable(result := call.function()):
+                return time_limit.wait(time_limit.start(result), self.seconds)
+            return result
+
+        return thread.submit(run)
+
+    def result(self, call: Call, future: Future[Any]) -> Any:
+        """Return what a started call gave. If it is not done, it has timed out."""
+        return self._or_failure(lambda: call.check(time_limit.wait(future, 0)))
 
     def _or_failure(self, call: Callable[[], Any]) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""Play multi-turn episodes in lock step, so that every turn is sampled as one batch."""
+"""Play multi-turn episodes in an environment, and make a trajectory of each."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from afterword._support.processes import Processes
 from afterword.data.chats import Chat
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
@@ -16,6 +15,7 @@ from afterword.model.codec import Codec, Text
 from afterword.model.packing import Ids
 from afterword.rollouts.environment import Environments, Failure, Step
 from afterword.rollouts.history import Change, History
+from afterword.rollouts.pacing import Play, at_own_pace, in_lock_step
 from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Row, Trajectory, Turn
@@ -27,8 +27,6 @@ log = logging.getLogger(__name__)
 class _Episode:
     """The state of one episode under way."""
 
-    environment: Any
-    seed: tuple[int, ...]
     prompt: Text  # that it began with
     history: History
     prompt_ids: Ids  # of the current `Row`
@@ -64,6 +62,7 @@ class Episodes:
     renderer: Renderer
     max_turns: int
     max_tokens: int  # in one context
+    lock_step: bool
 
     @classmethod
     def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Episodes | None":
@@ -74,7 +73,9 @@ class Episodes:
         environments = Environments(settings.env, table, settings.env_timeout)
         renderer = Renderer(codec, settings.chat_template_kwargs)
         arguments = [table.reader.arguments(index) for index in range(len(table.rows))]
-        return cls(environments, table, arguments, renderer, settings.max_turns, tokens)
+        return cls(
+            environments, table, arguments, renderer, settings.max_turns, tokens, settings.lock_step
+        )
 
     def play(
         self,
@@ -82,36 +83,33 @@ class Episodes:
         sampling: Sampling,
         requests: Sequence[Request],
         indices: Sequence[int],
-        processes: Processes,
     ) -> list[Trajectory]:
         """Play an episode for each request and table row. One that failed has no reward."""
-        made = self.environments.reset([self.table.rows[index] for index in indices])
-        begun = zip(requests, indices, made, strict=True)
-        episodes = [self._begin(request, index, *x, sampling) for request, index, x in begun]
-        for turn in range(self.max_turns):
-            live = [episode for episode in episodes if not episode.is_over]
-            # Sharded weights are gathered by all processes together, so all take as many turns.
-            if not processes.any(bool(live)):
-                break
-            asked = [Request(e.prompt_ids + e.response_ids, (*e.seed, turn)) for e in live]
-            actions = sampler.sample(asked, sampling)
-            steps = self.environments.step(
-                [e.environment for e in live], [a.completion for a in actions]
-            )
-            for episode, action, step in zip(live, actions, steps, strict=True):
-                self._advance(episode, action, step, sampling)
-        if failures := [episode.failure for episode in episodes if episode.failure]:
+        plays = [self._play(*pair, sampling) for pair in zip(requests, indices, strict=True)]
+        with sampler.serving():
+            drive = in_lock_step if self.lock_step else at_own_pace
+            trajectories = drive(plays, self.environments, sampler, sampling)
+        if failures := [x.notes["failure"] for x in trajectories if "failure" in x.notes]:
             reason = failures[0].rstrip(".")
-            log.warning("Lost %d of %d episodes: %s.", len(failures), len(episodes), reason)
-        return [self._trajectory(episode) for episode in episodes]
+            log.warning("Lost %d of %d episodes: %s.", len(failures), len(plays), reason)
+        return trajectories
 
-    def _begin(
-        self, request: Request, index: int, environment: Any, prompt: Any, sampling: Sampling
-    ) -> _Episode:
+    def _play(self, request: Request, index: int, sampling: Sampling) -> Play:
+        made = yield self.environments.reset(self.table.rows[index])
+        environment, prompt = (None, made) if isinstance(made, Failure) else made
+        episode = self._begin(request, index, prompt, sampling)
+        while not episode.is_over:
+            context, seed = episode.prompt_ids + episode.response_ids, request.seed
+            action = yield Request(context, (*seed, len(episode.turns)), request.name)
+            step = yield self.environments.step(environment, action.completion)
+            self._advance(episode, action, step, sampling)
+        return self._trajectory(episode)
+
+    def _begin(self, request: Request, index: int, prompt: Any, sampling: Sampling) -> _Episode:
         content, own = self.table.contents[index], self.table.rows[index]["prompt"]
         chat = Chat([], self.arguments[index]) if isinstance(content, str) else content
         history = History(self.renderer, chat, self.renderer.prompt(content))
-        episode = _Episode(environment, request.seed, own, history, request.prompt_ids)
+        episode = _Episode(own, history, request.prompt_ids)
         if isinstance(prompt, Failure):
             episode.fail(prompt.reason)
         elif prompt is not None:
@@ -183,6 +181,8 @@ class Episodes:
             finish="eos" if episode.is_done and turns[-1].finish == "eos" else "length",
             sampler_logprobs=tuple(x for turn in turns for x in turn.sampler_logprobs),
             sampler_entropies=tuple(x for turn in turns for x in turn.sampler_entropies),
+            sampler_versions=tuple(x for turn in turns for x in turn.sampler_versions),
+            prefilled=sum(turn.prefilled for turn in turns),
             record=record,
             prompt=episode.prompt,
             completion=episode.transcript,

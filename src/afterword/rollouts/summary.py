@@ -51,6 +51,7 @@ def summarise(trajectories: Sequence[Trajectory]) -> Metrics:
         "repetition": mean(_repetition(x.action_ids) for x in trajectories),
         **({"turns/mean": mean(x.notes["turns"] for x in trajectories)} if has_turns else {}),
         "tokens/sampled": sum(len(x.action_ids) for x in trajectories),
+        "tokens/prefilled": sum(x.prefilled for x in trajectories),
     }
 
 

@@ -1,6 +1,8 @@
 """What a caller asks of a sampler."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -28,12 +30,17 @@ class Recorder(Protocol):
 
 @dataclass(frozen=True)
 class Request:
+    """One completion to be sampled."""
+
     prompt_ids: Ids
     seed: tuple[int, ...]  # alone decides this sample's random numbers
+    name: str = "A request"  # in a refusal
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How a request's tokens are drawn, and when it ends."""
+
     max_new_tokens: int
     temperature: float = 1.0  # 0 is greedy
     top_k: int | None = None
@@ -45,7 +52,7 @@ class Sampling:
 
     @classmethod
     def of(cls, settings: Any) -> "Sampling":
-        """Training's settings have no top_k and top_p."""
+        """Read these from a command's settings. Training's have no top_k and top_p."""
         top_k, top_p = (getattr(settings, name, None) for name in ("top_k", "top_p"))
         return cls(
             settings.max_new_tokens, settings.temperature, top_k, top_p, tuple(settings.stop)
@@ -53,7 +60,22 @@ class Sampling:
 
 
 class Sampler(Protocol):
-    """All that collection needs, so an inference server could stand behind it."""
+    """Answers requests one at a time. Any thread may submit, and one thread does the work."""
+
+    def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+        """Queue a request. Its future may be cancelled, and fails alone if it is refused."""
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Promise not to change the weights, so that later requests reuse earlier ones' tokens.
+
+        The weights may change between two such stretches. Requests that are running then go on.
+        """
+
+    def wait(self, futures: Collection[Future[Any]], seconds: float | None = None) -> None:
+        """Within `serving`, sample until one of these is done, or for at most `seconds`.
+
+        They may be any futures, such as a tool's.
+        """
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
-        """One trajectory per request, in order, with the sampler's log-probs and version."""
+        """Submit all the requests, and return their trajectories in order."""

@@ -1,173 +1,145 @@
-"""Sample from a policy in this process, a decode batch at a time."""
+"""Sample from a policy in this process, with continuous batching."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import partial
-from itertools import groupby
+import time
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from afterword.errors import RunError
-from afterword.model.backends.float64 import precise
-from afterword.model.codec import Codec
-from afterword.model.paths import ForwardPath, LayerHook, Prediction
+from afterword.errors import UsageError
+from afterword.model.paths import LayerHook
 from afterword.model.policy import Policy
-from afterword.sampling.draw import draw, truncated
 from afterword.sampling.interface import Request, Sampling
-from afterword.trajectory import Finish, Trajectory
+from afterword.sampling.runner import Runner
+from afterword.sampling.sequence import SampledSequence
+from afterword.trajectory import Trajectory
 
-# A token in the sampling cache takes about this many times less memory than one in training.
-_CACHE_RATIO = 32
 
-
-@dataclass
 class PolicySampler:
-    policy: Policy
+    """A `Sampler` whose model runs on the thread that calls `wait`, and only during that call."""
 
-    @torch.no_grad()
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._arrivals: SimpleQueue[SampledSequence] = SimpleQueue()
+        self._news: SimpleQueue[Any] = SimpleQueue()  # wakes `wait`: what is done, or None
+        self._watched: WeakSet[Future[Any]] = WeakSet()
+        self._sequences: dict[Future[Trajectory], SampledSequence] = {}  # in the scheduler
+        self._runner: Runner | None = None
+        self._is_serving = self._keeps_responses = False
+        self._hook: LayerHook | None = None
+
+    def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+        return self._queue(SampledSequence(request, sampling))
+
+    @contextmanager
+    def serving(self, keep_responses: bool = True) -> Iterator[None]:
+        if self._is_serving:
+            yield
+            return
+        self._is_serving, self._keeps_responses = True, keep_responses
+        try:
+            with self.policy.working_weights(sampling=True):
+                yield
+        except BaseException:
+            self._cancel_all()
+            raise
+        finally:
+            self._is_serving = False
+            if self._runner:
+                self._read_news()
+                self._runner.forget_weights()
+            if not self._sequences:
+                self._runner = None  # training needs the cache's memory
+
+    def wait(self, futures: Collection[Future[Any]], seconds: float | None = None) -> None:
+        assert self._is_serving
+        deadline = None if seconds is None else time.monotonic() + seconds
+        for future in futures:
+            self._watch(future)
+        has_news = True
+        with self.policy.fixed_weights(sampling=True):
+            while not (has_news and any(future.done() for future in futures)):
+                self._admit_arrivals()
+                if self._sequences:
+                    self._step()
+                left = None if deadline is None else max(0, deadline - time.monotonic())
+                has_news = self._read_news(0 if self._sequences else left)
+                if left == 0:
+                    return
+
     def sample(
         self, requests: Sequence[Request], sampling: Sampling, hook: LayerHook | None = None
     ) -> list[Trajectory]:
-        policy = self.policy
-        batches = _decode_batches(
-            requests,
-            sampling.max_new_tokens,
-            max_sequences=policy.path.backend.decode_sequences,
-            max_tokens=_CACHE_RATIO * (policy.max_batch_tokens or policy.path.backend.batch_tokens),
-            mix_prompts=policy.path.shares_prompts,
-        )
-        rows: list[Trajectory] = []
-        with policy.fixed_weights(sampling=True):
-            for batch in batches:
-                own = partial(_shifted, hook, len(rows)) if hook else None
-                rows += _sample_batch(policy.path, policy.codec, batch, sampling, own)
-        for row in rows:
-            row.version = policy.version
-            row.completion = policy.codec.completion(
-                row.prompt_ids, row.response_ids, sampling.stop
+        """Submit all the requests, and return their trajectories. A hook knows them by index."""
+        sequences = [SampledSequence(request, sampling) for request in requests]
+        for index, sequence in enumerate(sequences):
+            sequence.index, sequence.is_private = index, hook is not None
+        self._hook = hook
+        try:
+            with self.serving(keep_responses=False):
+                futures = [self._queue(sequence) for sequence in sequences]
+                for future in futures:
+                    if not future.done():
+                        self.wait([future])
+        finally:
+            self._hook = None
+        return [future.result() for future in futures]
+
+    def _queue(self, sequence: SampledSequence) -> Future[Trajectory]:
+        name, length, limit = sequence.request.name, len(sequence.ids), sequence.tokens_left
+        context = self.policy.codec.context_length
+        if not length or limit < 1:
+            sequence.future.set_exception(UsageError(f"{name} has no prompt, or no new tokens."))
+        elif context and length + limit > context:
+            problem = f"{name} has {length:,} tokens and may add {limit:,}"
+            cure = "Shorten it, or ask for fewer new tokens."
+            sequence.future.set_exception(
+                UsageError(f"{problem}, and the model's context holds {context:,}. {cure}")
             )
-        return rows
+        else:
+            self._arrivals.put(sequence)
+            self._news.put(None)
+        return sequence.future
 
+    def _admit_arrivals(self) -> None:
+        while not self._arrivals.empty():
+            self._runner = self._runner or Runner(self.policy)
+            if not (sequence := self._arrivals.get()).future.cancelled():
+                self._sequences[sequence.future] = sequence
+                self._runner.scheduler.waiting.append(sequence)
+                sequence.future.add_done_callback(self._news.put)
+                self._watched.add(sequence.future)
 
-def _shifted(hook: LayerHook, start: int, rows: Sequence[int], lengths: Sequence[int]) -> Any:
-    return hook([start + row for row in rows], lengths)
+    def _step(self) -> None:
+        assert self._runner
+        try:
+            self._runner.step(self._hook, self._keeps_responses)
+        except BaseException:
+            self._cancel_all()  # the cache has slots that were never written
+            raise
 
+    def _watch(self, future: Future[Any]) -> None:
+        if future not in self._watched:
+            self._watched.add(future)
+            future.add_done_callback(self._news.put)
 
-@dataclass
-class _Sequence:
-    index: int
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
-    records: list[dict[str, Tensor]] = field(default_factory=list)
-    finish: Finish = "length"
+    def _read_news(self, seconds: float | None = 0) -> bool:
+        """Forget the requests that are done or cancelled. Wait this long for any news at all."""
+        has_news = False
+        with suppress(Empty):
+            while True:
+                future = self._news.get(timeout=0 if has_news else seconds)
+                has_news = True
+                sequence = self._sequences.pop(future, None)
+                if sequence and self._runner and self._runner.scheduler.holds(sequence):
+                    self._runner.scheduler.remove(sequence, keep=len(sequence.request.prompt_ids))
+        return has_news
 
-
-def _decode_batches(
-    requests: Sequence[Request], limit: int, max_sequences: int, max_tokens: int, mix_prompts: bool
-) -> Iterator[list[Request]]:
-    """Split requests, in order, into the batches that are decoded together."""
-    batch: list[Request] = []
-    prompts = longest = 0
-    for request in requests:
-        is_new = not batch or request.prompt_ids != batch[-1].prompt_ids
-        prompts, longest = prompts + is_new, max(longest, len(request.prompt_ids))
-        cached = prompts * longest + (len(batch) + 1) * limit
-        if batch and (
-            len(batch) == max_sequences or cached > max_tokens or (is_new and not mix_prompts)
-        ):
-            yield batch
-            batch, prompts, longest = [], 1, len(request.prompt_ids)
-        batch.append(request)
-    if batch:
-        yield batch
-
-
-def _sample_batch(
-    path: ForwardPath,
-    codec: Codec,
-    requests: Sequence[Request],
-    sampling: Sampling,
-    hook: LayerHook | None,
-) -> list[Trajectory]:
-    limit = sampling.max_new_tokens
-    groups = [(ids, len(list(same))) for ids, same in groupby(r.prompt_ids for r in requests)]
-    decoder = path.decoder([ids for ids, _ in groups], [count for _, count in groups], limit, hook)
-    prediction = decoder.start()
-    recorder = sampling.recorder
-    uniforms = _uniforms(
-        requests, limit, recorder.draws if recorder else 0, prediction.logits.device
-    )
-    rows = live = [_Sequence(index) for index in range(len(requests))]
-    for position in range(limit):
-        previous = [(row.ids or requests[row.index].prompt_ids)[-1] for row in live]
-        logits = _adjusted(prediction, previous, sampling)
-        numbers = uniforms[:, position]
-        drawn = draw(logits, numbers[:, :2])
-        if recorder:
-            tensors = recorder.at_token(logits, prediction.hidden, numbers[:, 2:])
-            for place, row in enumerate(live):
-                row.records.append({name: tensor[place] for name, tensor in tensors.items()})
-        # One copy to the host, which is the only wait for the device in a step.
-        results = torch.stack([part.to(uniforms.dtype) for part in drawn], 1).tolist()
-        for row, (token, logprob, entropy) in zip(live, results, strict=True):
-            if not math.isfinite(logprob):
-                raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
-            row.ids.append(int(token))
-            row.logprobs.append(logprob)
-            row.entropies.append(entropy)
-            if codec.has_ended(row.ids, sampling.stop):
-                row.finish = "eos"
-        survivors = _survivors([row.finish == "length" for row in live])
-        live = [live[place] for place in survivors]
-        if not live or position == limit - 1:
-            break
-        if len(live) < len(uniforms):
-            uniforms = uniforms[torch.tensor(survivors).to(uniforms.device, non_blocking=True)]
-        prediction = decoder.advance(survivors, [row.ids[-1] for row in live])
-    return [
-        Trajectory(
-            prompt_ids=request.prompt_ids,
-            response_ids=tuple(row.ids),
-            finish=row.finish,
-            sampler_logprobs=tuple(row.logprobs),
-            sampler_entropies=tuple(row.entropies),
-            temperature=sampling.temperature,
-            record=recorder.record(row.records, codec.vocabulary) if recorder else None,
-        )
-        for request, row in zip(requests, rows, strict=True)
-    ]
-
-
-def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -> Tensor:
-    logits = prediction.logits
-    for row, token in enumerate(previous):
-        if token in sampling.forbidden:
-            logits[row, sampling.forbidden[token]] = -torch.inf
-    if sampling.guide is not None and prediction.hidden is not None:
-        logits = logits + sampling.guide(prediction.hidden)
-    if sampling.temperature == 0:
-        return truncated(logits, 1, None)
-    if sampling.temperature != 1:
-        logits = logits / sampling.temperature
-    return truncated(logits, sampling.top_k, sampling.top_p)
-
-
-def _uniforms(requests: Sequence[Request], limit: int, extra: int, device: torch.device) -> Tensor:
-    """Two numbers for each token, and then a recorder's, which leave the samples as they were."""
-    streams = [np.random.default_rng(request.seed) for request in requests]
-    numbers = np.stack(
-        [np.hstack([s.random((limit, 2)), s.random((limit, extra))]) for s in streams]
-    )
-    return precise(torch.from_numpy(1 - numbers), device)
-
-
-def _survivors(alive: list[bool]) -> list[int]:
-    """The live rows, ordered so that few move in the cache: the last ones fill the gaps."""
-    count = sum(alive)
-    spare = [place for place in range(count, len(alive)) if alive[place]]
-    return [place if alive[place] else spare.pop() for place in range(count)]
+    def _cancel_all(self) -> None:
+        """Leave no caller waiting for a sampler that has failed."""
+        self._admit_arrivals()
+        futures, self._sequences, self._runner = list(self._sequences), {}, None
+        for future in futures:
+            future.cancel()

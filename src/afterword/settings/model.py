@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword.settings.base import Settings, Source
 
@@ -23,6 +23,9 @@ class ModelSettings(Settings):
     max_batch_tokens: PositiveInt | None = None
     """The most tokens in one forward pass. It limits memory and, rounding aside, never changes the
     result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt."""
+    kv_cache_gb: PositiveFloat | None = None
+    """The most memory for sampling's KV cache. With too little, sequences wait or are read again.
+    By default a quarter of the device's."""
     fast_path: bool = True
     """Use the fast paths. Switch off to run only the model's own forward, with no KV cache."""
     seed: NonNegativeInt = 0

@@ -57,10 +57,12 @@ class TaskSettings(RewardSettings):
     """End an episode before its context could pass this. By default, the model's context length."""
     env_timeout: PositiveFloat = 60.0
     """Seconds that one call of an environment may take."""
+    lock_step: bool = True
+    """Sample each turn of all episodes together. Without, each goes at its own pace, with its
+    calls in a thread: faster with slow tools, but rounding then depends on timing."""
 
     def unused(self) -> dict[str, str]:
         compares = any(reward in ("math", "exact") for reward in self.reward)
         answers = needs(compares, "the reward 'math' or 'exact'", "answer_column")
-        has_env = self.env is not None
-        episodes = needs(has_env, "env", "max_turns", "max_episode_tokens", "env_timeout")
-        return super().unused() | episodes | answers
+        of_episodes = "max_turns", "max_episode_tokens", "env_timeout", "lock_step"
+        return super().unused() | needs(self.env is not None, "env", *of_episodes) | answers

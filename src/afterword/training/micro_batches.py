@@ -21,9 +21,11 @@ class MicroBatcher:
     denominators are global without any exchange; only the passes are divided.
     """
 
-    def __init__(self, rows: list[Trajectory], policy: Policy, processes: Processes) -> None:
-        self.rows, self.policy, self.processes = rows, policy, processes
-        self.mask = action_mask(rows).to(policy.device)
+    def __init__(
+        self, trajectories: list[Trajectory], policy: Policy, processes: Processes
+    ) -> None:
+        self.trajectories, self.policy, self.processes = trajectories, policy, processes
+        self.mask = action_mask(trajectories).to(policy.device)
         self.dtype = next(policy.parameters()).dtype
 
     def zeros(self) -> Tensor:
@@ -31,7 +33,7 @@ class MicroBatcher:
 
     def table(self, values: Callable[[Trajectory], Sequence[float]]) -> Tensor:
         """Build a padded [B, T] tensor from one number per action."""
-        flat = [value for x in self.rows for value in values(x)]
+        flat = [value for x in self.trajectories for value in values(x)]
         return padded(torch.tensor(flat, dtype=self.dtype, device=self.mask.device), self.mask)
 
     def backward(
@@ -43,9 +45,9 @@ class MicroBatcher:
         """Add the gradient of each of this process's micro-batches, unless autograd is off."""
         for part in self._micro_batches(indices):
             if part:
-                value = loss(part, forward([self.rows[index] for index in part]))
+                value = loss(part, forward([self.trajectories[index] for index in part]))
             else:
-                value = self.policy(self.rows[:1]).logprobs.sum() * 0
+                value = self.policy(self.trajectories[:1]).logprobs.sum() * 0
             if torch.is_grad_enabled():
                 value.backward()
 
@@ -64,7 +66,7 @@ class MicroBatcher:
         tables = [self.zeros() for _ in readings]
         with policy.fixed_weights():
             for part in self._micro_batches(indices):
-                scores = policy(trajectories := [self.rows[i] for i in part or [0]])
+                scores = policy(trajectories := [self.trajectories[i] for i in part or [0]])
                 for table, read in zip(tables, readings, strict=True) if part else ():
                     table[part] = padded(read(scores, trajectories), self.mask[part]).to(
                         table.dtype
@@ -74,7 +76,9 @@ class MicroBatcher:
 
     def _micro_batches(self, indices: Sequence[int]) -> list[list[int]]:
         shares, rank = self.processes.shares(indices), self.processes.rank
-        plans = [self.policy.micro_batches([self.rows[i] for i in share]) for share in shares]
+        plans = [
+            self.policy.micro_batches([self.trajectories[i] for i in share]) for share in shares
+        ]
         own = [[shares[rank][i] for i in part] for part in plans[rank]]
         # Sharded weights are gathered by all processes together, so all make as many passes.
         idle = max(map(len, plans)) - len(own) if self.policy.shards else 0

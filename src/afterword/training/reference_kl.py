@@ -28,8 +28,8 @@ class ReferenceKL:
         self, reference: Policy, batcher: MicroBatcher, thinking: Thinking, inner_weight: float
     ) -> None:
         self.mask = batcher.mask
-        (self.logprobs,) = batcher.measure(reference, range(len(batcher.rows)))
-        self.marks = [thinking.episode_marks(x) for x in batcher.rows]
+        (self.logprobs,) = batcher.measure(reference, range(len(batcher.trajectories)))
+        self.marks = [thinking.episode_marks(x) for x in batcher.trajectories]
         flat = torch.tensor([flag for marks in self.marks for flag in marks.inside])
         flags = padded(flat.to(self.logprobs), self.mask)
         self.inside = flags.bool()

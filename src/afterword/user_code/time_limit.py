@@ -9,9 +9,10 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from itertools import takewhile
+from queue import SimpleQueue
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
@@ -34,7 +35,8 @@ def call(function: Callable[[], T], seconds: float) -> T:
     """
     if threading.current_thread() is threading.main_thread() and hasattr(signal, "SIGVTALRM"):
         return _Alarm(seconds).call(function)
-    return wait(_in_thread(function), seconds)
+    with closing(Thread()) as thread:
+        return wait(thread.submit(function), seconds)
 
 
 def start(awaitable: Awaitable[T]) -> Future[T]:
@@ -148,19 +150,29 @@ def _replace_blocked_loop() -> None:
         _event_loop.cache_clear()
 
 
-def _in_thread(function: Callable[[], T]) -> Future[T]:
-    # An executor's threads are joined at exit, so one that hangs would hang the program.
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
+class Thread:
+    """Runs functions in turn. An executor's thread is joined at exit, so a hang would stay."""
 
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        threading.Thread(target=self._work, daemon=True).start()
 
-    threading.Thread(target=run, daemon=True).start()
-    return future
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()
+        self._jobs.put((function, future))
+        return future
+
+    def close(self) -> None:
+        """Let the thread end, once its functions have."""
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for function, future in iter(self._jobs.get, None):
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
 
 
 def _forget_in_child() -> None:

@@ -36,4 +36,4 @@ def compile_only(kernel, *arguments, grid, warmup, num_stages=3, **constants):
 triton.JITFunction.run = compile_only
 config = SimpleNamespace(num_attention_heads=16, num_key_value_heads=8, head_dim=128)
 list(probe.comparisons(TritonBackend(torch.device("cpu")), config, torch.bfloat16))
-assert len(compiled) == 10, compiled
+assert len(compiled) == 11, compiled

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from transformers.models.llama import modeling_llama
 
 from afterword.model import linear
+from afterword.model.adapters import Adapter
 from afterword.model.backends.cpu import library, matmul
 from afterword.model.backends.cpu.fused_block import is_fusable
 from afterword.model.fast import FastPath
@@ -31,6 +32,7 @@ NORM = {"norm", "norm_backward"}
 ROTARY = {"rotate_float32", "rotate_backward_float32"}
 GATE = {"swiglu_float32", "swiglu_backward_float32"}
 ALL = ATTENTION | NORM | ROTARY | GATE
+LOW_CAP = {"attn_logit_softcapping": 0.5, "sliding_window": 17, "attn_implementation": "eager"}
 
 # Each model, and the kernels that compute what it does.
 MODELS = {
@@ -41,10 +43,13 @@ MODELS = {
     "normed queries": ("qwen3", {"head_dim": 32, "num_key_value_heads": 1}, ALL),
     "biased queries": ("qwen2", {"head_dim": 32}, ALL),
     "no rotation": ("gpt2", {"n_embd": 64, "n_head": 2}, ATTENTION),
-    "window": ("mistral", {"head_dim": 32, "sliding_window": 6}, ALL - ATTENTION),
+    "window": ("mistral", {"head_dim": 32, "sliding_window": 6}, ALL - ATTENTION | {"decode"}),
     "window out of reach": ("mistral", {"head_dim": 32, "sliding_window": 200}, ALL),
     "window reached in sampling": ("mistral", {"head_dim": 32, "sliding_window": 25}, ALL),
-    "cap": ("gemma2", {"head_dim": 32, "attn_implementation": "eager"}, ROTARY),
+    "cap": ("gemma2", {"head_dim": 32, "attn_implementation": "eager"}, ROTARY | {"decode"}),
+    "low cap": ("gemma2", {"head_dim": 32, **LOW_CAP}, ROTARY | {"decode"}),
+    "sinks": ("gpt_oss", {"head_dim": 32, **tiny.HYBRIDS["gpt_oss"]}, {"decode"}),
+    "convolution": ("lfm2", {"head_dim": 32, **tiny.HYBRIDS["lfm2"]}, ATTENTION | NORM | ROTARY),
     "interleaved rotation": ("cohere", {"head_dim": 32}, ATTENTION | GATE),
 }
 
@@ -98,17 +103,41 @@ def test_any_ragged_batch(llamas, rows):
 @given(
     rows=st.integers(1, 70),
     columns=st.integers(1, 70),
-    depth=st.sampled_from([16, 48, 768, 800, 1552]),  # on both sides of a block of 768
+    depth=st.sampled_from([32, 96, 768, 800, 1568]),  # on both sides of a block of 768 lanes
     has_bias=st.booleans(),
     add=st.booleans(),
+    rank=st.sampled_from([0, 1, 6, 16]),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_the_matmul_of_a_few_rows(rows, columns, depth, has_bias, add):
+def test_the_matmul_of_a_few_rows(rows, columns, depth, has_bias, add, rank, dtype):
     torch.manual_seed(0)
-    inputs, weight = torch.randn(rows, depth), torch.randn(columns, depth) / depth**0.5
+    inputs, weight = torch.randn(rows, depth), (torch.randn(columns, depth) / depth**0.5).to(dtype)
     bias, outputs = torch.randn(columns) if has_bias else None, torch.randn(rows, columns)
-    expected = F.linear(inputs, weight, bias) + add * outputs
-    matmul.matmul_call(inputs, weight, bias, outputs, add)()
-    torch.testing.assert_close(outputs, expected, atol=2e-5, rtol=0)
+    adapter = Adapter(torch.randn(rank, depth) / depth**0.5, torch.randn(rank, columns))
+    expected = F.linear(inputs.to(dtype).float(), weight.float(), bias) + add * outputs
+    expected += inputs @ adapter.down.T @ adapter.up
+    matmul.matmul_call(inputs, weight, bias, outputs, add, adapter if rank else None)()
+    torch.testing.assert_close(outputs, expected, atol=4e-5, rtol=0)
+
+
+@needs_matmul
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_bfloat16_decodes_in_fused_blocks(lora, has_amx, monkeypatch, kernels_used):
+    monkeypatch.setattr(matmul, "_HAS_AMX", has_amx)
+    fast, plain = policies("biased queries", lora, torch.bfloat16)
+    kernels_used()
+    rows = PolicySampler(fast).sample([Request((8, 9) * 20, (n,)) for n in range(8)], Sampling(9))
+    used = kernels_used()
+    assert "swiglu_float32" in used and ("matmul" in used) != has_amx
+    reported = torch.tensor([x for row in rows for x in row.sampler_logprobs])
+    assert 0 < (reported - plain(rows).logprobs).abs().mean() < 0.05
+
+
+@needs_matmul
+def test_the_bfloat16_instruction_compiles_even_where_it_cannot_run():
+    flags = f"{library._FLAGS} {library._TARGETS['AVX512']} -DHAS_BFLOAT16"
+    assert library.build.load("bfloat16", ["decoding_matmul"], flags.split())
 
 
 @needs_matmul
@@ -117,10 +146,10 @@ def test_the_matmul_of_a_few_rows(rows, columns, depth, has_bias, add):
     [
         *((name, False, True) for name in ("wide heads", "normed queries", "biased queries")),
         ("window out of reach", False, True),
-        ("window", False, False),
+        ("window", False, True),
         ("narrow heads", False, False),
         ("another activation", False, False),
-        ("biased queries", True, False),
+        ("biased queries", True, True),
     ],
 )
 def test_known_blocks_decode_without_their_own_python(name, lora, fuses, monkeypatch):
@@ -144,8 +173,10 @@ def test_a_hook_inside_a_block_still_acts_in_decoding():
 
 
 @needs_compiler
-def test_large_groups_decode_as_their_rows_would_alone(llamas):
+@pytest.mark.parametrize("lora", [False, True])
+def test_large_groups_decode_as_their_rows_would_alone(lora):
     """They begin as too many for the kernels' matmul, and thin out."""
+    llamas = policies("grouped keys", lora)
     prompts = [(8, 9, 10) * 5] * matmul.KERNEL_TOKENS + [(11,)] * 2 + [(8, 9, 10) * 5]
     requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
     together, alone = (

@@ -36,25 +36,28 @@ MODELS = {
         "gemma2",
         {"sliding_window": 21, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
     ),
+    "sinks": ("gpt_oss", tiny.HYBRIDS["gpt_oss"]),
 }
 
 
 class CheckedReplays:
-    """Stands in for CUDA graphs: a replay runs the recorded step, on the buffers that it had."""
+    """Stands in for CUDA graphs. A replay fails if a buffer's shape or address has changed."""
 
-    def __init__(self):
-        self.is_possible = True
+    is_possible = True
 
-    def run(self, step, steps_left):
-        launches = []
+    def run(self, step):
+        cache = step.func.__self__
+
+        def buffers():
+            stored = [part for parts in cache.layers.values() for part in parts]
+            return [(x.data_ptr(), x.shape) for x in (cache.inputs, cache.table, *stored)]
 
         def replay():
-            result = step()
-            launches.append([(x.data_ptr(), x.shape) for x in step.args if torch.is_tensor(x)])
-            assert launches[-1] == launches[0]
-            return result
+            assert buffers() == recorded and step.args[0].func.__self__.head is head
+            return step()
 
-        return replay(), replay
+        recorded, head = buffers(), step.args[0].func.__self__.head  # of the working weights
+        return step(), replay
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -68,6 +71,8 @@ def interpreted():
 
 def policies(name, lora=False, dtype=torch.float32):
     kind, options = MODELS[name]
+    if not HAS_GPU and name != "window and cap":  # the interpreter is slow
+        options = options | {"n_layer" if kind == "gpt2" else "num_hidden_layers": 1}
     pair = fast_and_plain(lambda: tiny.perturbed(kind, **options).to(DEVICE), lora, dtype)
     assert type(pair[0].path.backend).__name__ == "TritonBackend"
     return pair
@@ -81,29 +86,38 @@ def llamas():
 @pytest.mark.parametrize(("name", "lora"), [*((x, False) for x in MODELS), ("grouped keys", True)])
 def test_kernels_equal_the_plain_path(name, lora):
     fast, plain = policies(name, lora)
-    assert_same(fast, plain, tiny.ragged_rows())
-    assert_sampler_matches(fast, plain, tokens=20 if HAS_GPU else 5)
-    assert fast.path.backend.graphs.is_possible
+    rows = tiny.ragged_rows()
+    assert_same(fast, plain, rows if HAS_GPU else rows[:-1])
+    fast.max_batch_tokens = 20  # so that prefill goes on from cached keys
+    assert_sampler_matches(fast, plain, tokens=20 if HAS_GPU else 3)
+    assert fast.path.backend.graphs.is_possible or name == "sinks"  # its experts may wait
 
 
-@settings(max_examples=25 if HAS_GPU else 6)
-@given(rows=ragged_batches(longest=35))  # on both sides of a tile
+@settings(max_examples=25 if HAS_GPU else 3)
+@given(rows=ragged_batches(longest=35 if HAS_GPU else 18))  # on both sides of a tile
 def test_any_ragged_batch(llamas, rows):
     assert_same(*llamas, rows)
 
 
-def test_a_batch_that_thins_out_decodes_as_its_sequences_would_alone(llamas, monkeypatch):
+def test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, monkeypatch):
+    """Others join it, the cache grows, the weights' stretch ends, and it thins out."""
     from afterword.model.backends.cuda import kv_cache
 
     monkeypatch.setattr(kv_cache, "_SMALLEST_BATCH", 2)
-    monkeypatch.setattr(kv_cache, "_PROGRAMS", 48)
-    prompts = [(8, 9, 10) * 12] * 7 + [(11,)] * 2
-    requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
-    sampling = Sampling(16, stop=("a", "b", "1"))
-    together, alone = (PolicySampler(policy).sample(requests, sampling) for policy in llamas)
-    lengths = sorted(len(row.response_ids) for row in together)
-    assert lengths[4] + 2 < lengths[-1]  # so the batch shrank, and went on
-    for ours, theirs in zip(together, alone, strict=True):
+    monkeypatch.setattr(kv_cache, "_PROGRAMS", 12)
+    early = [(Request((11,), (n,)), Sampling(9 + n)) for n in range(2)]
+    late = [(Request((8, 9, 10) * 12, (n,)), Sampling(3 + n)) for n in range(3)]
+    sampler, futures = PolicySampler(llamas[0]), []
+    with sampler.serving():
+        for arrivals in (early, late):
+            futures += [sampler.submit(*pair) for pair in arrivals]
+            for _ in range(3):
+                sampler.wait([], seconds=0)
+    with sampler.serving():
+        for future in futures:
+            sampler.wait([future])
+    for future, (request, sampling) in zip(futures, early + late, strict=True):
+        ours, (theirs,) = future.result(), PolicySampler(llamas[1]).sample([request], sampling)
         assert ours.response_ids == theirs.response_ids
         assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)
 

@@ -14,7 +14,7 @@ from afterword.diagnostics import effective_sample_size
 from afterword.methods.klpo.buffer import Entry
 from afterword.methods.klpo.recorder import Estimator, OutputLayer, Tensors, stored_q
 from afterword.methods.klpo.settings import KLPOSettings
-from afterword.model.backends.float64 import precise
+from afterword.model.backends.transfers import precise
 from afterword.model.paths import Outputs
 from afterword.objectives import kl_estimate
 from afterword.objectives.klpo import Terms, moment_terms, row_losses
@@ -122,7 +122,7 @@ class KLPOLoss:
 
         With several chunks, each is recomputed in the backward pass, so no logits are kept.
         """
-        rollouts = [self.batcher.rows[index] for index in part]
+        rollouts = [self.batcher.trajectories[index] for index in part]
         records, temperature = _records(rollouts), rollouts[0].temperature
         tensors = _concatenated(records, actions.device)
         lengths = [len(rollout.action_ids) for rollout in rollouts]

@@ -85,7 +85,7 @@ class PolicyGradient(Learner):
         batch, penalties = BatchTables(batcher, reference_kl), batcher.zeros()
         kl_is_reward = bool(objective.kl_coef) and objective.kl_placement == "reward"
         if self.critic or kl_is_reward or self.own_loss:
-            batch.measure(range(len(batcher.rows)), self.critic)
+            batch.measure(range(len(batcher.trajectories)), self.critic)
         if reference_kl and kl_is_reward:
             tables = penalties, batch.old_logprobs, reference_kl.logprobs, batch.mask
             kl = objective.kl_estimator, objective.kl_coef
@@ -93,8 +93,8 @@ class PolicyGradient(Learner):
 
         # In float64 on the host: they are few numbers, and rewards may differ in a far digit.
         advantages, returns = self.advantages(
-            torch.tensor([x.reward for x in batcher.rows], dtype=torch.float64),
-            torch.tensor([x.group for x in batcher.rows]),
+            torch.tensor([x.reward for x in batcher.trajectories], dtype=torch.float64),
+            torch.tensor([x.group for x in batcher.trajectories]),
             batch.mask.cpu(),
             penalties.cpu().double(),
             None if batch.values is None else batch.values.cpu().double(),

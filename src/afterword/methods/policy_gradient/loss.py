@@ -76,7 +76,7 @@ class PolicyLoss:
         if own is None:
             terms = terms + ops.token_losses(objective, **self._inputs(part, logprobs), check=False)
         if self.critic and self.batch.values is not None and self.batch.returns is not None:
-            trajectories = [self.batcher.rows[index] for index in part]
+            trajectories = [self.batcher.trajectories[index] for index in part]
             values = padded(self.critic(scores, trajectories), mask)
             old, returns = self.batch.values[part], self.batch.returns[part]
             errors = ops.value_loss(

@@ -1,4 +1,4 @@
-// Attention over a stream, which computes no masked block and copies no key.
+// Attention over a packed batch or a paged KV cache, which computes no masked block and copies no key.
 #include "matmul.h"
 
 namespace {
@@ -10,24 +10,38 @@ struct Span {
   Size start, length;
 };
 
-// Up to LANES neighbouring tokens of one segment. The last span of keys ends with those tokens.
-struct Tile {
-  Span queries, keys[3];
-  Size seen() const { return keys[0].length + keys[1].length + keys[2].length; }
+// Up to LANES neighbouring tokens of one segment, which are the last of the keys that they see.
+struct TileEntry {
+  Span queries;
+  Size first_span, seen;
 };
 
-// One head's vectors, in a tensor of [tokens, heads, width].
+struct Tile {
+  Span queries;
+  Size seen;
+  std::vector<Span> keys;
+  Tile(const TileEntry& entry, const Span* spans) : queries(entry.queries), seen(entry.seen) {
+    spans += entry.first_span;
+    for (Size left = seen; left > 0; left -= spans++->length)
+      keys.push_back({spans->start, std::min(left, spans->length)});
+  }
+};
+
+// One head's vectors, `stride` numbers apart.
 struct Head {
   float* first;
   Size stride, width;
-  Head(float* all, Size head, Size heads, Size width)
-      : first(all + head * width), stride(heads * width), width(width) {}
   float* operator[](Size token) const { return first + token * stride; }
 };
 
+// In a tensor of [tokens, heads, width].
+Head head_of(float* all, Size head, Size heads, Size width) {
+  return {all + head * width, heads * width, width};
+}
+
 // [keys, LANES]: each key that the tile sees, times each of its queries.
-Buffer products(const Tile& tile, Head keys, Head queries) {
-  Buffer columns(queries.width * LANES), result(tile.seen() * LANES);
+Buffer scores_of(const Tile& tile, Head keys, Head queries) {
+  Buffer columns(queries.width * LANES), result(tile.seen * LANES);
   columns.clear();
   for (Size lane = 0; lane < tile.queries.length; lane++)
     for (Size i = 0; i < queries.width; i++)
@@ -42,7 +56,7 @@ Buffer products(const Tile& tile, Head keys, Head queries) {
 }
 
 Buffer probabilities(const Tile& tile, Head keys, Head queries, float scale) {
-  Buffer scores = products(tile, keys, queries);
+  Buffer scores = scores_of(tile, keys, queries);
   float *first = scores.data(), *end = first + scores.length, top[LANES], total[LANES] = {};
   for (Size own = 1; own < tile.queries.length; own++)  // hidden from the queries before it
     std::fill_n(end - (tile.queries.length - own) * LANES, own, -INFINITY);
@@ -89,16 +103,18 @@ void scatter(const Tile& tile, const Buffer& weights, Head of_queries, Head resu
 
 }  // namespace
 
-extern "C" void attend(float* query, float* key, float* value, float* output, const Tile* tiles,
-                       Size count, Size heads, Size key_heads, Size width, float scale) {
+// A key or a value is at `head * head_stride + token * token_stride`.
+extern "C" void attend(float* query, float* key, float* value, float* output, Size head_stride,
+                       Size token_stride, const TileEntry* tiles, const Span* spans, Size count,
+                       Size heads, Size key_heads, Size width, float scale) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (Size head = 0; head < heads; head++)
     for (Size index = 0; index < count; index++) {
-      auto own = [&](float* all) { return Head(all, head, heads, width); };
+      auto own = [&](float* all) { return head_of(all, head, heads, width); };
       auto shared = [&](float* all) {
-        return Head(all, head * key_heads / heads, key_heads, width);
+        return Head{all + head * key_heads / heads * head_stride, token_stride, width};
       };
-      const Tile& tile = tiles[index];
+      Tile tile(tiles[index], spans);
       gather(tile, probabilities(tile, shared(key), own(query), scale), shared(value), own(output));
     }
 }
@@ -106,23 +122,23 @@ extern "C" void attend(float* query, float* key, float* value, float* output, co
 // `grad_key` and `grad_value` have a head for each query head, so that no two threads add to one.
 extern "C" void attend_backward(float* query, float* key, float* value, float* grad,
                                 float* grad_query, float* grad_key, float* grad_value,
-                                const Tile* tiles, Size count, Size heads, Size key_heads,
-                                Size width, float scale) {
+                                const TileEntry* tiles, const Span* spans, Size count, Size heads,
+                                Size key_heads, Size width, float scale) {
 #pragma omp parallel for schedule(dynamic)
   for (Size head = 0; head < heads; head++)
     for (Size index = 0; index < count; index++) {
-      auto own = [&](float* all) { return Head(all, head, heads, width); };
+      auto own = [&](float* all) { return head_of(all, head, heads, width); };
       auto shared = [&](float* all) {
-        return Head(all, head * key_heads / heads, key_heads, width);
+        return head_of(all, head * key_heads / heads, key_heads, width);
       };
-      const Tile& tile = tiles[index];
+      Tile tile(tiles[index], spans);
       Buffer weights = probabilities(tile, shared(key), own(query), scale);
-      Buffer grad_scores = products(tile, shared(value), own(grad));
+      Buffer grad_scores = scores_of(tile, shared(value), own(grad));
       float mean[LANES] = {}, *to = grad_scores.data();
-      for (Size row = 0; row < tile.seen() * LANES; row += LANES)
+      for (Size row = 0; row < tile.seen * LANES; row += LANES)
 #pragma omp simd
         for (Size i = 0; i < LANES; i++) mean[i] += weights[row + i] * to[row + i];
-      for (Size row = 0; row < tile.seen() * LANES; row += LANES)
+      for (Size row = 0; row < tile.seen * LANES; row += LANES)
 #pragma omp simd
         for (Size i = 0; i < LANES; i++)
           to[row + i] = scale * weights[row + i] * (to[row + i] - mean[i]);

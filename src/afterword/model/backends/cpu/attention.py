@@ -1,5 +1,6 @@
-"""Attention over a packed batch by the C++ kernel, in float32, with no window and no cap."""
+"""Attention by the C++ kernel, in float32, with no window in reach, no cap and no sinks."""
 
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +15,32 @@ from afterword.model.packing import PackedBatch
 _LANES = 32  # as in attention.cpp
 
 
+Span = tuple[int, int]  # start and length
+
+
+def fits_kernels(layer: AttentionLayer, key: Tensor, value: Tensor) -> bool:
+    """Whether the attention kernels take heads of this width and type."""
+    fits = key.shape == value.shape and key.shape[-1] % _LANES == 0 and layer.scale > 0
+    return fits and key.dtype == torch.float32 and has_kernels(key.dtype)
+
+
 def has_kernel(layer: AttentionLayer, key: Tensor, value: Tensor, reach: int) -> bool:
-    """Whether the kernels compute this layer's attention, over at most `reach` keys a query."""
-    is_simple = layer.cap is None and reach <= (layer.window or reach) and layer.scale > 0
-    fits = key.shape == value.shape and key.shape[-1] % _LANES == 0
-    return is_simple and fits and has_kernels(key.dtype)
+    """Whether this kernel computes the layer's attention, over at most `reach` keys a query."""
+    is_simple = not layer.needs_scores and reach <= (layer.window or reach)
+    return is_simple and fits_kernels(layer, key, value)
+
+
+def tiled(segments: Iterable[tuple[Span, Sequence[Span]]]) -> tuple[Tensor, Tensor, int]:
+    """Plan the kernel's work, from spans of queries, each with the keys that end with its own."""
+    tiles: list[tuple[int, ...]] = []
+    spans: list[Span] = []
+    for (start, length), keys in segments:
+        before = sum(count for _, count in keys) - length
+        for offset in range(0, length, _LANES):
+            count = min(_LANES, length - offset)
+            tiles.append((start + offset, count, len(spans), before + offset + count))
+        spans += keys
+    return torch.tensor(tiles), torch.tensor(spans), len(tiles)
 
 
 class CpuPackedAttention(PackedAttention):
@@ -33,30 +55,26 @@ class CpuPackedAttention(PackedAttention):
         return _Attend.apply(*parts, self._tiles, layer.scale)
 
     @cached_property
-    def _tiles(self) -> Tensor:
-        """Each `Tile` of attention.cpp: its queries, then three spans of keys."""
-        tiles, blocks = [], self.blocks
+    def _tiles(self) -> tuple[Tensor, Tensor, int]:
+        segments, blocks = [], self.blocks
         for block in blocks:
             context = [(blocks[index].start, blocks[index].length) for index in block.context]
-            context += [(0, 0)] * (2 - len(context))
             start = block.start
             for length in block.segment_lengths:
-                for offset in range(0, length, _LANES):
-                    count = min(_LANES, length - offset)
-                    tiles.append([(start + offset, count), *context, (start, offset + count)])
+                segments.append(((start, length), [*context, (start, length)]))
                 start += length
-        return torch.tensor(tiles)
+        return tiled(segments)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Tensor, scale: float
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: tuple[Any, ...], scale: float
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.plan = tiles, len(tiles), query.shape[2], *key.shape[2:], scale
+        ctx.plan = *tiles, query.shape[2], *key.shape[2:], scale
         output = torch.empty_like(query)
-        call("attend", query, key, value, output, *ctx.plan)
+        call("attend", query, key, value, output, key.shape[3], key[0, 0].numel(), *ctx.plan)
         return output
 
     @staticmethod

@@ -1,6 +1,6 @@
 """The CPU back end. Whatever its kernels do not compute is left to the reference."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -13,8 +13,9 @@ from afterword.model.backends.cpu.attention import CpuPackedAttention
 from afterword.model.backends.cpu.fused_block import FusedBlock, is_fusable
 from afterword.model.backends.cpu.kv_cache import CpuKVCache
 from afterword.model.backends.cpu.layers import CpuLayerKernels
-from afterword.model.backends.cpu.library import has_kernels
-from afterword.model.backends.reference.backend import Backend, KVCache
+from afterword.model.backends.cpu.library import HAS_BFLOAT16, has_kernels
+from afterword.model.backends.reference.backend import Backend
+from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.fused_layers import fused_patches
 from afterword.model.linear import Multiplier
 from afterword.model.packing import PackedBatch
@@ -26,10 +27,11 @@ class CpuBackend(Backend):
     decode_sequences = 128
     block_tokens = 128
     softmax_logits = 2**20  # so that its passes stay in the processor's cache
+    merges_weights = False  # the kernels read them where they lie
     reward_dtype = torch.float32
 
     def has_bfloat16(self) -> bool:
-        return torch.cpu._is_avx512_bf16_supported()
+        return HAS_BFLOAT16
 
     def training_allocator(self) -> AbstractContextManager[None]:
         return kept_heap()
@@ -41,10 +43,8 @@ class CpuBackend(Backend):
     def packed_attention(self, batch: PackedBatch) -> Attention:
         return CpuPackedAttention(batch, self.device)
 
-    def kv_cache(
-        self, prompts: PackedBatch, counts: Sequence[int], limit: int, is_static: bool
-    ) -> KVCache:
-        return CpuKVCache(self.packed_attention(prompts), prompts, counts, limit, self.device)
+    def kv_cache(self) -> KVCache:
+        return CpuKVCache(self.device, self.decode_sequences)
 
     def matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return matmul.matmul(inputs, weight, bias)
@@ -55,14 +55,11 @@ class CpuBackend(Backend):
     def sampling_weight(self, weight: Tensor) -> Multiplier:
         return matmul.SamplingWeight(weight)
 
-    def samples_in_place(self, weight: Tensor, dtype: torch.dtype) -> bool:
-        return dtype == torch.float32 and matmul.has_kernel(weight)
-
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
         if not has_kernels(dtype):
             return
         yield from fused_patches(model, CpuLayerKernels())
-        if sampling and dtype == torch.float32:
+        if sampling:
             for block in filter(is_fusable, model.modules()):
                 yield Patch(block, "forward", FusedBlock(block))
 

@@ -3,19 +3,22 @@
 With so few tokens, the block's own Python would take about as long as its arithmetic.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from afterword.model.adapters import has_plain_adapter
 from afterword.model.attention import AttentionLayer
 from afterword.model.backends.cpu.kv_cache import CpuKVCache
 from afterword.model.backends.cpu.layers import norm_call, rotate_call, swiglu_call
 from afterword.model.backends.cpu.library import Call
-from afterword.model.backends.cpu.matmul import KERNEL_TOKENS, has_kernel, matmul_call
 from afterword.model.fused_layers import is_rms_norm, is_swiglu
+from afterword.model.linear import is_linear
 from afterword.model.patching import has_hooks
+
+Step = Callable[[], None]
 
 _BLOCKS = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}DecoderLayer"
@@ -27,15 +30,16 @@ def is_fusable(block: Any) -> bool:
     """Whether it is a block that we know, and nobody has replaced or hooked a part of it."""
     if f"{type(block).__module__}.{type(block).__name__}" not in _BLOCKS:
         return False
-    attention, mlp, parts = block.self_attn, block.mlp, list(block.modules())[1:]
-    exempt = attention, getattr(mlp, "act_fn", None)  # the MLP's own check covers the second
-    others = [x for x in parts if x not in exempt and type(x) is not nn.Linear]
+    attention = block.self_attn
+    parts = [*block.children(), *attention.children(), *block.mlp.children()]
+    exempt = attention, getattr(block.mlp, "act_fn", None)  # the MLP's own check covers the second
+    checks = is_linear, has_plain_adapter, is_rms_norm, is_swiglu
+    weights = [x.weight for x in parts if is_rms_norm(x)]
     return (
         type(attention).__module__ == type(block).__module__
-        and all(is_rms_norm(part) or is_swiglu(part) for part in others)
-        and all(has_kernel(part.weight) for part in parts if type(part) is nn.Linear)
-        and all(x.dtype == torch.float32 and x.is_contiguous() for x in block.parameters())
-        and not any(has_hooks(part) or "forward" in vars(part) for part in parts)
+        and all(part in exempt or any(check(part) for check in checks) for part in parts)
+        and all(weight.dtype == torch.float32 and weight.is_contiguous() for weight in weights)
+        and not any(has_hooks(x) or "forward" in vars(x) for x in list(block.modules())[1:])
     )
 
 
@@ -47,18 +51,22 @@ class FusedBlock:
 
     def __call__(self, hidden: Tensor, *rest: Any, **options: Any) -> Tensor:
         cache, module = options.get("afterword_attention"), self.block.self_attn
-        fits = len(hidden) <= KERNEL_TOKENS and options.get("attention_mask") is None
-        if fits and isinstance(cache, CpuKVCache) and cache.is_decoding:
+        if isinstance(cache, CpuKVCache) and options.get("attention_mask") is None:
             window = options["afterword_windows"][module.layer_idx]
-            layer = AttentionLayer(module, float(module.scaling), None, window)
-            if cache.has_kernel(layer):
-                if self not in cache.plans:
-                    cache.plans[self] = _Plan(self.block, layer, cache)
-                return cache.plans[self].run(hidden, *options["position_embeddings"])
+            layer, key = (
+                AttentionLayer(module, float(module.scaling), None, window),
+                (self, len(hidden)),
+            )
+            if key not in cache.plans and cache.has_kernel(layer):
+                cache.plans[key] = _Plan(self.block, layer, cache)
+            if key in cache.plans:
+                return cache.plans[key].run(hidden, *options["position_embeddings"])
         return self.own_forward(hidden, *rest, **options)
 
 
 class _Plan:
+    """One block's calls for one batch size, which work in the cache's scratch tensors."""
+
     def __init__(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> None:
         attention, space = block.self_attn, cache.scratch
         self.hidden = space("hidden", 1, attention.q_proj.in_features)
@@ -73,7 +81,7 @@ class _Plan:
             call()
         return self.hidden.clone()
 
-    def _attention(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> Iterator[Call]:
+    def _attention(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> Iterator[Step]:
         attention, normed = block.self_attn, cache.scratch("normed", self.hidden.shape[-1])
         yield _norm(block.input_layernorm, self.hidden, normed)
         vectors, width = [], attention.head_dim
@@ -90,7 +98,7 @@ class _Plan:
         yield cache.attention_call(layer, query, key, value, found)
         yield _linear(attention.o_proj, found.flatten(1), self.hidden, add=True)
 
-    def _mlp(self, block: Any, cache: CpuKVCache) -> Iterator[Call]:
+    def _mlp(self, block: Any, cache: CpuKVCache) -> Iterator[Step]:
         mlp, normed = block.mlp, cache.scratch("normed", self.hidden.shape[-1])
         yield _norm(block.post_attention_layernorm, self.hidden, normed)
         gate, up = (cache.scratch(name, mlp.up_proj.out_features) for name in ("gate", "up"))
@@ -104,5 +112,8 @@ def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> Call:
     return norm_call(inputs, module.weight, module.variance_epsilon, outputs)
 
 
-def _linear(module: Any, inputs: Tensor, outputs: Tensor, add: bool = False) -> Call:
-    return matmul_call(inputs, module.weight, module.bias, outputs, add)
+def _linear(module: Any, inputs: Tensor, outputs: Tensor, add: bool = False) -> Step:
+    """Prepare a patched linear layer's matmul, with its adapter's if it has one."""
+    adapter = getattr(module.forward, "adapter", None)
+    weight, bias = (module.base_layer if adapter else module).forward.for_sampling
+    return weight.prepared(inputs, bias, outputs.flatten(1), add, adapter)

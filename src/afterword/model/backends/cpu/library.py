@@ -17,6 +17,8 @@ _FLAGS = "-std=c++17 -O3 -fno-trapping-math -fno-math-errno -fopenmp"
 _TARGETS = {"AVX512": "-march=skylake-avx512 -mprefer-vector-width=512", "AVX2": "-march=haswell"}
 _TARGET = _TARGETS.get(torch.backends.cpu.get_cpu_capability(), "")
 HAS_AVX2 = bool(_TARGET)
+HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+_SOURCES = ["attention", "decoding_attention", "decoding_matmul", "layers"]
 
 
 def has_kernels(dtype: torch.dtype) -> bool:
@@ -32,13 +34,15 @@ class Call:
 
     def __init__(self, name: str, *arguments: Tensor | int | float | None) -> None:
         self.name, self._kept_alive = name, arguments
+        self._kernel = getattr(_library(), name)
         self._values = [_converted(argument) for argument in arguments]
 
     def __call__(self) -> None:
-        getattr(_library(), self.name)(*self._values)
+        self._kernel(*self._values)
 
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
+    """Run a kernel once."""
     Call(name, *arguments)()
 
 
@@ -55,9 +59,8 @@ def _converted(argument: Tensor | int | float | None) -> object:
 
 @cache
 def _library() -> ctypes.CDLL | None:
-    library = build.load(
-        "kernels", ["attention", "decoding", "layers"], f"{_FLAGS} {_TARGET}".split()
-    )
+    instructions = "-DHAS_BFLOAT16" if HAS_BFLOAT16 and "avx512" in _TARGET else ""
+    library = build.load("kernels", _SOURCES, f"{_FLAGS} {_TARGET} {instructions}".split())
     if library is None:
         log.info(
             "Steps on a CPU would be faster with a C++ compiler that has OpenMP (CXX is %r) and a "

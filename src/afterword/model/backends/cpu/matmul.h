@@ -63,8 +63,24 @@ struct Strip {
   Size gap, next;
 };
 
-// C[m, COLUMNS] += A[m, k] B[COLUMNS, k]^T, over the `depth` numbers that `a` and `b` point to.
-template <Size COLUMNS, Size ROWS = VECTOR == 16 ? 4 : 3>
+// With PAIRS, each lane of `a` and `b` holds two bfloat16 numbers, and gains both their products.
+template <bool PAIRS>
+[[gnu::always_inline]] inline void add_product(Vector& sum, Vector a, Vector b) {
+  if constexpr (!PAIRS) {
+    sum += a * b;
+  } else {
+#ifdef HAS_BFLOAT16  // not the intrinsic, whose types differ from compiler to compiler
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+    typedef uint32_t Bits __attribute__((vector_size(4 * VECTOR)));
+    sum += Vector(Bits(a) << 16) * Vector(Bits(b) << 16);
+    sum += Vector(Bits(a) & 0xffff0000) * Vector(Bits(b) & 0xffff0000);
+#endif
+  }
+}
+
+// C[m, COLUMNS] += A[m, k] B[COLUMNS, k]^T, over the `depth` lanes that `a` and `b` point to.
+template <Size COLUMNS, bool PAIRS = false, Size ROWS = VECTOR == 16 ? 4 : 3>
 void dots(Size m, Size k, Size depth, const float* a, Strip b, float* c, Size c_row) {
   Size top = 0;
   for (; top + ROWS <= m; top += ROWS) {
@@ -78,8 +94,8 @@ void dots(Size m, Size k, Size depth, const float* a, Strip b, float* c, Size c_
       for (Size column = 0; column < COLUMNS; column++)
 #pragma GCC unroll 8
         for (Size row = 0; row < ROWS; row++)
-          sums[row * COLUMNS + column] += *(const Vector*)(a + (top + row) * k + j) *
-                                          *(const Vector*)(b.first + column * b.gap * k + j);
+          add_product<PAIRS>(sums[row * COLUMNS + column], *(const Vector*)(a + (top + row) * k + j),
+                             *(const Vector*)(b.first + column * b.gap * k + j));
     }
     add_lanes<ROWS * COLUMNS>(sums);
 #pragma GCC unroll 32
@@ -87,5 +103,6 @@ void dots(Size m, Size k, Size depth, const float* a, Strip b, float* c, Size c_
       c[(top + i / COLUMNS) * c_row + i % COLUMNS * b.gap] += sums[i / VECTOR][i % VECTOR];
   }
   if constexpr (ROWS > 1)
-    if (top < m) dots<COLUMNS, ROWS - 1>(m - top, k, depth, a + top * k, b, c + top * c_row, c_row);
+    if (top < m)
+      dots<COLUMNS, PAIRS, ROWS - 1>(m - top, k, depth, a + top * k, b, c + top * c_row, c_row);
 }

@@ -36,7 +36,7 @@ inline To reinterpret(From from) {
   return to;
 }
 
-struct BFloat16 {
+struct [[gnu::may_alias]] BFloat16 {
   uint16_t bits;
   operator float() const { return reinterpret<float>(uint32_t(bits) << 16); }
   void operator=(float value) {  // to the nearest, ties to even
@@ -46,7 +46,7 @@ struct BFloat16 {
 };
 
 // exp(x) = 2^n exp(r), with Taylor's series for r, to 3e-7. libm's would be a call for each number.
-// It is 0 below -60, so that a masked score counts for nothing and no denormal slows a product.
+// It is 0 below -60, so that a masked score counts for nothing and no denormal slows a matmul.
 inline float exponential(float x) {
   constexpr float ROUND = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   float bounded = x > 88 ? 88 : x, rounded = bounded * 1.44269504f + ROUND, n = rounded - ROUND;

@@ -10,6 +10,7 @@ from torch import Tensor
 from afterword.model.attention import AttentionLayer
 from afterword.model.backends.cuda import attention_kernels as kernels
 from afterword.model.backends.reference.attention import PackedAttention
+from afterword.model.backends.transfers import upload
 
 
 class Visits(NamedTuple):
@@ -43,6 +44,8 @@ class TritonPackedAttention(PackedAttention):
         self._visits: dict[tuple[int, int | None], tuple[Visits, Visits]] = {}
 
     def _attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if layer.sinks is not None:  # the kernels have no gradient for them
+            return super()._attend(layer, query, key, value)
         query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
         constants = kernel_constants(layer, query, key, value)
         if (shape := (constants["TILE"], layer.window)) not in self._visits:
@@ -81,8 +84,7 @@ class TritonPackedAttention(PackedAttention):
         return Visits(self._upload(starts), self._upload(meets.nonzero()[1]))
 
     def _upload(self, numbers: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(numbers.astype(np.int32))
-        return tensor.to(self.positions.device, non_blocking=True)
+        return upload(numbers, self.positions.device, np.int32)
 
 
 class _Attend(torch.autograd.Function):

@@ -16,6 +16,9 @@ class CudaBackend(Backend):
     def has_bfloat16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
 
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[1]
+
     def free_bytes(self) -> float:
         unused = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
         return torch.cuda.mem_get_info()[0] + unused

@@ -14,8 +14,6 @@ log = logging.getLogger(__name__)
 
 Step = Callable[[], Tensor]  # reads fixed buffers, and may be run twice on the same contents
 
-_FEWEST_STEPS = 4  # recording takes about as long as two plain steps
-
 
 class Graphs:
     """Records one model's steps, until it finds that the model cannot be recorded."""
@@ -23,13 +21,11 @@ class Graphs:
     def __init__(self) -> None:
         self.is_possible = True
 
-    def run(self, step: Step, steps_left: int) -> tuple[Tensor, Step | None]:
-        """Run a step. Return its result, and a replay of it if that is possible and worth it.
+    def run(self, step: Step) -> tuple[Tensor, Step | None]:
+        """Run a step. Return its result, and a replay of it if that is possible.
 
         The plain run compiles the kernels, and shows whether the model waits for the GPU.
         """
-        if not self.is_possible or steps_left < _FEWEST_STEPS:
-            return step(), None
         try:
             with _syncs_refused():
                 result = step()
@@ -46,7 +42,7 @@ class Graphs:
 
 
 class _Recorder:
-    """A device's graphs share one stream and one pool of memory. Only the newest is replayed."""
+    """Records a device's graphs. They share their memory, so copy a result at once."""
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()

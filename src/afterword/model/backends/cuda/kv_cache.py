@@ -1,101 +1,103 @@
-"""A paged KV cache, and a decoding step in fixed buffers that a CUDA graph can replay."""
+"""The paged KV cache read by the Triton kernels, with decoding steps replayed as CUDA graphs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from afterword.model.attention import Attention, AttentionLayer
-from afterword.model.backends.cuda import decode_kernels as kernels
+from afterword.model.backends.cuda import paged_kernels as kernels
 from afterword.model.backends.cuda.attention import kernel_constants
-from afterword.model.backends.cuda.graphs import Graphs
+from afterword.model.backends.cuda.graphs import Graphs, Step
 from afterword.model.backends.cuda.layers import by_token
-from afterword.model.packing import PackedBatch
+from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
+from afterword.model.backends.transfers import upload
+from afterword.model.sequences import CachedSequence, Chunk
 
 _PROGRAMS = 512  # about as many as a large GPU runs at once
-_SMALLEST_BATCH = 64  # below this, a step's time is that of reading the weights
+_SMALLEST_BATCH = 16  # batch sizes double from here
 
 
-class PagedKVCache:
-    """Each token has a slot: first the packed prompts', and then each sequence's own.
+class TritonKVCache(KVCache):
+    def __init__(self, device: torch.device, max_sequences: int, graphs: Graphs) -> None:
+        super().__init__(device, max_sequences)
+        self._graphs = graphs
+        self._replays: dict[int, Step | None] = {}  # by batch size
 
-    Nothing moves when a sequence finishes. Its place in the batch stays, idle, until half are.
-    """
+    def forget_plans(self) -> None:
+        self._replays.clear()
 
-    def __init__(
-        self,
-        prefill: Attention,
-        prompts: PackedBatch,
-        counts: Sequence[int],
-        limit: int,
-        device: torch.device,
-        graphs: Graphs | None,
-    ) -> None:
-        self._prefill, self._graphs, self._limit = prefill, graphs, limit
-        paths = [path for path, n in zip(prompts.paths, counts, strict=True) for _ in range(n)]
-        self._lengths = np.array([len(path) for path in paths])
-        table = np.zeros((len(paths), self._lengths.max() + limit), np.int32)
-        self._slots = len(prompts.ids) + len(paths) * limit
-        own = np.arange(len(prompts.ids), self._slots).reshape(len(paths), limit)
-        for sequence, path in enumerate(paths):
-            table[sequence, : len(path) + limit] = np.concatenate([path, own[sequence]])
-        self._table = torch.from_numpy(table).to(device)
-        self._layers: dict[nn.Module, list[Tensor]] = {}
-        self._live, self._written = np.arange(len(paths)), -1
-        self._inputs = self._table.new_empty(3, 0, dtype=torch.long)  # ids, positions, sequences
-        self._replay: Callable[[], Tensor] | None = None
+    def prefill(self, chunks: Sequence[Chunk]) -> Attention:
+        return _Prefill(self, chunks)
 
     def decode(
-        self,
-        forward: Callable[[Tensor, Tensor], Tensor],
-        survivors: Sequence[int],
-        tokens: Sequence[int],
+        self, forward: Forward, sequences: Sequence[CachedSequence], is_static: bool
     ) -> Tensor:
-        self._written += 1
-        assert self._written < self._limit
-        self._live = live = self._live[list(survivors)]
-        size = self._inputs.shape[1]
-        shrinks = size > _SMALLEST_BATCH and 2 * len(live) <= size
-        if not size or shrinks or (self._graphs is None and len(live) < size):
-            self._inputs, self._replay = self._inputs.new_empty(3, len(live)), None
-        inputs = np.zeros(self._inputs.shape, np.int64)
-        inputs[:, : len(live)] = tokens, self._lengths[live] + self._written, live
-        self._inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
-        if self._replay is not None:
-            hidden = self._replay()
+        if not (is_static and self._graphs.is_possible):
+            return super().decode(forward, sequences, is_static)
+        self._load(sequences)
+        size = min(max(_SMALLEST_BATCH, 1 << (self.count - 1).bit_length()), len(self.ids))
+        if replay := self._replays.get(size):
+            hidden = replay()
         else:
-            step = partial(forward, self._inputs[0, :, None], self._inputs[1, :, None])
-            steps_left = self._limit - self._written
-            hidden, self._replay = (
-                self._graphs.run(step, steps_left) if self._graphs else (step(), None)
-            )
-        return hidden[: len(live), 0].clone()  # the next replay overwrites it
+            hidden, self._replays[size] = self._graphs.run(partial(self._run, forward, size))
+        return hidden[: self.count].clone()  # the next replay overwrites it
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if self._written < 0:
-            self._layers[layer.module] = [self._allocate(part[0]) for part in (key, value)]
-            return self._prefill.attend(layer, query, key, value)
         query, key, value = (by_token(part[:, :, 0]) for part in (query, key, value))
         (size, heads, _), width = query.shape, value.shape[-1]
         splits = min(max(1, _PROGRAMS // (size * key.shape[1])), kernels.MOST_SPLITS.value)
         parts = query.new_empty(size, heads, splits, width, dtype=torch.float32)
         logsumexps = parts.new_empty(size, heads, splits)
-        _, positions, sequences = self._inputs
         kernels.attend_split[size, key.shape[1], splits](
-            *(query, key, value, *self._layers[layer.module], parts, logsumexps),
-            *(self._table, sequences, positions),
-            *(query.stride(0), key.stride(0), value.stride(0), self._table.shape[1], layer.scale),
+            *(query, key, value, *self.layers[layer.module], parts, logsumexps),
+            *(self.table, self.rows, self.positions),
+            *(query.stride(0), key.stride(0), value.stride(0), self.table.shape[1], layer.scale),
             **kernel_constants(layer, query, key, value),
         )
         output = query.new_empty(size, 1, heads, width)
-        kernels.merge_splits[(size * heads,)](parts, logsumexps, output, splits, WIDTH=width)
+        sinks, constants = _sinks(layer, parts)
+        kernels.merge_splits[size, heads](
+            parts, logsumexps, sinks, output, splits, WIDTH=width, **constants
+        )
         return output
 
-    def _allocate(self, prompts: Tensor) -> Tensor:
-        """Make a layer's keys or values, and put the prompts' in the first slots."""
-        heads, tokens, width = prompts.shape
-        cache = prompts.new_empty(self._slots, heads, width)
-        cache[:tokens] = prompts.transpose(0, 1)
-        return cache
+
+class _Prefill(Prefill):
+    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        super().__init__(cache, chunks)
+        slots = [slot for chunk in chunks for slot in chunk.sequence.slots[: chunk.stop]]
+        self._slots = upload(slots, cache.device, np.int32)
+        self._tiles: dict[int, Tensor] = {}  # by their size
+
+    def _attend(self, layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        query = query[0].transpose(0, 1).contiguous()
+        constants = kernel_constants(layer, query, keys, values)
+        if (size := constants["TILE"]) not in self._tiles:
+            self._tiles[size] = upload(self._plan(size), query.device, np.int32)
+        output = query.new_empty(1, *query.shape[:2], values.shape[-1])
+        (sinks, more), tiles = _sinks(layer, query), self._tiles[size]
+        kernels.prefill[len(tiles), query.shape[1]](
+            query, keys, values, sinks, output, self._slots, tiles, layer.scale, **constants, **more
+        )
+        return output
+
+    def _plan(self, size: int) -> list[tuple[int, ...]]:
+        """List each tile's first query, its length, its first position, and its first slot."""
+        queries = accumulate(self.lengths, initial=0)
+        slots = accumulate((chunk.stop for chunk in self.chunks), initial=0)
+        return [
+            (query + position - chunk.start, min(size, chunk.stop - position), position, slot)
+            for chunk, query, slot in zip(self.chunks, queries, slots, strict=False)
+            for position in range(chunk.start, chunk.stop, size)
+        ]
+
+
+def _sinks(layer: AttentionLayer, unread: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """Return a kernel's arguments for the sinks. Without any, it is given some other tensor."""
+    has_sinks = layer.sinks is not None
+    return unread if layer.sinks is None else layer.sinks, {"HAS_SINKS": has_sinks}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from afterword.model.attention import AttentionLayer
 from afterword.model.backends.cuda.layers import TritonLayerKernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.packing import PackedBatch
+from afterword.model.sequences import CachedSequence, Chunk
 
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # of the difference's relative norm
 
@@ -78,18 +80,23 @@ def _packed_attention(
 def _decoding(
     backend: Backend, layer: AttentionLayer, sizes: list[tuple[int, int]], draw: Any
 ) -> Iterator[Comparison]:
-    prompts = PackedBatch([((0,) * 70, ()), ((1,) * 3, ())])
-    prefill = [draw(1, count, len(prompts.ids), width) for count, width in sizes]
-    steps = [[draw(3, count, 1, width) for count, width in sizes] for _ in range(2)]
+    lengths, steps = (70, 3), 2
+    prefill = [draw(1, count, sum(lengths), width) for count, width in sizes]
+    tokens = [[draw(2, count, 1, width) for count, width in sizes] for _ in range(steps)]
     results = []
     for each, cast in ((backend, Tensor.detach), (Backend(backend.device), Tensor.float)):
-        cache = each.kv_cache(prompts, [2, 1], len(steps), is_static=False)
-        cache.attend(layer, *map(cast, prefill))
-        for inputs in steps:
+        (cache := each.kv_cache()).reserve(sum(lengths) + 2 * steps)
+        slots = iter(reversed(range(cache.slots)))
+        sequences = [CachedSequence([0] * n, list(islice(slots, n))) for n in lengths]
+        attention = cache.prefill([Chunk(x, 0, len(x.ids), []) for x in sequences])
+        read = attention.attend(layer, *map(cast, prefill))
+        for inputs in tokens:
+            for sequence in sequences:
+                sequence.slots.append(next(slots))
             attend = partial(cache.attend, layer, *map(cast, inputs))
-            result = cache.decode(lambda *_, attend=attend: attend(), range(3), [0] * 3)
-        results.append(result)
-    yield "decoding's attention", results[0], results[1]
+            decoded = cache.decode(lambda *_, run=attend: run(), sequences, False)
+        results.append((read, decoded))
+    return zip(("prefill's attention", "decoding's attention"), *results, strict=True)
 
 
 def _layers(kernels: TritonLayerKernels, heads: int, width: int, draw: Any) -> Iterator[Comparison]:

@@ -1,6 +1,6 @@
 """The CUDA back end with its Triton kernels. Importing this module needs Triton."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -9,9 +9,9 @@ from afterword.model.attention import Attention
 from afterword.model.backends.cuda.attention import TritonPackedAttention
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.cuda.graphs import Graphs
-from afterword.model.backends.cuda.kv_cache import PagedKVCache
+from afterword.model.backends.cuda.kv_cache import TritonKVCache
 from afterword.model.backends.cuda.layers import TritonLayerKernels
-from afterword.model.backends.reference.backend import KVCache
+from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.fused_layers import fused_patches
 from afterword.model.packing import PackedBatch
 from afterword.model.patching import Patch
@@ -25,11 +25,8 @@ class TritonBackend(CudaBackend):
     def packed_attention(self, batch: PackedBatch) -> Attention:
         return TritonPackedAttention(batch, self.device)
 
-    def kv_cache(
-        self, prompts: PackedBatch, counts: Sequence[int], limit: int, is_static: bool
-    ) -> KVCache:
-        prefill, graphs = self.packed_attention(prompts), self.graphs if is_static else None
-        return PagedKVCache(prefill, prompts, counts, limit, self.device, graphs)
+    def kv_cache(self) -> KVCache:
+        return TritonKVCache(self.device, self.decode_sequences, self.graphs)
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
         return fused_patches(model, TritonLayerKernels(dtype))

@@ -13,6 +13,8 @@ MASKED = -1e30  # added to a masked score; finite, so that a fully masked query 
 
 
 class PackedAttention:
+    """An `Attention` in which each token sees its ancestors, a block of tokens at a time."""
+
     def __init__(self, batch: PackedBatch, device: torch.device) -> None:
         self.batch, self.blocks = batch, batch.blocks
         self.lengths = [block.length for block in batch.blocks]
@@ -40,9 +42,9 @@ class PackedAttention:
     ) -> Tensor:
         own, total = query.shape[2], key.shape[2]
         window = layer.window if layer.window and layer.window < total else None
-        if layer.cap is not None:
+        if layer.needs_scores:
             mask = self._mask(block, window, query.dtype)
-            return eager_attention(layer, query, key, value, mask)[0]
+            return eager_attention(layer, query, key, value, mask)
         options: dict[str, Any] = {"scale": layer.scale, "enable_gqa": True}
         if len(block.segment_lengths) == 1 and window is None and total <= 2 * own:
             # Dummy queries for a short context cost less than a mask that grows as length squared.
@@ -68,16 +70,21 @@ class PackedAttention:
 
 
 def eager_attention(
-    layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """Return attention's output and its log-sum-exp, computed from the whole matrix of scores."""
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor
+) -> Tensor:
+    """Compute attention from the whole matrix of scores. All are [B, heads, T, d]."""
+
+    def grouped(tensor: Tensor) -> Tensor:  # heads that share a key head, as its queries
+        return tensor.reshape(len(key), key.shape[1], -1, tensor.shape[-1])
+
     # Qwen2.5's biases put scores in the thousands, where bfloat16 moves in steps of 8 or more.
     precise = torch.promote_types(query.dtype, torch.float32)
-    scores = (query.to(precise) @ key.to(precise).mT) * layer.scale
+    scores = (grouped(query).to(precise) @ key.to(precise).mT).view(*query.shape[:3], -1)
+    scores = scores * layer.scale
     if layer.cap is not None:
         scores = layer.cap * torch.tanh(scores / layer.cap)
-    if mask is not None:
-        scores = scores + mask
-    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1)
+    scores = scores + mask
+    weights = scores.softmax(-1)
+    if layer.sinks is not None:
+        weights = weights * (scores.logsumexp(-1) - layer.sinks[:, None]).sigmoid()[..., None]
+    return (grouped(weights).to(value.dtype) @ value).view(*query.shape[:3], -1)

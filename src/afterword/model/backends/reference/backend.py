@@ -1,37 +1,21 @@
 """What every back end offers, done in plain torch."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Protocol
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afterword.model.attention import Attention
 from afterword.model.backends.reference.attention import PackedAttention
-from afterword.model.backends.reference.kv_cache import GroupedKVCache
+from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.linear import Multiplier
 from afterword.model.packing import PackedBatch
 from afterword.model.patching import Patch
-
-
-class KVCache(Attention, Protocol):
-    """Attention while sampling. Its first forward pass reads the prompts, as a packed batch."""
-
-    def decode(
-        self,
-        forward: Callable[[Tensor, Tensor], Tensor],
-        survivors: Sequence[int],
-        tokens: Sequence[int],
-    ) -> Tensor:
-        """Read one more token of each unfinished sequence, and return [sequences, width].
-
-        Sequence `survivors[i]` becomes sequence i and takes `tokens[i]`. `forward` runs the model
-        on ids and positions of [sequences, 1].
-        """
 
 
 class Backend:
@@ -42,6 +26,7 @@ class Backend:
     block_tokens = 1024  # in one call of torch's attention; fewer waste less on masked scores
     matmul_logits = 2**25  # in one matmul of the output head
     softmax_logits = 2**25  # in one softmax
+    merges_weights = True  # whether sampling copies q, k and v, or gate and up, into one matmul
     reward_dtype: torch.dtype | str = "auto"  # of a reward model: by default, as it is stored
 
     def __init__(self, device: torch.device) -> None:
@@ -49,6 +34,10 @@ class Backend:
 
     def has_bfloat16(self) -> bool:
         return False
+
+    def total_bytes(self) -> int:
+        """Return the device's memory. Unlike what is free, that is the same when a run resumes."""
+        return psutil.virtual_memory().total
 
     def free_bytes(self) -> float:
         """How much more memory tensors can take, where that is known."""
@@ -73,14 +62,8 @@ class Backend:
     def packed_attention(self, batch: PackedBatch) -> Attention:
         return PackedAttention(batch, self.device)
 
-    def kv_cache(
-        self, prompts: PackedBatch, counts: Sequence[int], limit: int, is_static: bool
-    ) -> KVCache:
-        """Make room for `counts[i]` sequences after prompt i, of up to `limit` tokens each.
-
-        `is_static` promises that no Python has to run in a decoding step, so it may be replayed.
-        """
-        return GroupedKVCache(self.packed_attention(prompts), prompts, counts, limit, self.device)
+    def kv_cache(self) -> KVCache:
+        return KVCache(self.device, self.decode_sequences)
 
     def matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Compute `F.linear`, outside autograd."""
@@ -98,10 +81,6 @@ class Backend:
     def sampling_weight(self, weight: Tensor) -> Multiplier:
         """Prepare a weight for many matmuls of a few tokens each."""
         return partial(_multiply, self.matmul, weight)
-
-    def samples_in_place(self, weight: Tensor, dtype: torch.dtype) -> bool:
-        """Whether sampling reads this weight fastest where it lies, so that no copy is merged."""
-        return False
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
         """Yield this back end's replacements for parts of the model, besides its linear layers."""

@@ -1,124 +1,159 @@
-"""A KV cache that holds each prompt once for its group, and each sequence's own tokens."""
+"""The paged KV cache: each token's key and value lie in the slot that the scheduler gave it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import cached_property
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
-from afterword.model.attention import Attention, AttentionLayer
+from afterword.model.attention import Attention, AttentionLayer, NoFastPath
 from afterword.model.backends.reference.attention import MASKED, eager_attention
-from afterword.model.packing import PackedBatch
+from afterword.model.backends.transfers import upload
+from afterword.model.sequences import CachedSequence, Chunk
+
+Forward = Callable[[Tensor, Tensor], Tensor]  # runs the model on ids and positions of [B, 1]
 
 
-class LayerCache(NamedTuple):
-    prompt_keys: Tensor  # [prompts, key heads, longest prompt, d]
-    prompt_values: Tensor
-    keys: Tensor  # [sequences, key heads, token limit, d]
-    values: Tensor
+class KVCache:
+    """The cache's tensors, and the `Attention` of a decoding step, which reads fixed buffers.
 
+    `table[row, position]` is a token's slot. A sequence keeps its row for as long as it runs, so
+    nothing moves when another ends. A place in the batch that is not used has row and position 0.
+    """
 
-class GroupedKVCache:
-    def __init__(
-        self,
-        prefill: Attention,
-        prompts: PackedBatch,
-        counts: Sequence[int],
-        limit: int,
-        device: torch.device,
-    ) -> None:
-        self._prefill, self._limit = prefill, limit
-        self._layers: dict[nn.Module, LayerCache] = {}
-        self._masks: dict[int | None, Tensor] = {}
-        self._written = -1  # where in a sequence's own cache this step's token goes
-        paths = [torch.tensor(path) for path in prompts.paths]
-        self._paths = pad_sequence(paths, batch_first=True).to(device)
-        self._lengths = torch.tensor([len(path) for path in paths], device=device)
-        # Queries meet their prompt on a grid of [prompts, slots]; a finished one leaves a gap.
-        self._slots = max(counts)
-        places = [(prompt, slot) for prompt, count in enumerate(counts) for slot in range(count)]
-        self._prompt_of, self._slot_of = torch.tensor(places, device=device).unbind(1)
+    def __init__(self, device: torch.device, max_sequences: int) -> None:
+        self.device, self.slots = device, 0
+        self.layers: dict[nn.Module, list[Tensor]] = {}  # keys and values: [slots, key heads, d]
+        self.inputs = torch.zeros(4, max_sequences, dtype=torch.long, device=device)
+        self.ids, self.positions, self.rows, self.new_slots = self.inputs
+        self.table = torch.zeros(0, 0, dtype=torch.int32, device=device)
+        self.count = self.longest = 0  # of this step's sequences
+        self._rows: dict[CachedSequence, int] = {}
+        self._free_rows = list(range(max_sequences, 0, -1))
 
     @property
-    def is_decoding(self) -> bool:
-        return self._written >= 0
+    def token_bytes(self) -> int:
+        return sum(part[0].nbytes for parts in self.layers.values() for part in parts)
+
+    def reserve(self, slots: int) -> None:
+        """Grow to so many slots, one tensor at a time."""
+        self.slots = slots
+        self.forget_plans()
+        for parts in self.layers.values():
+            for index, old in enumerate(parts):
+                parts[index] = self._allocate(old)
+                parts[index][: len(old)] = old
+
+    def forget_plans(self) -> None:
+        """Drop whatever holds the address of a weight or of a tensor here."""
+
+    def prefill(self, chunks: Sequence[Chunk]) -> Attention:
+        """Return the attention of one pass over the chunks, laid end to end."""
+        return Prefill(self, chunks)
 
     def decode(
-        self,
-        forward: Callable[[Tensor, Tensor], Tensor],
-        survivors: Sequence[int],
-        tokens: Sequence[int],
+        self, forward: Forward, sequences: Sequence[CachedSequence], is_static: bool
     ) -> Tensor:
-        self._written += 1
-        assert self._written < self._limit
-        self._masks = {None: self._masks[None]} if None in self._masks else {}
-        if list(survivors) != list(range(len(self._prompt_of))):
-            self._keep(list(survivors))
-        positions = self._lengths[self._prompt_of] + self._written
-        ids = torch.tensor(tokens, device=positions.device)
-        return forward(ids[:, None], positions[:, None])[:, 0]
+        """Read each sequence's last token, and return the head's input: [sequences, width].
+
+        `is_static` promises that no Python has to run in `forward`, so it may be replayed.
+        """
+        self._load(sequences)
+        return self._run(forward, self.count)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if not self.is_decoding:
-            self._layers[layer.module] = self._allocate(key, value)
-            return self._prefill.attend(layer, query, key, value)
-        cache, now = self._layers[layer.module], self._written
-        count, key_heads = key.shape[:2]
-        cache.keys[:count, :, now : now + 1] = key
-        cache.values[:count, :, now : now + 1] = value
-        # Heads that share a key head become several queries of that head.
-        query = query.reshape(count, key_heads, -1, query.shape[-1])
-        seen = slice(max(0, now + 1 - (layer.window or now + 1)), now + 1)
-        own, own_norm = self._attend(
-            layer, query, cache.keys[:count, :, seen], cache.values[:count, :, seen], None
-        )
-        shared, shared_norm = self._attend_to_prompts(layer, query, cache)
-        own_share = (own_norm - shared_norm).sigmoid_().unsqueeze(-1).to(own.dtype)
-        return shared.lerp_(own, own_share).reshape(count, 1, -1, own.shape[-1])
+        count = self.count
+        stored = self.write(layer, self.new_slots[:count], key[:, :, 0], value[:, :, 0])
+        slots = self.table[self.rows[:count], : self.longest]
+        distance = self.positions[:count, None] - torch.arange(self.longest, device=self.device)
+        mask = _mask(distance, layer.window, query.dtype)[:, None, None]
+        key, value = (part[slots].transpose(1, 2) for part in stored)
+        return eager_attention(layer, query, key, value, mask).transpose(1, 2)
 
-    def _keep(self, survivors: list[int]) -> None:
-        """Drop the finished sequences, and move the survivors' entries into the gaps."""
-        self._prompt_of, self._slot_of = self._prompt_of[survivors], self._slot_of[survivors]
-        new = [place for place, old in enumerate(survivors) if place != old]
-        old = [survivors[place] for place in new]
-        for cache in self._layers.values() if new else ():
-            for part in (cache.keys, cache.values):
-                part[new, :, : self._written] = part[old, :, : self._written]
+    def write(self, layer: AttentionLayer, slots: Tensor, *new: Tensor) -> list[Tensor]:
+        """Store keys and values of [tokens, key heads, d], and return all that the layer has."""
+        if any(len(part) != len(slots) for part in new):
+            raise NoFastPath("its attention does not have one key for each token")
+        if layer.module not in self.layers:
+            self.layers[layer.module] = [self._allocate(part) for part in new]
+        for stored, part in zip(self.layers[layer.module], new, strict=True):
+            stored[slots] = part
+        return self.layers[layer.module]
 
-    def _attend(
-        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Return attention's output and its log-sum-exp."""
-        return eager_attention(layer, query, key, value, mask)
+    def _allocate(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.slots, *like.shape[1:])
 
-    def _attend_to_prompts(
-        self, layer: AttentionLayer, query: Tensor, cache: LayerCache
-    ) -> tuple[Tensor, Tensor]:
-        _, key_heads, repeats, width = query.shape
-        places = (self._prompt_of, slice(None), self._slot_of)
-        grid = query.new_zeros(len(self._lengths), key_heads, self._slots, repeats, width)
-        grid[places] = query
-        mask = self._prompt_mask(layer.window, query.dtype)
-        output, norm = self._attend(
-            layer, grid.flatten(2, 3), cache.prompt_keys, cache.prompt_values, mask
-        )
-        by_slot = (self._slots, repeats)
-        return output.unflatten(2, by_slot)[places], norm.unflatten(2, by_slot)[places]
+    def _run(self, forward: Forward, size: int) -> Tensor:
+        return forward(self.ids[:size, None], self.positions[:size, None])[:, 0]
 
-    def _prompt_mask(self, window: int | None, dtype: torch.dtype) -> Tensor:
-        if window not in self._masks:
-            lengths = self._lengths[:, None]
-            positions = torch.arange(self._paths.shape[1], device=lengths.device)
-            visible = positions < lengths
-            if window is not None:
-                visible &= lengths + self._written - positions < window
-            self._masks[window] = torch.where(visible, 0.0, MASKED).to(dtype)[:, None, None]
-        return self._masks[window]
+    def _load(self, sequences: Sequence[CachedSequence]) -> None:
+        """Put a step's tokens into the buffers, with one upload unless a sequence has joined."""
+        self.count, self.longest = len(sequences), max(len(x.slots) for x in sequences)
+        for gone in self._rows.keys() - set(sequences):
+            self._free_rows.append(self._rows.pop(gone))
+        self._free_rows.sort(reverse=True)
+        joined = [sequence for sequence in sequences if sequence not in self._rows]
+        self._rows |= {sequence: self._free_rows.pop() for sequence in joined}
+        self._grow_table(max(self._rows.values()) + 1, self.longest)
+        if joined:
+            slots = np.zeros((len(joined), self.longest), np.int32)
+            for row, sequence in zip(slots, joined, strict=True):
+                row[: len(sequence.slots)] = sequence.slots
+            rows = upload([self._rows[sequence] for sequence in joined], self.device)
+            self.table[rows, : self.longest] = upload(slots, self.device, np.int32)
+        inputs = np.zeros(self.inputs.shape, np.int64)
+        inputs.T[: self.count] = [
+            (x.ids[-1], len(x.slots) - 1, self._rows[x], x.slots[-1]) for x in sequences
+        ]
+        self.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+        _, positions, rows, new_slots = self.inputs[:, : self.count]
+        self.table[rows, positions] = new_slots.int()
 
-    def _allocate(self, key: Tensor, value: Tensor) -> LayerCache:
-        shape = (len(self._prompt_of), key.shape[1], self._limit)
-        return LayerCache(
-            *(part[0][:, self._paths].transpose(0, 1).contiguous() for part in (key, value)),
-            *(part.new_empty(*shape, part.shape[-1]) for part in (key, value)),
-        )
+    def _grow_table(self, rows: int, length: int) -> None:
+        old = self.table
+        if rows > len(old) or length > old.shape[1]:
+            sizes = max(rows, len(old), 64), max(length, old.shape[1], 1024)
+            self.table = old.new_zeros([1 << (size - 1).bit_length() for size in sizes])
+            self.table[: len(old), : old.shape[1]] = old
+            self.forget_plans()
+
+
+class Prefill:
+    """An `Attention` that caches all the chunks' keys first, as one may be another's prefix."""
+
+    def __init__(self, cache: KVCache, chunks: Sequence[Chunk]) -> None:
+        self.cache, self.chunks = cache, chunks
+        self.lengths = [chunk.stop - chunk.start for chunk in chunks]
+        slots = [slot for x in chunks for slot in x.sequence.slots[x.start : x.stop]]
+        self._new_slots = upload(slots, cache.device)
+
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        new = (part[0].transpose(0, 1) for part in (key, value))
+        return self._attend(layer, query, *self.cache.write(layer, self._new_slots, *new))
+
+    def _attend(self, layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        outputs = []
+        for slots, own in zip(self._seen_slots, query.split(self.lengths, dim=2), strict=True):
+            key, value = (part[slots].transpose(0, 1)[None] for part in (keys, values))
+            positions = torch.arange(len(slots), device=slots.device)
+            mask = _mask(positions[-own.shape[2] :, None] - positions, layer.window, own.dtype)
+            if layer.needs_scores:
+                output = eager_attention(layer, own, key, value, mask)
+            else:
+                output = F.scaled_dot_product_attention(
+                    own, key, value, mask, scale=layer.scale, enable_gqa=True
+                )
+            outputs.append(output.transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    @cached_property
+    def _seen_slots(self) -> list[Tensor]:
+        return [upload(x.sequence.slots[: x.stop], self.cache.device) for x in self.chunks]
+
+
+def _mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """Hide the keys that come after their query, or lie too far before it."""
+    visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+    return torch.where(visible, 0.0, MASKED).to(dtype)

@@ -1,7 +1,7 @@
-"""Attention of one new token for each sequence over a paged KV cache, in Triton.
+"""Attention over the paged KV cache, in Triton. The cache is [slots, key heads, d].
 
-The cache is [slots, key heads, d], and `table[sequence, position]` is a token's slot. A sequence's
-keys are split among several programs, so that a few long sequences still fill the GPU.
+In decoding, `table[sequence, position]` is a token's slot. A sequence's keys are split among
+several programs, so that a few long sequences still fill the GPU.
 """
 
 # mypy: ignore-errors
@@ -72,12 +72,54 @@ def attend_split(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def merge_splits(parts, logsumexps, output, splits, WIDTH: tl.constexpr):
+def merge_splits(
+    parts, logsumexps, sinks, output, splits, WIDTH: tl.constexpr, HAS_SINKS: tl.constexpr
+):
     """Average one head's splits, each by its share of the softmax."""
-    split = tl.arange(0, MOST_SPLITS)
-    part, lanes = tl.program_id(0) * splits + split, tl.arange(0, padded_width(WIDTH))
+    split, vector = (
+        tl.arange(0, MOST_SPLITS),
+        tl.program_id(0) * tl.num_programs(1) + tl.program_id(1),
+    )
+    part, lanes = vector * splits + split, tl.arange(0, padded_width(WIDTH))
     norms = tl.load(logsumexps + part, split < splits, MASKED)
     shares = tl.exp(norms - tl.max(norms, 0))
+    total = tl.sum(shares, 0)
+    if HAS_SINKS:
+        total += tl.exp(tl.load(sinks + tl.program_id(1)).to(tl.float32) - tl.max(norms, 0))
     vectors = load_vectors(parts, part * WIDTH, split < splits, WIDTH)
-    merged = tl.sum(vectors * shares[:, None], 0) / tl.sum(shares, 0)
-    tl.store(output + tl.program_id(0) * WIDTH + lanes, merged, lanes < WIDTH)
+    merged = tl.sum(vectors * shares[:, None], 0) / total
+    tl.store(output + vector * WIDTH + lanes, merged, lanes < WIDTH)
+
+
+@triton.jit
+def prefill(
+    query, keys, values, sinks, output, slots, tiles, scale,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
+):  # fmt: skip
+    """Attend with one tile of a chunk's queries, whose own keys are in the cache already."""
+    tile, head = tiles + 4 * tl.program_id(0), tl.program_id(1)
+    count, first, slots = tl.load(tile + 1), tl.load(tile + 2), slots + tl.load(tile + 3)
+    lane, key_head = tl.arange(0, TILE), head // (HEADS // KEY_HEADS)
+    vector, position = (tl.load(tile) + lane).to(tl.int64) * HEADS + head, first + lane
+    q = load_vectors(query, vector * KEY_WIDTH, lane < count, KEY_WIDTH)
+    top, total = tl.full([TILE], MASKED, tl.float32), tl.zeros([TILE], tl.float32)
+    if HAS_SINKS:
+        top, total = total + tl.load(sinks + head).to(tl.float32), total + 1
+    weighted = tl.zeros([TILE, padded_width(VALUE_WIDTH)], tl.float32)
+    oldest = 0
+    if WINDOW is not None:
+        oldest = tl.maximum(0, first + 1 - WINDOW)
+    for start in range(oldest, first + count, TILE):
+        j, is_key = start + lane, start + lane < first + count
+        slot = tl.load(slots + j, is_key, 0).to(tl.int64) * KEY_HEADS + key_head
+        k = load_vectors(keys, slot * KEY_WIDTH, is_key, KEY_WIDTH)
+        v = load_vectors(values, slot * VALUE_WIDTH, is_key, VALUE_WIDTH)
+        visible = j[None, :] <= position[:, None]
+        if WINDOW is not None:
+            visible = visible & (position[:, None] - j[None, :] < WINDOW)
+        scores = scaled(dot(q, tl.trans(k)), scale, CAP)
+        top, total, weighted = softmax_step(scores, visible, v, top, total, weighted)
+    result = weighted / tl.where(lane < count, total, 1.0)[:, None]
+    store_vectors(output, vector * VALUE_WIDTH, lane < count, result, VALUE_WIDTH)

@@ -1,0 +1,120 @@
+"""A request while it is being sampled, and the drawing of its next token."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from afterword.errors import RunError
+from afterword.model.backends.transfers import precise
+from afterword.model.codec import Codec
+from afterword.model.paths import Prediction
+from afterword.sampling.draw import draw, truncated
+from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.scheduler import ScheduledSequence
+from afterword.trajectory import Finish, Trajectory
+
+
+class SampledSequence(ScheduledSequence):
+    def __init__(self, request: Request, sampling: Sampling) -> None:
+        super().__init__(list(request.prompt_ids))
+        self.request, self.sampling = request, sampling
+        self.future: Future[Trajectory] = Future()
+        self.response: list[int] = []
+        self.logprobs: list[float] = []
+        self.entropies: list[float] = []
+        self.versions: list[int] = []
+        self.records: list[dict[str, Tensor]] = []
+        self._uniforms: np.ndarray | None = None
+
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_new_tokens - len(self.response)
+
+    def uniforms(self) -> np.ndarray:
+        """Return the next token's two numbers, and a recorder's, which do not change those."""
+        if self._uniforms is None:
+            stream, limit = np.random.default_rng(self.request.seed), self.sampling.max_new_tokens
+            extra = self.sampling.recorder.draws if self.sampling.recorder else 0
+            self._uniforms = 1 - np.hstack([stream.random((limit, n)) for n in (2, extra)])
+        return self._uniforms[len(self.response)]
+
+    def finish(self, codec: Codec) -> Finish | None:
+        """Say why it has ended, if it has."""
+        if codec.has_ended(self.response, self.sampling.stop):
+            return "eos"
+        return None if self.tokens_left else "length"
+
+    def trajectory(self, codec: Codec, finish: Finish) -> Trajectory:
+        prompt, response, sampling = self.request.prompt_ids, tuple(self.response), self.sampling
+        recorder = sampling.recorder
+        return Trajectory(
+            prompt_ids=prompt,
+            response_ids=response,
+            finish=finish,
+            sampler_logprobs=tuple(self.logprobs),
+            sampler_entropies=tuple(self.entropies),
+            sampler_versions=tuple(self.versions),
+            temperature=sampling.temperature,
+            version=self.versions[0],
+            prefilled=self.prefilled,
+            record=recorder.record(self.records, codec.vocabulary) if recorder else None,
+            completion=codec.completion(prompt, response, sampling.stop),
+        )
+
+
+def draw_next(sequences: Sequence[SampledSequence], prediction: Prediction, version: int) -> None:
+    """Draw a token for each sequence, by its own settings, and append it."""
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for place, sequence in enumerate(sequences):
+        own = sequence.sampling
+        extras = (id(extra or None) for extra in (own.guide, own.forbidden, own.recorder))
+        alike[own.temperature, own.top_k, own.top_p, *extras].append(place)
+    results = []
+    for places in alike.values():
+        part = prediction if len(alike) == 1 else prediction.take(places)
+        results.append(_drawn([sequences[place] for place in places], part))
+    in_order = (sequences[place] for places in alike.values() for place in places)
+    # One copy to the host, which is the only wait for the device in a step.
+    for sequence, drawn in zip(in_order, torch.cat(results).tolist(), strict=True):
+        token, logprob, entropy = drawn
+        if not math.isfinite(logprob):
+            raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
+        sequence.ids.append(int(token))
+        sequence.response.append(int(token))
+        sequence.logprobs.append(logprob)
+        sequence.entropies.append(entropy)
+        sequence.versions.append(version)
+
+
+def _drawn(sequences: list[SampledSequence], prediction: Prediction) -> Tensor:
+    """Return [sequences, 3]: tokens, log-probs and entropies, for sequences that draw alike."""
+    sampling = sequences[0].sampling
+    logits = _adjusted(prediction, [sequence.ids[-1] for sequence in sequences], sampling)
+    numbers = torch.from_numpy(np.stack([sequence.uniforms() for sequence in sequences]))
+    uniforms = precise(numbers, logits.device)
+    drawn = draw(logits, uniforms[:, :2])
+    if sampling.recorder:
+        tensors = sampling.recorder.at_token(logits, prediction.hidden, uniforms[:, 2:])
+        for place, sequence in enumerate(sequences):
+            sequence.records.append({name: tensor[place] for name, tensor in tensors.items()})
+    return torch.stack([part.to(uniforms.dtype) for part in drawn], 1)
+
+
+def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -> Tensor:
+    logits = prediction.logits
+    for row, token in enumerate(previous):
+        if token in sampling.forbidden:
+            logits[row, sampling.forbidden[token]] = -torch.inf
+    if sampling.guide is not None and prediction.hidden is not None:
+        logits = logits + sampling.guide(prediction.hidden)
+    if sampling.temperature == 0:
+        return truncated(logits, 1, None)
+    if sampling.temperature != 1:
+        logits = logits / sampling.temperature
+    return truncated(logits, sampling.top_k, sampling.top_p)
