@@ -7,7 +7,7 @@ CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 WORKLOADS ?= $(wildcard ../shared/bench)
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench bench-quick
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
@@ -28,6 +28,9 @@ lint: $(VENV)/.installed-dev
 
 bench: $(VENV)/.installed-dev
 	$(BIN)/python -B -m benchmarks.speed.cpu_steps $(if $(WORKLOADS),--folder $(WORKLOADS)) $(ARGS)
+
+bench-quick:
+	$(MAKE) bench ARGS="--parts steps --workloads reviews math --precisions auto --keep-tuning $(ARGS)"
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no GPU, ask for the CPU build by name:
 # first where pip already looks, then at PyTorch's own index.

@@ -52,3 +52,8 @@ def cli(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Compressed bytes hold the time, and every worker must find the same names."""
+    return argname if isinstance(val, bytes) else None

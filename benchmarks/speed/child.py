@@ -16,11 +16,13 @@ class Failed(Exception):
 
 
 class Child:
-    def __init__(self, function, **arguments):
+    def __init__(self, function, source=None, **arguments):
+        """`source` is a folder that holds another version of afterword."""
         self.log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - closed on exit
         self.process = subprocess.Popen(
             [sys.executable, "-m", __name__, function, json.dumps(arguments)],
             cwd=Path(__file__).parents[2],
+            env=os.environ | ({"PYTHONPATH": str(source)} if source else {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -68,7 +70,7 @@ def _serve(function, arguments):
 
     if sys.stdin.readline():
         module, name = function.split(".")
-        if module == "ours":  # before torch is imported, as the command does
+        if module in ("ours", "rollouts"):  # before torch is imported, as the command does
             os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
         getattr(importlib.import_module(f"benchmarks.speed.{module}"), name)(
             report, **json.loads(arguments)

@@ -18,6 +18,7 @@ from benchmarks.speed.child import Child, Failed, once
 from benchmarks.speed.workloads import SHAPES
 
 PARTS = ("steps", "race", "logits", "bf16")
+PRECISIONS = ("fp32", "bf16", "auto")
 STORE = RESULTS / "speed.json"
 START_UP = 30  # seconds, at most, for TRL to reach its first step
 
@@ -96,21 +97,23 @@ def race(precision):
 
 
 def main():
-    precisions = list(dict.fromkeys(["fp32", choose_precision("auto", torch.device("cpu"))]))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="with a workloads.py, in place of the built-in")
     parser.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
     parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=SHAPES)
-    parser.add_argument("--precisions", nargs="+", default=precisions, choices=["fp32", "bf16"])
+    parser.add_argument("--precisions", nargs="+", default=["fp32", "auto"], choices=PRECISIONS)
     parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
     parser.add_argument("--keep-tuning", action="store_true", help="TRL's, from the stored results")
     given = parser.parse_args()
+    chosen = (choose_precision(name, torch.device("cpu")) for name in given.precisions)
+    given.precisions = list(dict.fromkeys(chosen))
     folder = given.folder and str(given.folder.resolve())
     for precision in given.precisions if "steps" in given.parts else ():
         for name in given.workloads:
             task = {"workload": name, "folder": folder, "precision": precision}
             key = f"steps/{name}/{precision}"
-            store(key, time_steps(task, given.steps, given.keep_tuning and stored().get(key)))
+            earlier = stored().get(key) or stored().get(f"steps/{name}/fp32")
+            store(key, time_steps(task, given.steps, given.keep_tuning and earlier))
     if "race" in given.parts:
         store("race", {"runs": race(given.precisions[-1]), "precision": given.precisions[-1]})
     if "logits" in given.parts:

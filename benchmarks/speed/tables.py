@@ -53,7 +53,7 @@ def _phases(result):
     phases = ("sampling", "gradient", "optimiser")
     return {phase.capitalize(): f"{_timed(steps, phase):.1f} s" for phase in phases} | {
         "Useful GFLOP/s": f"{rate / 1e9:.0f}",
-        "Best product": f"{best / 1e9:.0f}",
+        "Best matmul": f"{best / 1e9:.0f}",
         "Share": f"{rate / best:.0%}",
     }
 

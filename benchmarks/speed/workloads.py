@@ -38,11 +38,11 @@ def checksum(completions, **_):
 def _prompts(shots):
     if shots is None:
         return [{"prompt": line} for line in SETTINGS["data"].read_text().splitlines()]
-    examples = [message for seed in range(shots) for message in _problem(1000 + seed)]
-    return [{"prompt": [*examples, _problem(seed)[0]]} for seed in range(64)]
+    examples = [message for seed in range(shots) for message in problem(1000 + seed)]
+    return [{"prompt": [*examples, problem(seed)[0]]} for seed in range(64)]
 
 
-def _problem(seed):
+def problem(seed):
     crates, each, broken, price = random.Random(seed).sample(range(11, 60), 4)
     jars, left = crates * each, crates * each - broken
     question = (
