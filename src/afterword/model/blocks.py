@@ -1,4 +1,4 @@
-"""Finding a model's layers, whatever its family calls them."""
+"""Find a model's layers, whatever its family calls them."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from afterword.errors import UsageError
 
 
 def blocks_of(network: nn.Module, purpose: str) -> list[Any]:
-    """The list of modules that holds the most weights."""
+    """Return the transformer blocks: the list of modules that holds the most weights."""
     lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
     if not lists:
         raise UsageError(f"{purpose} needs a model that keeps its layers in an nn.ModuleList.")

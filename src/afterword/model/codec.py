@@ -1,4 +1,4 @@
-"""Between text and ids. A prompt is encoded once; a completion is only ever decoded."""
+"""Convert between text and ids. A prompt is encoded once; a completion is only ever decoded."""
 
 import copy
 import hashlib
@@ -16,6 +16,8 @@ Text = str | list[dict[str, Any]]
 
 
 class Codec:
+    """A tokenizer, with what the model adds to it: its EOS ids, vocabulary and context."""
+
     def __init__(self, tokenizer: Any, model: Any) -> None:
         self.tokenizer = tokenizer
         self._generation = getattr(model, "generation_config", None)
@@ -38,13 +40,13 @@ class Codec:
         )
 
     def identity(self) -> dict[str, Any]:
-        """What must be the same for stored ids to mean the same."""
+        """Describe what must be the same for stored ids to mean the same."""
         tokens = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         digest = hashlib.sha256(tokens.encode()).hexdigest()[:16]
         return {"vocabulary": self.vocabulary, "tokenizer": digest}
 
     def encode(self, texts: Sequence[str]) -> Iterator[Ids]:
-        """Just the text's own tokens."""
+        """Encode each text, adding no special token."""
         for start in range(0, len(texts), 1024):
             batch = list(texts[start : start + 1024])
             encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)
@@ -53,7 +55,7 @@ class Codec:
                 yield tuple(ids)
 
     def encode_after(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Ids]:
-        """The tokens of each second text, where it follows the first. No token spans the two."""
+        """Encode each second text as it follows the first. No token spans the two."""
         alone = self.encode([text for _, text in pairs])
         if not self._marks_starts:
             yield from alone
@@ -67,14 +69,14 @@ class Codec:
             yield next((x[len(lead) :] for lead, x in tries if x[: len(lead)] == lead), own)
 
     def opened(self, ids: Ids) -> Ids:
-        """A prompt's ids, behind one BOS if the tokenizer uses one or there is no text."""
+        """Put one BOS before a prompt's ids, if the tokenizer uses one or there is no text."""
         bos = self.tokenizer.bos_token_id
         if bos is None and not ids:
             return (self.tokenizer.eos_token_id,)
         return (bos, *ids) if not ids or (self._adds_bos and ids[0] != bos) else ids
 
     def always_open_with_bos(self) -> None:
-        """Text trained behind a BOS needs one later too, so the saved tokenizer adds it."""
+        """Make the tokenizer add a BOS, since text trained behind one needs it later too."""
         if not self._adds_bos:
             self.tokenizer = copy.deepcopy(self.tokenizer)
             self.tokenizer.bos_token = self.tokenizer.bos_token or self.tokenizer.eos_token
@@ -86,7 +88,7 @@ class Codec:
             self.eos_ids |= {self.tokenizer.convert_tokens_to_ids(token)}
 
     def save_stops(self) -> None:
-        """A model trained to end at such a token needs it later too, so its config gains it."""
+        """Add those tokens to the generation config, since the trained model ends with them."""
         if self._generation is not None and self.eos_ids != self._own_eos_ids:
             self._generation.eos_token_id = sorted(self.eos_ids)
 
@@ -98,11 +100,11 @@ class Codec:
         return re.search(any_of(self.eos_texts), text) if self.eos_texts else None
 
     def leading_token(self, text: str) -> str:
-        """The added token with which `text` starts, if any."""
+        """Return the added token with which `text` starts, if any."""
         return max(filter(text.startswith, self._added), key=len, default="")
 
     def last_token(self, text: str) -> str:
-        """The added token with which `text` ends, if any."""
+        """Return the added token with which `text` ends, if any."""
         return max(filter(text.endswith, self._added), key=len, default="")
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -111,7 +113,7 @@ class Codec:
         )
 
     def completion(self, prompt_ids: Ids, ids: Ids, stop: Sequence[str] = ()) -> str:
-        """The text without EOS and padding, through the first stop string. Other tags stay."""
+        """Decode without EOS and padding, through the first stop string. Other tags stay."""
         silent = self.eos_ids | {self.tokenizer.pad_token_id}
         ids = tuple(token for token in ids if token not in silent)
         text = self._continuation(prompt_ids[-1:], ids)
@@ -133,7 +135,7 @@ class Codec:
             )
 
     def _continuation(self, before: Ids, ids: Ids) -> str:
-        """Some tokenizers drop a leading space unless a token comes before it."""
+        """Decode `ids` after `before`, since some tokenizers drop a first token's space."""
         lead, whole = self.decode(before), self.decode(before + ids)
         return whole[len(lead) :] if whole.startswith(lead) else self.decode(ids)
 

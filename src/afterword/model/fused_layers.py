@@ -18,7 +18,7 @@ KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
 
 class LayerKernels(Protocol):
-    """Each takes tensors of any strides, in one of `KERNEL_DTYPES`, and computes in float32."""
+    """A back end's kernels. They take any strides and `KERNEL_DTYPES`, and compute in float32."""
 
     def norm(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
 
@@ -27,7 +27,7 @@ class LayerKernels(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
     def rotate(self, inputs: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """[B, T, heads, d], by float32 angles of [B, T, d]."""
+        """Rotate [B, T, heads, d] by float32 angles of [B, T, d]."""
 
     def rotate_backward(
         self, grad: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
@@ -62,14 +62,14 @@ def is_swiglu(module: Any) -> bool:
 
 
 def _is_llamas(function: Any, name: str) -> bool:
-    """transformers copies code from family to family, so the same code means the same formula."""
+    """Whether it has the code of Llama's, which transformers copies from family to family."""
     code = getattr(_unwrapped(function), "__code__", None)
     return code is not None and _formula(code) == _llama_formulas()[name]
 
 
 @cache
 def _llama_formulas() -> dict[str, tuple[Any, ...]]:
-    """Read once, and so before any patch."""
+    """Read Llama's code, once, and so before any patch."""
     from transformers.models.llama import modeling_llama as llama
 
     functions = {name: getattr(llama, name) for name in ("apply_rotary_pos_emb", "rotate_half")}

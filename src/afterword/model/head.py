@@ -37,13 +37,13 @@ class Head:
         self.precise = torch.promote_types(dtype, torch.float32)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[N, vocabulary], without gradient: for sampling, where N is the number of rows."""
+        """Compute logits of [sequences, vocabulary] for sampling, without gradient."""
         return self.shaped(self._for_sampling(hidden.to(self.dtype), self.bias), 1.0)
 
     def score(
         self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        """[N] log-probs of `ids`, and entropies (zeros unless asked for), with gradient."""
+        """Compute log-probs of `ids`, and entropies (zeros unless asked for), with gradient."""
         keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
         masters = self.layer.weight, self.layer.bias
         options = self, ids[:, None], temperature, entropy, keep
@@ -51,7 +51,7 @@ class Head:
         return picked[:, 0], entropies
 
     def trainable_logits(self, hidden: Tensor) -> Tensor:
-        """With gradient, for a loss that needs more than `score`. The caller bounds N."""
+        """Compute a few tokens' logits with gradient, for a loss that needs more than `score`."""
         weight: Tensor = self.layer.weight
         bias: Tensor | None = self.layer.bias
         if len(weight) > self.vocabulary:
@@ -65,6 +65,7 @@ class Head:
         return self.shaped(raw, 1.0)
 
     def shaped(self, raw: Tensor, temperature: float) -> Tensor:
+        """Apply the scale, the soft cap and the temperature."""
         logits, scale, cap = raw.to(self.precise), self.shape.scale, self.shape.cap
         if cap is not None:
             logits, scale = (logits * (scale / cap)).tanh_(), cap
@@ -107,6 +108,8 @@ class Head:
 
 
 class _Score(torch.autograd.Function):
+    """Log-probs and entropies from hidden states, a chunk of logits at a time."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -1,4 +1,4 @@
-"""From a name, a folder or a live model to a policy on the right device."""
+"""Load a policy from a name, a folder or a live model, onto the right device."""
 
 import logging
 from pathlib import Path
@@ -38,7 +38,7 @@ def load_policy(
     lora: dict[str, Any] | None = None,
     is_resume: bool = False,
 ) -> Policy:
-    """A live model is used in place: it is moved to the device and its weights become float32."""
+    """Load the policy. A live model is moved to the device and made float32, in place."""
     model = _load_model(settings.model) if isinstance(settings.model, str) else settings.model
     device = choose_device(settings.device)
     if lora and not is_resume:  # a run that has begun goes on as it began
@@ -97,7 +97,7 @@ def _load_model(name: str) -> Any:
 
 
 def _check_targets(model: Any, targets: list[str] | str) -> None:
-    """peft is content if any one of the names matches."""
+    """Refuse a LoRA target that names no layer; peft is content if any one matches."""
     names = [name for name, _ in model.named_modules()]
     for target in targets if isinstance(targets, list) else ():
         if not any(f".{name}".endswith(f".{target}") for name in names):

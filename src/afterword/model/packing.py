@@ -1,6 +1,6 @@
-"""Many rows as one padding-free stream of tokens, in which shared text appears once.
+"""Pack many rows into one batch without padding, in which shared text appears once.
 
-The stream is a tree, three levels deep: a prefix common to all prompts, each distinct prompt, and
+The batch is a tree, three levels deep: a prefix common to all prompts, each distinct prompt, and
 each response. A token attends to its ancestors and to the earlier tokens of its own segment.
 """
 
@@ -29,7 +29,7 @@ class Block:
 
 
 class PackedBatch:
-    """`rows` are (prompt, continuation) pairs. `paths[i]` says where row i's tokens ended up."""
+    """The tokens of (prompt, continuation) pairs. `paths[i]` says where pair i's ended up."""
 
     def __init__(
         self, rows: Sequence[tuple[Ids, Ids]], block_tokens: int = 128, share: bool = True
@@ -90,7 +90,7 @@ def _common_prefix(prompts: list[Ids]) -> Ids:
 def micro_batches(rows: Sequence[Trajectory], max_tokens: int, shared: bool) -> list[list[int]]:
     """Split rows, in order, into passes of at most `max_tokens`; a longer row goes alone.
 
-    With `shared`, a pass costs what its stream holds. Without, it is padded to its longest row.
+    With `shared`, a pass costs what its packed batch holds. Without, rows are padded.
     """
     prefix = len(_common_prefix(list({row.prompt_ids for row in rows_of(rows)}))) if shared else 0
     batches: list[list[int]] = []

@@ -24,6 +24,8 @@ from afterword.trajectory import Trajectory, rows_of
 
 
 class Policy(nn.Module):
+    """A model with its tokenizer and its forward path."""
+
     def __init__(
         self,
         model: Any,
@@ -57,12 +59,12 @@ class Policy(nn.Module):
 
     @property
     def network(self) -> Any:
-        """peft puts its adapters inside the base model, so its wrapper has nothing to add."""
+        """The model without peft's wrapper. The adapters are inside it."""
         return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
 
     @property
     def width(self) -> int:
-        """Of the hidden states that reach the output head."""
+        """The size of the hidden states that reach the output head."""
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
         if head is None:
             raise UsageError("This method needs a model with get_output_embeddings().")
@@ -93,16 +95,20 @@ class Policy(nn.Module):
                     stack.enter_context(patched(block, "forward", again))
             yield
 
-    def forward(self, rows: Sequence[Trajectory], entropy: bool = False) -> Scores:
+    def forward(self, trajectories: Sequence[Trajectory], entropy: bool = False) -> Scores:
         """Score the actions of one micro-batch."""
         with self.fixed_weights():
             return score_actions(
-                self.path, rows, entropy, self.layer_hook(rows) if self.layer_hook else None
+                self.path,
+                trajectories,
+                entropy,
+                self.layer_hook(trajectories) if self.layer_hook else None,
             )
 
-    def outputs(self, rows: Sequence[Trajectory]) -> Outputs:
+    def outputs(self, trajectories: Sequence[Trajectory]) -> Outputs:
+        """Run the model on one micro-batch, up to its head."""
         with self.fixed_weights():
-            return self.path.outputs(rows_of(rows))
+            return self.path.outputs(rows_of(trajectories))
 
     def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
         from afterword.model.sharding import Shards
@@ -112,13 +118,14 @@ class Policy(nn.Module):
             self.path.backend = backend_for_model(device, self.network, self.dtype)
         self.shards = Shards(self.model, self.network, device, processes, gather)
 
-    def micro_batches(self, rows: Sequence[Trajectory]) -> list[list[int]]:
+    def micro_batches(self, trajectories: Sequence[Trajectory]) -> list[list[int]]:
+        """Split trajectories, by index, into passes that fit `max_batch_tokens`."""
         # By default leave room beside a long prompt, or every pass would compute it again.
-        longest = max((len(row.prompt_ids) for row in rows), default=0)
+        longest = max((len(x.prompt_ids) for x in trajectories), default=0)
         tokens = self.max_batch_tokens or max(self.path.backend.batch_tokens, 2 * longest)
-        return micro_batches(rows, tokens, self.path.shares_prompts and not self.layer_hook)
+        return micro_batches(trajectories, tokens, self.path.shares_prompts and not self.layer_hook)
 
     def frozen_copy(self) -> "Policy":
-        """The policy as it is now. Weights that do not train, as under LoRA, are shared."""
+        """Copy the policy as it is. Weights that do not train, as under LoRA, are shared."""
         shared = [self.codec, *(p for p in self.parameters() if not p.requires_grad)]
         return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)

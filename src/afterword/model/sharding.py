@@ -17,7 +17,7 @@ from afterword.model.blocks import blocks_of
 
 
 class Shards:
-    """Each block is gathered while it computes. The embeddings and head stay whole for a pass."""
+    """A sharded model. A block is whole while it computes, and the head for a whole pass."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Shards:
             module.reshard()
 
     def gathered_model(self) -> Any:
-        """An ordinary model on the first process's CPU. Every process must call this."""
+        """Gather an ordinary model on the first process's CPU. Every process must call this."""
         pairs = zip(self._skeleton.parameters(), self.model.parameters(), strict=True)
         for empty, sharded in pairs:
             whole = sharded.detach().full_tensor()
@@ -85,7 +85,7 @@ class Shards:
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """Every pass gathers weights, so a process that is done makes idle ones until all are."""
+        """Make idle passes until all processes are done, since every pass gathers weights."""
 
         def announce(*_: Any) -> None:
             self.processes.any(True)

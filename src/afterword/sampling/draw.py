@@ -3,43 +3,43 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from afterword.model.backends.choose import backend_for
+
 _BLOCK = 256
-_FAR_BELOW = -1e4  # stands for -inf, whose product with a probability of 0 would be NaN
 
 
 class Draw(NamedTuple):
+    """Each row's token, its log-prob, and the entropy that it was drawn with."""
+
     tokens: Tensor
     logprobs: Tensor
     entropies: Tensor
 
 
 def draw(logits: Tensor, uniforms: Tensor) -> Draw:
-    """`logits` is [rows, vocabulary]; `uniforms` is [rows, 2], each in (0, 1].
+    """Draw from logits of [rows, vocabulary], by `uniforms` of [rows, 2], each in (0, 1].
 
     One number picks a block of the vocabulary and the other a token in it. Both running sums are
     short, so they are cheap in float64, and rounding does not starve the far tail.
     """
-    rows, vocabulary = logits.shape
-    shifted = (logits - logits.amax(-1, keepdim=True)).clamp_(min=_FAR_BELOW)
-    weights = shifted.exp()
-    padding = -vocabulary % _BLOCK
-    blocks = (F.pad(weights, (0, padding)) if padding else weights).reshape(rows, -1, _BLOCK)
-    block_sums = blocks.sum(-1)
-    block = _invert(block_sums, uniforms[:, :1])
-    within = _invert(blocks[torch.arange(rows, device=logits.device), block], uniforms[:, 1:])
-    tokens = (block * _BLOCK + within).clamp_(max=vocabulary - 1)  # only NaN logits go past it
+    vocabulary = logits.shape[1]
+    top, block_sums, moment = backend_for(logits.device).softmax_sums(logits, _BLOCK)
+    first = _invert(block_sums, uniforms[:, :1]) * _BLOCK
+    ids = first + torch.arange(_BLOCK, device=logits.device)
+    shifted = logits.gather(1, ids.clamp(max=vocabulary - 1)) - top[:, None]
+    within = _invert(shifted.exp() * (ids < vocabulary), uniforms[:, 1:])
+    tokens = (first + within).clamp_(max=vocabulary - 1)  # only NaN logits go past it
     total = block_sums.sum(-1)
-    logprobs = shifted.gather(1, tokens[:, None])[:, 0] - total.log()
-    return Draw(tokens, logprobs, total.log() - weights.mul_(shifted).sum(-1) / total)
+    logprobs = shifted.gather(1, within)[:, 0] - total.log()
+    return Draw(tokens[:, 0], logprobs, total.log() - moment / total)
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """The first index whose running sum reaches u x total. As u > 0, its weight is above 0."""
+    """Find the first index whose running sum reaches u x total. As u > 0, its weight is above 0."""
     sums = weights.cumsum(-1, dtype=uniforms.dtype)
-    return torch.searchsorted(sums, uniforms * sums[:, -1:])[:, 0].clamp_(max=sums.shape[1] - 1)
+    return torch.searchsorted(sums, uniforms * sums[:, -1:]).clamp_(max=sums.shape[1] - 1)
 
 
 def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:

@@ -78,7 +78,7 @@ class PolicySampler:
             sequence.index, sequence.is_private = index, hook is not None
         self._hook = hook
         try:
-            with self.serving(keep_responses=False):
+            with self.serving(keep_responses=False), self.policy.fixed_weights(sampling=True):
                 futures = [self._queue(sequence) for sequence in sequences]
                 for future in futures:
                     if not future.done():

@@ -16,7 +16,9 @@ from transformers.models.llama import modeling_llama
 from afterword.model import linear
 from afterword.model.adapters import Adapter
 from afterword.model.backends.cpu import library, matmul
+from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.backends.cpu.fused_block import is_fusable
+from afterword.model.backends.reference.backend import Backend
 from afterword.model.fast import FastPath
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
@@ -65,7 +67,12 @@ def policies(name, lora=False, dtype=torch.float32):
 def kernels_used(monkeypatch):
     """Gives the names of the kernels that were called since it was last asked."""
     seen, run = set(), library.Call.__call__
-    monkeypatch.setattr(library.Call, "__call__", lambda call: seen.add(call.name) or run(call))
+
+    def watched(call):
+        seen.update(part.name for part in call.parts or [call])
+        run(call)
+
+    monkeypatch.setattr(library.Call, "__call__", watched)
 
     def names():
         found = set(seen)
@@ -85,7 +92,7 @@ def test_kernels_equal_the_plain_path_and_serve_only_what_they_compute(name, lor
     assert_same(fast, plain, tiny.ragged_rows())
     assert_sampler_matches(fast, plain)
     unreached = {"attend_backward"} if name == "window reached in sampling" else set()
-    assert kernels_used() - {"matmul"} == MODELS[name][2] - unreached
+    assert kernels_used() - {"matmul", "softmax_sums"} == MODELS[name][2] - unreached
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +125,23 @@ def test_the_matmul_of_a_few_rows(rows, columns, depth, has_bias, add, rank, dty
     expected += inputs @ adapter.down.T @ adapter.up
     matmul.matmul_call(inputs, weight, bias, outputs, add, adapter if rank else None)()
     torch.testing.assert_close(outputs, expected, atol=4e-5, rtol=0)
+
+
+@needs_compiler
+@given(rows=st.integers(1, 5), width=st.integers(1, 900), scale=st.sampled_from([0.1, 3, 100]))
+def test_the_softmaxs_sums(rows, width, scale):
+    logits = scale * torch.randn(rows, width, generator=torch.Generator().manual_seed(width))
+    logits[:, 1::3] = -torch.inf
+    ours, theirs = (kind(logits.device).softmax_sums(logits, 256) for kind in (CpuBackend, Backend))
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=1e-5)
+
+
+@needs_matmul
+def test_a_hook_on_a_fused_block_may_keep_its_output():
+    fast, kept = policies("grouped keys")[0], []
+    fast.model.model.layers[1].register_forward_hook(lambda _, x, y: kept.append((x[0], y)))
+    PolicySampler(fast).sample([Request((8, 9, 10), (0,))], Sampling(3, temperature=0))
+    assert len({x.sum().item() for pair in kept for x in pair}) == 2 * len(kept) == 6
 
 
 @needs_matmul

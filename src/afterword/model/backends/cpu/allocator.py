@@ -16,7 +16,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 @contextmanager
 def kept_heap() -> Iterator[None]:
-    """glibc hands each large block back to the system, and every page of the next one faults."""
+    """Make glibc keep large freed blocks, or every page of the next one would fault."""
     if platform.libc_ver()[0] != "glibc":
         yield
         return

@@ -1,4 +1,5 @@
 // Attention over a packed batch or a paged KV cache, which computes no masked block and copies no key.
+#include "export.h"
 #include "matmul.h"
 
 namespace {
@@ -104,9 +105,9 @@ void scatter(const Tile& tile, const Buffer& weights, Head of_queries, Head resu
 }  // namespace
 
 // A key or a value is at `head * head_stride + token * token_stride`.
-extern "C" void attend(float* query, float* key, float* value, float* output, Size head_stride,
-                       Size token_stride, const TileEntry* tiles, const Span* spans, Size count,
-                       Size heads, Size key_heads, Size width, float scale) {
+void attend(float* query, float* key, float* value, float* output, Size head_stride,
+            Size token_stride, const TileEntry* tiles, const Span* spans, Size count,
+            Size heads, Size key_heads, Size width, float scale) {
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (Size head = 0; head < heads; head++)
     for (Size index = 0; index < count; index++) {
@@ -120,10 +121,10 @@ extern "C" void attend(float* query, float* key, float* value, float* output, Si
 }
 
 // `grad_key` and `grad_value` have a head for each query head, so that no two threads add to one.
-extern "C" void attend_backward(float* query, float* key, float* value, float* grad,
-                                float* grad_query, float* grad_key, float* grad_value,
-                                const TileEntry* tiles, const Span* spans, Size count, Size heads,
-                                Size key_heads, Size width, float scale) {
+void attend_backward(float* query, float* key, float* value, float* grad,
+                     float* grad_query, float* grad_key, float* grad_value,
+                     const TileEntry* tiles, const Span* spans, Size count, Size heads,
+                     Size key_heads, Size width, float scale) {
 #pragma omp parallel for schedule(dynamic)
   for (Size head = 0; head < heads; head++)
     for (Size index = 0; index < count; index++) {
@@ -147,3 +148,6 @@ extern "C" void attend_backward(float* query, float* key, float* value, float* g
       gather(tile, grad_scores, shared(key), own(grad_query));
     }
 }
+
+EXPORT(attend, attend)
+EXPORT(attend_backward, attend_backward)

@@ -13,7 +13,7 @@ from afterword.model.backends.cpu.attention import CpuPackedAttention
 from afterword.model.backends.cpu.fused_block import FusedBlock, is_fusable
 from afterword.model.backends.cpu.kv_cache import CpuKVCache
 from afterword.model.backends.cpu.layers import CpuLayerKernels
-from afterword.model.backends.cpu.library import HAS_BFLOAT16, has_kernels
+from afterword.model.backends.cpu.library import HAS_BFLOAT16, call, has_kernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.fused_layers import fused_patches
@@ -48,6 +48,18 @@ class CpuBackend(Backend):
 
     def matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return matmul.matmul(inputs, weight, bias)
+
+    def softmax_sums(self, logits: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
+        if logits.dtype != torch.float32 or not has_kernels(logits.dtype):
+            return super().softmax_sums(logits, block)
+        rows, width = logits.shape
+        results = (
+            logits.new_empty(rows),
+            logits.new_empty(rows, -(-width // block)),
+            logits.new_empty(rows),
+        )
+        call("softmax_sums", logits.contiguous(), *results, rows, width, block)
+        return results
 
     def take(self, vectors: Tensor, places: Tensor) -> Tensor:
         return vectors.index_select(0, places)  # on a CPU it is indexing that has no fixed order

@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 
 def load(name: str, names: list[str], flags: list[str]) -> ctypes.CDLL | None:
-    """None where it cannot be built: the caller must do as well without."""
+    """Load a library of these sources. Return None if it cannot be built."""
     folder = Path(__file__).parent
     files = [folder / f"{each}.cpp" for each in names]
     sources = [path.read_text() for path in (*files, *sorted(folder.glob("*.h")))]

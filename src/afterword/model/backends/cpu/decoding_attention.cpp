@@ -1,4 +1,5 @@
 // Attention of one new token for each sequence, over the paged KV cache.
+#include "export.h"
 #include "matmul.h"
 
 namespace {
@@ -68,11 +69,11 @@ void softmax(float* row, Size hidden, Size seen, float scale, float cap, float s
 
 // Cache each sequence's new key and value, and attend. The cache is [key heads, slots, width].
 // A window of 0 is none, and the sinks may be null.
-extern "C" void decode(const float* query, const float* key, const float* value, float* output,
-                       float* keys, float* values, const float* sinks, const int32_t* table,
-                       const Size* rows, const Size* positions, const Size* order,
-                       const Group* groups, const Size* group_count, Size table_width, Size slots,
-                       Size heads, Size key_heads, Size width, Size window, float scale, float cap) {
+void decode(const float* query, const float* key, const float* value, float* output,
+            float* keys, float* values, const float* sinks, const int32_t* table,
+            const Size* rows, const Size* positions, const Size* order,
+            const Group* groups, const Size* group_count, Size table_width, Size slots,
+            Size heads, Size key_heads, Size width, Size window, float scale, float cap) {
   Size repeats = heads / key_heads, span = repeats * width;
 #pragma omp parallel for collapse(2) schedule(dynamic)
   for (Size index = 0; index < *group_count; index++)
@@ -115,3 +116,5 @@ extern "C" void decode(const float* query, const float* key, const float* value,
         std::copy_n(&results[i * span], span, output + (order[first + i] * key_heads + head) * span);
     }
 }
+
+EXPORT(decode, decode)

@@ -1,4 +1,5 @@
 // The matmuls of a decoding step, which have one token for each sequence.
+#include "export.h"
 #include "matmul.h"
 
 namespace {
@@ -42,9 +43,9 @@ void add_adapter(const float* x, const float* down, const float* up, float* y, S
 // y[m, n] becomes x[m, k] weight[n, k]^T + bias + an adapter's output, or with `add` gains that.
 // The weight may be bfloat16, and the bias and the adapter null. The weight is read where it lies;
 // on so few tokens, libraries need a copy of it to be as fast.
-extern "C" void matmul(const float* x, const float* weight, const float* bias, const float* down,
-                       const float* up, float* y, Size add, Size is_bfloat16, Size m, Size n,
-                       Size k, Size rank) {
+void matmul(const float* x, const float* weight, const float* bias, const float* down,
+            const float* up, float* y, Size add, Size is_bfloat16, Size m, Size n,
+            Size k, Size rank) {
   Buffer rounded(is_bfloat16 ? m * k / 2 : 0);
 #pragma omp parallel if (n * k > WORTH_THREADS)
   {
@@ -64,3 +65,5 @@ extern "C" void matmul(const float* x, const float* weight, const float* bias, c
       add_matmul<false>(x, weight, y, m, n, k);
   }
 }
+
+EXPORT(matmul, matmul)

@@ -12,7 +12,7 @@ from torch import Tensor
 from afterword.model.attention import Attention, AttentionLayer
 from afterword.model.backends.cpu.attention import Span, fits_kernels, has_kernel, tiled
 from afterword.model.backends.cpu.library import Call, call
-from afterword.model.backends.reference.kv_cache import KVCache, Prefill
+from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
 from afterword.model.sequences import CachedSequence, Chunk
 
 _SHARERS = 8  # sequences that read their common keys together; more would leave threads idle
@@ -23,6 +23,8 @@ class CpuKVCache(KVCache):
         super().__init__(device, max_sequences)
         self.plans: dict[tuple[Any, int], Any] = {}  # fused blocks' calls, by batch size
         self._scratch: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self.angles: list[Tensor | None] = [None]  # the cosines that are in the scratch tensors
+        self.is_static = False
         self._batch: list[CachedSequence] = []
         self._order = torch.zeros(max_sequences, dtype=torch.long)
         self._groups = torch.zeros(max_sequences, 3, dtype=torch.long)  # as in the C++
@@ -33,6 +35,12 @@ class CpuKVCache(KVCache):
 
     def prefill(self, chunks: Sequence[Chunk]) -> Attention:
         return _Prefill(self, chunks)
+
+    def decode(
+        self, forward: Forward, sequences: Sequence[CachedSequence], is_static: bool
+    ) -> Tensor:
+        self.is_static = is_static
+        return super().decode(forward, sequences, is_static)
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if not self.has_kernel(layer):

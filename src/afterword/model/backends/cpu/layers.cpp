@@ -1,5 +1,5 @@
-// A Llama-like block's norm, rotary embedding and gate, each in one pass over its numbers.
-#include "numbers.h"
+// The RMS norm, the rotary embedding, SwiGLU and a softmax's sums, without temporary tensors.
+#include "export.h"
 
 namespace {
 
@@ -44,8 +44,8 @@ void swiglu_backward(const Number* gate, const Number* up, const Number* grad, N
 
 }  // namespace
 
-extern "C" void norm(const float* x, const float* weight, float* y, Size rows, Size width,
-                     float epsilon) {
+void norm(const float* x, const float* weight, float* y, Size rows, Size width,
+          float epsilon) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (Size start = 0; start < rows * width; start += width) {
     float scale = inverse_rms(x + start, width, epsilon);
@@ -54,9 +54,9 @@ extern "C" void norm(const float* x, const float* weight, float* y, Size rows, S
 }
 
 // The weight's gradient is added up in `parts` rows, so it does not depend on the threads.
-extern "C" void norm_backward(const float* x, const float* weight, const float* grad, float* grad_x,
-                              float* grad_weight, Size parts, Size rows, Size width,
-                              float epsilon) {
+void norm_backward(const float* x, const float* weight, const float* grad, float* grad_x,
+                   float* grad_weight, Size parts, Size rows, Size width,
+                   float epsilon) {
 #pragma omp parallel for if (rows * width > WORTH_THREADS)
   for (Size part = 0; part < parts; part++)
     for (Size row = part * rows / parts; row < (part + 1) * rows / parts; row++) {
@@ -71,22 +71,47 @@ extern "C" void norm_backward(const float* x, const float* weight, const float* 
     }
 }
 
-#define EXPORT(dtype, Number)                                                                     \
-  extern "C" void rotate_##dtype(const Number* x, const float* cos, const float* sin, float* y,   \
-                                 Size tokens, Size heads, Size width) {                           \
-    rotate<false>(x, cos, sin, y, tokens, heads, width);                                          \
-  }                                                                                               \
-  extern "C" void rotate_backward_##dtype(const float* x, const float* cos, const float* sin,     \
-                                          Number* y, Size tokens, Size heads, Size width) {       \
-    rotate<true>(x, cos, sin, y, tokens, heads, width);                                           \
-  }                                                                                               \
-  extern "C" void swiglu_##dtype(const Number* gate, const Number* up, Number* y, Size count) {   \
-    swiglu(gate, up, y, count);                                                                   \
-  }                                                                                               \
-  extern "C" void swiglu_backward_##dtype(const Number* gate, const Number* up,                   \
-                                          const Number* grad, Number* grad_gate, Number* grad_up, \
-                                          Size count) {                                           \
-    swiglu_backward(gate, up, grad, grad_gate, grad_up, count);                                   \
+// For each row: its largest logit, each block's sum of exp(logit - that), and the whole row's sum
+// of exp(logit - that) x (logit - that).
+void softmax_sums(const float* logits, float* tops, float* sums, float* moments, Size rows,
+                  Size width, Size block) {
+#pragma omp parallel for if (rows * width > WORTH_THREADS)
+  for (Size row = 0; row < rows; row++) {
+    const float* own = logits + row * width;
+    float top = own[0], moment = 0, *sum = sums + row * ((width + block - 1) / block);
+#pragma omp simd reduction(max : top)
+    for (Size i = 0; i < width; i++) top = own[i] > top ? own[i] : top;
+    for (Size start = 0; start < width; start += block) {
+      float total = 0, part = 0;
+      Size stop = std::min(width, start + block);
+#pragma omp simd reduction(+ : total, part)
+      for (Size i = start; i < stop; i++) {
+        float shifted = own[i] - top < -1e4f ? -1e4f : own[i] - top, weight = exponential(shifted);
+        total += weight;
+        part += weight * shifted;
+      }
+      *sum++ = total;
+      moment += part;
+    }
+    tops[row] = top;
+    moments[row] = moment;
   }
-EXPORT(float32, float)
-EXPORT(bfloat16, BFloat16)
+}
+
+// `calls` holds a kernel and the address of its arguments, `count` times.
+void in_turn(const Word* calls, Size count) {
+  for (Size i = 0; i < count; i++) ((void (*)(const Word*))calls[2 * i].integer)(calls[2 * i + 1]);
+}
+
+EXPORT(norm, norm)
+EXPORT(norm_backward, norm_backward)
+EXPORT(rotate_float32, rotate<false, float, float>)
+EXPORT(rotate_bfloat16, rotate<false, BFloat16, float>)
+EXPORT(rotate_backward_float32, rotate<true, float, float>)
+EXPORT(rotate_backward_bfloat16, rotate<true, float, BFloat16>)
+EXPORT(swiglu_float32, swiglu<float>)
+EXPORT(swiglu_bfloat16, swiglu<BFloat16>)
+EXPORT(swiglu_backward_float32, swiglu_backward<float>)
+EXPORT(swiglu_backward_bfloat16, swiglu_backward<BFloat16>)
+EXPORT(softmax_sums, softmax_sums)
+EXPORT(in_turn, in_turn)

@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+import struct
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -33,12 +35,21 @@ class Call:
     """
 
     def __init__(self, name: str, *arguments: Tensor | int | float | None) -> None:
-        self.name, self._kept_alive = name, arguments
-        self._kernel = getattr(_library(), name)
-        self._values = [_converted(argument) for argument in arguments]
+        self.name, self.parts, self._kept_alive = name, list[Call](), arguments
+        self._kernel = getattr(_library(), f"run_{name}")
+        words = b"".join(map(_word, arguments))
+        self._words = (ctypes.c_int64 * len(arguments)).from_buffer_copy(words)
 
     def __call__(self) -> None:
-        self._kernel(*self._values)
+        self._kernel(self._words)
+
+    @classmethod
+    def in_turn(cls, calls: Sequence["Call"]) -> "Call":
+        """Join calls into one, so that no Python runs between them."""
+        pointers = (ctypes.cast(x, ctypes.c_void_p) for c in calls for x in (c._kernel, c._words))
+        joined = cls("in_turn", torch.tensor([pointer.value for pointer in pointers]), len(calls))
+        joined.parts += calls
+        return joined
 
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
@@ -46,15 +57,12 @@ def call(name: str, *arguments: Tensor | int | float | None) -> None:
     Call(name, *arguments)()
 
 
-def _converted(argument: Tensor | int | float | None) -> object:
-    if isinstance(argument, int):
-        return ctypes.c_int64(argument)
-    if isinstance(argument, float):
-        return ctypes.c_float(argument)
-    if argument is None:
-        return None
-    assert argument.is_cpu and argument.is_contiguous()
-    return ctypes.c_void_p(argument.data_ptr())
+def _word(argument: Tensor | int | float | None) -> bytes:
+    """Write an argument as a `Word` of export.h."""
+    if isinstance(argument, Tensor):
+        assert argument.is_cpu and argument.is_contiguous()
+        argument = argument.data_ptr()
+    return struct.pack("d" if isinstance(argument, float) else "q", argument or 0)
 
 
 @cache

@@ -79,7 +79,7 @@ class SamplingWeight:
 
     def __init__(self, weight: Tensor) -> None:
         self.has_kernel, self.dtype = has_kernel(weight), weight.dtype
-        self.weight = weight.contiguous() if self.has_kernel else packed(weight)
+        self.weight = _contiguous(weight) if self.has_kernel else packed(weight)
 
     def __call__(self, inputs: Tensor, bias: Tensor | None) -> Tensor:
         if not self.has_kernel:
@@ -117,3 +117,13 @@ class SamplingWeight:
     @cached_property
     def _packed(self) -> Tensor:
         return packed(self.weight)
+
+
+def _contiguous(weight: Tensor) -> Tensor:
+    """Copy a transposed weight, as GPT-2's are, in strips that stay in the processor's cache."""
+    if weight.is_contiguous():
+        return weight
+    result = torch.empty_like(weight, memory_format=torch.contiguous_format)
+    for strip, source in zip(result.split(64, 1), weight.split(64, 1), strict=True):
+        strip.copy_(source)
+    return result

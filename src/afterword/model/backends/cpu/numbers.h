@@ -1,4 +1,5 @@
 // Arithmetic that the compiler can vectorise, for any processor.
+#pragma once
 #include <algorithm>
 #include <cmath>
 #include <cstdint>

@@ -74,6 +74,17 @@ class Backend:
         for part, rows in zip(total.split(4096), inputs.split(4096), strict=True):
             self._add_matmul(part, rows, weight)  # in parts, so that no temporary is large
 
+    def softmax_sums(self, logits: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each row's top logit, its blocks' sums of e^z, and its sum of z e^z.
+
+        z is a logit less the top one.
+        """
+        top = logits.amax(-1)
+        shifted = (logits - top[:, None]).clamp_(min=-1e4)  # -inf x 0 would be NaN
+        weights, padding = shifted.exp(), -logits.shape[1] % block
+        blocks = (F.pad(weights, (0, padding)) if padding else weights).unflatten(1, (-1, block))
+        return top, blocks.sum(-1), weights.mul_(shifted).sum(-1)
+
     def take(self, vectors: Tensor, places: Tensor) -> Tensor:
         """Return `vectors[places]`, with a backward pass that adds up repeats in a fixed order."""
         return vectors[places]
