@@ -1,4 +1,4 @@
-"""Steps that only sample. They use the public interface alone, so any commit can run them."""
+"""Steps, mostly ones that only sample. They use the public interface alone, as any commit can."""
 
 import runpy
 import sys
@@ -43,9 +43,7 @@ def new_tokens(trajectories):
     return count
 
 
-def sample(report, **settings):
-    """Every reward ties, so there is nothing to train."""
-
+def sample(report, timed="time/sample", **settings):
     class Timer(afterword.Callback):
         def on_batch(self, run, trajectories):
             self.new = new_tokens(trajectories)
@@ -53,7 +51,7 @@ def sample(report, **settings):
 
         def on_step(self, run, metrics):
             counts = {name: metrics.get(f"tokens/{name}") for name in ("sampled", "prefilled")}
-            report(seconds=metrics["time/sample"], new=self.new, digest=self.digest, **counts)
+            report(seconds=metrics[timed], new=self.new, digest=self.digest, **counts)
 
     quiet = {"quiet": True, "report": False, "trackers": "none", "checkpoint_every": 0}
     fixed = {"steps": 1000, "shuffle": False, "precision": "fp32", "device": "cpu"}
@@ -62,6 +60,7 @@ def sample(report, **settings):
 
 
 def tied(completions):
+    """Leave nothing to train."""
     return [0.0] * len(completions)
 
 
@@ -79,6 +78,10 @@ def episodes(report, folder, env, **settings):
 
 def workload(report, folder, name, **settings):
     sample(report, **workloads.load(name, folder) | {"reward": tied} | settings)
+
+
+def whole_steps(report, folder, name):
+    sample(report, "time/step", **workloads.load(name, folder), lr=1e-6)
 
 
 def hybrid(report, kind):

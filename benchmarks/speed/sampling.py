@@ -22,6 +22,7 @@ def comparisons(old, folder):
         "turns": ("episodes", 2, {"old": library | {"source": old}, "new": library}),
         "long": ("episodes", 1, {"8": library, "32": library | {"max_turns": 32}}),
         "pace": ("episodes", 1, {"lock step": slow, "own pace": slow | {"lock_step": False}}),
+        "step": ("whole_steps", 5, {"old": math | {"source": old}, "new": math}),
         "lora": ("workload", 7, {"lora": math | {"lora_rank": 16}, "full": math}),
         "lora-gpt2": ("workload", 15, {"lora": reviews | {"lora_rank": 16}, "full": reviews}),
         **{
@@ -44,17 +45,24 @@ def compare(function, steps, sides):
     return {"ratio": first / second, "seconds": seconds, "same_samples": is_same, "last": turns[-1]}
 
 
+def peaks(folder):
+    """Return the peak memory after each of 30 steps of `ragged`."""
+    with Child("rollouts.whole_steps", folder=folder, name="ragged") as child:
+        return {"peak_gib": [round(child.next()["peak_gib"], 2) for _ in range(30)]}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(comparisons('', ''))}; or all")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(comparisons('', ''))}, memory")
     parser.add_argument("--old", default="a7d6730", help="a commit")
     parser.add_argument("--folder", type=Path, help="with a workloads.py and a turns.py")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         old = source_of(given.old, Path(scratch, "old"))
-        known = comparisons(old, given.folder and str(given.folder.resolve()))
-        for name in given.parts or known:
-            record("sampling", {"part": name} | compare(*known[name]))
+        known = comparisons(old, folder := given.folder and str(given.folder.resolve()))
+        for name in given.parts or [*known, "memory"]:
+            result = peaks(folder) if name == "memory" else compare(*known[name])
+            record("sampling", {"part": name} | result)
 
 
 if __name__ == "__main__":
