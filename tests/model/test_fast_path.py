@@ -1,5 +1,6 @@
 """The fast path against the plain one, in values and gradients."""
 
+import copy
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -119,7 +120,17 @@ def test_head_chunks_and_tiles_change_nothing(monkeypatch):
     assert_same(*policies("phi"), tiny.ragged_rows())
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_linear_attention_loses_no_more_in_bfloat16_than_by_its_own_forward():
+    """This tiny model's gradient is too sensitive to rounding for a fixed bound."""
+    fast, exact = policies("qwen3_5_text", dtype=torch.bfloat16)
+    own = Policy(copy.deepcopy(exact.model), tiny.tokenizer(), torch.bfloat16, fast=False)
+    for policy in (fast, own, exact):
+        scored(policy, tiny.ragged_rows())
+    ours, theirs, right = map(tiny.flat_gradient, (fast, own, exact))
+    assert tiny.relative_gap(ours, right) < 1.5 * tiny.relative_gap(theirs, right)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "lfm2"])
 def test_bfloat16_is_close_and_its_gradient_is_float32(kind):
     fast, plain = policies(kind, dtype=torch.bfloat16)
     assert isinstance(fast.path, FastPath)

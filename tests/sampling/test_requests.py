@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from afterword import RunError, UsageError
+from afterword.model.backends.reference.backend import Backend
 from afterword.model.policy import Policy
 from afterword.sampling import runner
 from afterword.sampling.interface import Request, Sampling
@@ -82,6 +83,26 @@ def test_different_prompts_share_their_passes_and_a_next_turn_is_not_read_again(
         asked = [Request((*x.prompt_ids, *x.response_ids, 8, 9), (0,)) for x in first]
         assert {x.prefilled for x in sampler.sample(asked, Sampling(1))} == {3}
     assert sum(ids.numel() for ids in passes) == 3 * 32
+
+
+def test_a_decoding_step_reads_from_the_device_once():
+    """Whatever the requests' settings, and also where some of them end."""
+    policy, reads = new_policy(), []
+    policy.path.backend = Backend(policy.device)  # the CPU's own may read what it likes
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            if function.__name__ in ("tolist", "item", "numpy", "cpu", "__bool__", "__int__"):
+                reads.append(function.__name__)
+            return function(*arguments, **options or {})
+
+    sampler = PolicySampler(policy)
+    with sampler.serving():
+        futures = [sampler.submit(Request((8, n), (n,)), Sampling(4 + n, n / 3)) for n in range(4)]
+        sampler.wait([], seconds=0)
+        with Counting():
+            sampler.wait(futures[-1:])
+    assert reads == ["tolist"] * 6
 
 
 def test_prefill_obeys_max_batch_tokens():

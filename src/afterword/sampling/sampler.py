@@ -139,7 +139,8 @@ class PolicySampler:
 
     def _cancel_all(self) -> None:
         """Leave no caller waiting for a sampler that has failed."""
-        self._admit_arrivals()
         futures, self._sequences, self._runner = list(self._sequences), {}, None
+        while not self._arrivals.empty():
+            futures.append(self._arrivals.get().future)
         for future in futures:
             future.cancel()

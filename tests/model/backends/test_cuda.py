@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from afterword.model.backends import choose
 from afterword.model.backends.cuda import graphs
 from afterword.model.backends.cuda.backend import CudaBackend
+from afterword.model.backends.reference.backend import Backend
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
 
@@ -66,6 +67,9 @@ def interpreted():
         if not HAS_GPU:
             patch.setitem(choose._BACKENDS, "cpu", CudaBackend)
             patch.setattr(graphs, "Graphs", CheckedReplays)
+            patch.setattr(CudaBackend, "total_bytes", Backend.total_bytes)
+            for name, few in (("_PROGRAMS", 16), ("_SMALLEST_BATCH", 2)):  # each takes its time
+                patch.setattr(f"afterword.model.backends.cuda.kv_cache.{name}", few)
         yield
 
 
