@@ -17,13 +17,14 @@ from benchmarks.speed.child import Child
 def comparisons(old, folder):
     """Each is a function of rollouts.py, its number of steps, and its sides' arguments."""
     library, slow = ({"folder": folder, "env": env} for env in ("Library", "SlowLibrary"))
-    math, reviews = ({"folder": folder, "name": name} for name in ("math", "reviews"))
+    math, reviews, ragged = ({"folder": folder, "name": x} for x in ("math", "reviews", "ragged"))
     return {
         "turns": ("episodes", 2, {"old": library | {"source": old}, "new": library}),
         "long": ("episodes", 1, {"8": library, "32": library | {"max_turns": 32}}),
         "pace": ("episodes", 1, {"lock step": slow, "own pace": slow | {"lock_step": False}}),
+        "ragged": ("workload", 3, {"old": ragged | {"source": old}, "new": ragged}),
         "step": ("whole_steps", 5, {"old": math | {"source": old}, "new": math}),
-        "lora": ("workload", 7, {"lora": math | {"lora_rank": 16}, "full": math}),
+        "lora": ("workload", 11, {"lora": math | {"lora_rank": 16}, "full": math}),
         "lora-gpt2": ("workload", 15, {"lora": reviews | {"lora_rank": 16}, "full": reviews}),
         **{
             kind: ("hybrid", 5, {"old": {"kind": kind, "source": old}, "new": {"kind": kind}})
