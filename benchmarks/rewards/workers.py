@@ -3,6 +3,7 @@
 The slow checker takes 0.2 s of processor time a completion. Each hanging one scores two steps and
 hangs in the third, under a limit of 1 s; the time runs from the hang to the command's exit.
 Run it on an idle machine with at least two cores. It exits with 1 if a target is missed.
+Arguments go to the hanging runs: with `--lora-rank 8`, their checkpoint is 7 MB and not 1 GB.
 """
 
 import json
@@ -81,7 +82,7 @@ def seconds_to_score(folder, workers):
 
 
 def hang(folder, name):
-    result = train(folder, name, "--reward-workers", 2, "--reward-timeout", LIMIT)
+    result = train(folder, name, "--reward-workers", 2, "--reward-timeout", LIMIT, *sys.argv[1:])
     if f"{name} timed out" not in " ".join(result.stderr.split()):
         sys.exit(result.stderr)
     seconds = time.time() - (folder / "began").stat().st_mtime
@@ -102,7 +103,8 @@ if __name__ == "__main__":
     alone, shared = (in_new_folder(seconds_to_score, workers) for workers in (0, 2))
     hangs = {name: in_new_folder(hang, name) for name in HANGS}
     speedup = alone / shared
-    record("reward_workers", {"alone": alone, "workers": shared, "speedup": speedup} | hangs)
+    scoring = {"alone": alone, "workers": shared, "speedup": speedup}
+    record("reward_workers", {"flags": sys.argv[1:]} | scoring | hangs)
     ended = all(
         x["seconds"] <= LIMIT + GRACE and x["saved"] and not x["processes_left"]
         for x in hangs.values()

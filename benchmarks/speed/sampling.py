@@ -22,7 +22,7 @@ def comparisons(old, folder):
         "turns": ("episodes", 2, {"old": library | {"source": old}, "new": library}),
         "long": ("episodes", 1, {"8": library, "32": library | {"max_turns": 32}}),
         "pace": ("episodes", 1, {"lock step": slow, "own pace": slow | {"lock_step": False}}),
-        "ragged": ("workload", 3, {"old": ragged | {"source": old}, "new": ragged}),
+        "ragged": ("workload", 2, {"old": ragged | {"source": old}, "new": ragged}),
         "step": ("whole_steps", 5, {"old": math | {"source": old}, "new": math}),
         "lora": ("workload", 11, {"lora": math | {"lora_rank": 16}, "full": math}),
         "lora-gpt2": ("workload", 15, {"lora": reviews | {"lora_rank": 16}, "full": reviews}),
