@@ -74,6 +74,7 @@ class Trajectory:
     prompt: Any = ""  # text, or chat messages
     completion: str = ""
     turns: tuple[Turn, ...] = ()  # of an episode, as it is played; a store does not keep them
+    messages: list[dict[str, Any]] = field(default_factory=list)  # what followed the prompt
     notes: dict[str, Any] = field(default_factory=dict)  # logged by rewards
 
     # Of a stored rollout.

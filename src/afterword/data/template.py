@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from afterword.data.chats import Chat
 from afterword.data.messages import REASONING_KEYS, Message
+from afterword.data.plain_tools import with_plain_tools
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,11 @@ Ending = Literal["prompt", "prefill", "finished"]
 
 MARK = "zQ7mark"  # a placeholder for text, to show where a template puts it
 QUESTION: Message = {"role": "user", "content": "Hello"}
+_MARKED_PARAMETERS = {"type": "object", "properties": {MARK: {"type": "string", "description": ""}}}
+MARKED_TOOL = {
+    "type": "function",
+    "function": {"name": MARK, "description": "A tool.", "parameters": _MARKED_PARAMETERS},
+}
 
 
 def marked_call(name: str = MARK, call_id: str = "a1b2c3d4e") -> Message:
@@ -44,9 +50,13 @@ class ChatTemplate:
                 f"{chat.where} is chat messages, but the model has no chat template. "
                 "Use an instruction-tuned model, or plain text without --chat."
             )
-        messages = [self._adapted(message) for message in chat.messages]
+        messages, arguments = chat.messages, self.arguments | chat.arguments
+        has_tools = arguments.get("tools") or any("tool_calls" in x for x in messages)
         try:
-            return self._apply(messages, ending, self.arguments | chat.arguments)
+            if has_tools and self._plain_tools_role:
+                tools = arguments.pop("tools", None) or []
+                messages = with_plain_tools(messages, tools, self._plain_tools_role)
+            return self._apply(list(map(self._adapted, messages)), ending, arguments)
         except Exception as error:  # a template is a program, and can raise anything
             raise UsageError(
                 f"{chat.where} does not fit the model's chat template: {error}"
@@ -108,6 +118,15 @@ class ChatTemplate:
         return _in_parts(message) if self._needs_parts else message
 
     @cached_property
+    def _plain_tools_role(self) -> str:
+        """If the template knows no tools, the role of the message that lists them; else ""."""
+        question, call = self._adapted(QUESTION), self._adapted(marked_call())
+        if MARK in self._probe([question, call]) + self._probe([question], tools=[MARKED_TOOL]):
+            return ""
+        system = self._adapted({"role": "system", "content": MARK})
+        return "system" if MARK in self._probe([system, question]) else "user"
+
+    @cached_property
     def _needs_parts(self) -> bool:
         """Whether the template reads content only as a list of parts, as some vision models' do."""
         question = {"role": "user", "content": MARK}
@@ -129,9 +148,9 @@ class ChatTemplate:
                 return as_text, False
         return False, True
 
-    def _probe(self, messages: list[Message]) -> str:
+    def _probe(self, messages: list[Message], **arguments: Any) -> str:
         try:
-            return self._apply(messages, "finished", self.arguments)
+            return self._apply(messages, "finished", self.arguments | arguments)
         except Exception:
             return ""
 

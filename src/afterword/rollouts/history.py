@@ -76,7 +76,6 @@ class History:
 
     def _spliced(self, reply: str, ending: str, new: list[Message], where: str) -> "Change":
         """Keep a reply that the template cannot write, and add what it puts after a placeholder."""
-        codec = self.renderer.codec
         placeholder: Message = {"role": "assistant", "content": MARK}
         if is_call := bool(new) and new[0]["role"] == "tool":
             names = map(tool_name, self.chat.arguments.get("tools", ()))
@@ -84,11 +83,7 @@ class History:
             placeholder = marked_call(name, new[0].get("tool_call_id", "a1b2c3d4e"))
             new = [{"tool_call_id": placeholder["tool_calls"][0]["id"]} | new[0], *new[1:]]
         chat = Chat([*self.chat.messages, placeholder, *new], self.chat.arguments, where)
-        text = self.renderer.prompt(chat).rpartition(MARK)[2]
-        if is_call and (eos := codec.find_eos(text)):
-            text = text[eos.start() :]
-        if ending:
-            text = text.removeprefix(codec.leading_token(text))
+        text = self.renderer.after_mark(chat, is_call, bool(ending))
         return replace(self, has_placeholders=True)._extended(chat, reply + ending, text)
 
     def _extended(self, chat: Chat, said: str, text: str) -> "Change":

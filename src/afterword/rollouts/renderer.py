@@ -11,6 +11,7 @@ from afterword.errors import UsageError
 from afterword.model.codec import Codec
 from afterword.model.packing import Ids
 from afterword.rollouts.replies import Replies, without_empty_thinking
+from afterword.rollouts.tool_calls import ReplyParser
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Renderer:
         self.codec = codec
         self.template = ChatTemplate(codec.tokenizer, arguments)
         self.replies = Replies(self.template, codec)
+        self.parser = ReplyParser(self.replies)
         self._has_warned = self._knows_turns = False
 
     def prompt(self, content: str | Chat) -> str:
@@ -45,6 +47,16 @@ class Renderer:
 
     def encode(self, prompts: Sequence[str]) -> list[Ids]:
         return [self.codec.opened(ids) for ids in self.codec.encode(prompts)]
+
+    def after_mark(self, chat: Chat, is_call: bool, has_ended: bool) -> str:
+        """Render what follows a sampled reply, for which the chat has a marked placeholder.
+
+        That includes the end-of-turn token, unless the reply `has_ended` with its own.
+        """
+        text = self.prompt(chat).rpartition(MARK)[2]
+        if is_call and (eos := self.codec.find_eos(text)):
+            text = text[eos.start() :]
+        return text.removeprefix(self.codec.leading_token(text)) if has_ended else text
 
     def exchanges(self, chat: Chat) -> Iterator[Exchange]:
         """Yield each reply that is trained, with the prompt that it would be sampled from."""

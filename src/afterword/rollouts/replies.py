@@ -81,10 +81,12 @@ class Replies:
             message |= dict.fromkeys(REASONING_KEYS, reasoning.strip().removeprefix(lead).strip())
         else:
             text = opening + text.removeprefix(self.layout.lead)
-        ending = self.layout.ending
-        return message | {
-            "content": text.removesuffix(ending.removesuffix(self.codec.last_token(ending)))
-        }
+        return message | {"content": self._without_ending(text)}
+
+    def bare(self, answer: str) -> str:
+        """Remove the marks that the template puts around a reply's text."""
+        lead = self.layout.lead.strip()
+        return self._without_ending(answer.split(lead, 1)[-1] if lead else answer)
 
     def ending_after(self, text: str) -> str:
         """Return what sampled text still lacks to end its turn."""
@@ -115,6 +117,10 @@ class Replies:
         except UsageError:  # it needs more than a question
             return ""
 
+    def _without_ending(self, text: str) -> str:
+        ending = self.layout.ending
+        return text.removesuffix(ending.removesuffix(self.codec.last_token(ending)))
+
     def _finished(self, chat: Chat, reply: Message) -> str:
         try:
             return self.template.render(_with_last(chat, reply), "finished")
@@ -130,7 +136,8 @@ class Replies:
             marked = self._finished(chat, {"role": "assistant", "content": MARK})
             header = marked.partition(MARK)[0].removesuffix(self.layout.lead)
             header = os.path.commonprefix([header, whole])  # noqa: RUF071
-        return without_empty_thinking(whole[len(header) :]).replace(MARK, answer)
+        body = without_empty_thinking(whole[len(header) :])
+        return body.replace(MARK, answer) if answer else body
 
     def _ended(self, reply: str, chat: Chat) -> str:
         codec, layout = self.codec, self.layout
@@ -165,6 +172,15 @@ def open_thinking(prompt: str) -> str:
     """Return the opening think tag that ends a prompt, with its trailing space, else ""."""
     tags = _PROMPTS_TAGS.search(prompt[-200:])
     return tags[0] if tags and tags["open"] else ""
+
+
+def split_reasoning(text: str, prompt: str) -> tuple[str, str]:
+    """Split sampled text into its reasoning, without tags, and the rest."""
+    opening = open_thinking(prompt)
+    thinking, answer = _split_thinking(text, opening)
+    if not thinking and (opening or re.match(rf"\s*(?:{_OPEN})", text)):  # it was never closed
+        thinking, answer = text, ""
+    return _TAG.sub("", thinking).strip(), answer
 
 
 def without_empty_thinking(reply: str) -> str:

@@ -1,0 +1,174 @@
+"""Turn the calls that one rollout makes of the model into one trajectory, with the sampled ids.
+
+Rendering a history again would change its ids. So a call whose messages go on from an earlier call
+and its reply reuses that call's ids, and only the new messages are rendered.
+"""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, takewhile
+from operator import eq
+from typing import Any
+
+from afterword.data.chats import Chat
+from afterword.data.messages import Message
+from afterword.data.template import MARK, marked_call
+from afterword.model.packing import Ids
+from afterword.rollouts.joining import joined
+from afterword.rollouts.renderer import Renderer
+from afterword.trajectory import Trajectory
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What the model reads for one call."""
+
+    chat: Chat
+    ids: Ids
+    text: str
+    opener: str = ""  # the start of a required tool call, with which `ids` end
+    parent: "Reply | None" = None  # the reply whose ids it goes on from
+
+
+@dataclass(frozen=True, eq=False)
+class Reply:
+    """What the model answered to one call."""
+
+    context: Context
+    sample: Trajectory
+    message: Message  # normalised: a call has an `id`, and its arguments are a dict
+    error: str  # why a tool call could not be parsed; the message then has it as text
+
+
+class Builder:
+    """The calls of one rollout. Any thread may use it."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        self._replies: list[Reply] = []
+        self._lock = threading.Lock()
+
+    def context(self, chat: Chat, required_tool: str | None = None) -> Context:
+        """Encode a call's normalised chat. Raises `UsageError` if the template refuses it.
+
+        With `required_tool`, the reply is made to begin a call of that tool, or of any if it is "".
+        """
+        renderer, parent = self.renderer, self._parent(chat)
+        if chat.arguments.get("tools"):
+            _ = renderer.parser.form  # refuse now what could not be parsed later
+        context = parent and self._continued(parent, chat)
+        if context is None:
+            text = renderer.prompt(chat)
+            context = Context(chat, renderer.encode([text])[0], text)
+        if required_tool is None:
+            return context
+        opener = renderer.parser.opener(chat, renderer.prompt(chat), required_tool)
+        (ids,) = renderer.codec.encode_after([(context.text, opener)])
+        return replace(context, ids=context.ids + ids, opener=opener)
+
+    def add(self, context: Context, sample: Trajectory, stop: Sequence[str] = ()) -> Reply:
+        """Keep what was sampled from `context.ids`, and parse it, less a final `stop` string."""
+        ending = max(filter(sample.completion.endswith, stop), key=len, default="")
+        text = context.opener + sample.completion.removesuffix(ending)
+        tools = context.chat.arguments.get("tools")
+        message, error = self.renderer.parser.parse(text, context.text, tools)
+        for place, call in enumerate(message.get("tool_calls", ())):
+            # Nine letters and digits, as Mistral's template demands, and the same in every run.
+            source = repr((context.ids, sample.response_ids, place))
+            call["id"] = hashlib.sha256(source.encode()).hexdigest()[:9]
+        reply = Reply(context, sample, message, error)
+        with self._lock:
+            self._replies.append(reply)
+        return reply
+
+    def discard(self, reply: Reply) -> None:
+        """Forget a reply that never reached its caller, so that it is not trained."""
+        with self._lock:
+            self._replies = [other for other in self._replies if other is not reply]
+
+    def trajectory(self) -> Trajectory:
+        """Join the replies so far, with no reward. With none, it has no tokens and no turns.
+
+        Its `prompt` is the first call's chat, and its `completion` the last reply. Its `messages`
+        are the chat that ends with that reply, from where it departs from the prompt.
+        """
+        with self._lock:
+            replies = list(self._replies)
+        if not replies:
+            return Trajectory(prompt_ids=(), response_ids=(), notes={"turns": 0})
+        last, whole = replies[-1], joined([reply.sample for reply in replies])
+        calls = sum(len(x.message.get("tool_calls", ())) + bool(x.error) for x in replies)
+        counts = {"forks": len(whole.earlier), "tool_calls": calls}
+        counts["tool_failures"] = sum(bool(reply.error) for reply in replies)
+        prompt, chat = replies[0].context.chat.messages, [*last.context.chat.messages, last.message]
+        shared = len(list(takewhile(bool, map(eq, prompt, chat[:-1]))))
+        return replace(
+            whole,
+            prompt=prompt,
+            completion=last.context.opener + last.sample.completion,
+            messages=chat[shared:],
+            notes=whole.notes | counts,
+        )
+
+    def _parent(self, chat: Chat) -> Reply | None:
+        """Find the longest call that, with its reply, begins this chat."""
+        with self._lock:
+            replies = list(self._replies)
+        continued = {reply.context.parent for reply in replies}
+        # Of equal replies, one that nothing has gone on from can still grow its `Row`.
+        replies.sort(key=lambda x: (-len(x.context.chat.messages), x in continued))
+        asked = list(map(_meaning, chat.messages))
+        for reply in replies:
+            own = [*reply.context.chat.messages, reply.message]
+            is_alike = len(own) < len(asked) and reply.context.chat.arguments == chat.arguments
+            if is_alike and all(_meaning(x) == y for x, y in zip(own, asked, strict=False)):
+                return reply
+        return None
+
+    def _continued(self, parent: Reply, chat: Chat) -> Context | None:
+        """Add the new messages to a reply's ids; return None if the template forbids that."""
+        renderer, sample = self.renderer, parent.sample
+        messages, thoughts = _with_stubs(chat.messages), []
+        reply: Reply | None = parent
+        while reply:
+            if thought := reply.message.get("thinking"):
+                place = len(reply.context.chat.messages)
+                messages[place] = messages[place] | reply.message
+                thoughts.append(thought)
+            reply = reply.context.parent
+        if thoughts:
+            whole = renderer.prompt(replace(chat, messages=messages))
+            if not all(thought in whole for thought in thoughts):
+                return None  # it drops earlier thinking, so a deployed model would not see it
+
+        place = len(parent.context.chat.messages)
+        *others, last = messages[place].get("tool_calls") or [None]
+        messages[place] = {"role": "assistant", "content": MARK}
+        if last:
+            marked = last | {"function": last["function"] | {"arguments": {MARK: MARK}}}
+            messages[place] = {"role": "assistant", "tool_calls": [*others, marked]}
+        has_ended = sample.response_ids[-1] in renderer.codec.eos_ids
+        added = renderer.after_mark(replace(chat, messages=messages), bool(last), has_ended)
+        said = parent.context.opener + renderer.codec.decode(sample.response_ids)
+        before = parent.context.text + said
+        (ids,) = renderer.codec.encode_after([(before, added)])
+        ids = parent.context.ids + sample.response_ids + ids
+        return Context(chat, ids, before + added, parent=parent)
+
+
+def _meaning(message: Message) -> tuple[Any, ...]:
+    """Reduce a message to what clients leave unchanged when they send it back."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return message["role"], message.get("content", "").strip(), calls
+
+
+def _with_stubs(messages: list[Message]) -> list[Message]:
+    """Give a call to each reply that a tool answers: some templates take no result without one."""
+    result = list(messages)
+    for place, (message, after) in enumerate(pairwise(messages)):
+        if message["role"] == "assistant" and after["role"] == "tool":
+            stub = marked_call("tool", after.get("tool_call_id", "a1b2c3d4e"))
+            result[place] = stub | message
+    return result
