@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from afterword.cli.flags import choices, description, flag, sections
-from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
 from afterword.methods.memory.settings import StageSettings
 from afterword.methods.registry import ALGORITHMS
 
@@ -15,7 +15,7 @@ INTRODUCTION = """# Settings
 In a config and in Python, a setting has its flag's name with underscores. One that is unknown, or
 that the other settings would leave without effect, is refused. `afterword COMMAND --help` lists
 those that a command takes, and for `train`, `--help-all`. Prompts and Decoding
-are for `generate` and `eval`.
+are for `generate` and `eval`, and Decoding and Serving for `serve`.
 """
 
 
@@ -28,7 +28,7 @@ def meaning(field):
 def page():
     lines = [INTRODUCTION]
     training = [algorithm.settings for algorithm in ALGORITHMS.values()]
-    for title, fields in sections([*training, GenerateSettings, EvalSettings]).items():
+    for title, fields in sections([*training, GenerateSettings, EvalSettings, ServeSettings]).items():
         lines += [f"## {title}", "", "| Flag | Meaning |", "|---|---|"]
         lines += [f"| `{flag(name)}` | {meaning(field)} |" for name, field in fields.items()]
         lines.append("")

@@ -32,6 +32,13 @@ def model_folder(tmp_path_factory):
     return str(folder)
 
 
+@pytest.fixture(scope="session")
+def tool_model_folder(tmp_path_factory):
+    import tool_model
+
+    return tool_model.saved(tmp_path_factory.mktemp("tool_model"))
+
+
 @pytest.fixture
 def train(tmp_path):
     """`tiny.train`, each time into a new folder."""

@@ -12,6 +12,7 @@ from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from afterword.inference.evaluate import evaluate, generate
+    from afterword.inference.load import load
     from afterword.methods.klpo.collect import collect
     from afterword.methods.memory.conversation import MemoryModel
     from afterword.methods.offline.samples import make_experience
@@ -34,6 +35,7 @@ __all__ = [
     "collect",
     "evaluate",
     "generate",
+    "load",
     "loss_function",
     "make_experience",
     "thinking_weights",
@@ -48,6 +50,7 @@ _HOMES = {
     "Trajectory": "trajectory",
     "evaluate": "inference.evaluate",
     "generate": "inference.evaluate",
+    "load": "inference.load",
     "loss_function": "objectives",
     "thinking_weights": "rollouts.thinking",
     "train": "methods.train",

@@ -1,13 +1,15 @@
 """One function for each command. Its docstring is its line in `--help`."""
 
 import logging
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import afterword
 from afterword.errors import UsageError
-from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
 from afterword.methods.memory.settings import ChatSettings
 from afterword.settings.data import ScoredDataSettings
 
@@ -40,6 +42,18 @@ def generate(**settings: Any) -> None:
 
     for line in stream_completions(parsed):
         _print(line)
+
+
+def serve(**settings: Any) -> None:
+    """Serve a model through OpenAI's API; print its base URL."""
+    parsed = ServeSettings.parse(settings)
+    from afterword.inference.decoding import Decoder
+    from afterword.inference.serving import Server
+
+    with closing(Server(parsed, Decoder(parsed))) as server:
+        print(server.url, flush=True)
+        logging.getLogger(__name__).info("Serving %s. Ctrl-C stops.", parsed.model)
+        server.run(until=Future())
 
 
 def chat(state: str | None, **settings: Any) -> None:

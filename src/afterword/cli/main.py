@@ -10,7 +10,7 @@ from afterword.cli import commands
 from afterword.cli.flags import Parser, add_flags
 from afterword.cli.train_help import add_config_flag, short_help
 from afterword.errors import RunError, UsageError
-from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.memory.settings import ChatSettings
 from afterword.methods.registry import ALGORITHMS
@@ -37,7 +37,7 @@ def build_parser() -> Parser:
 
     demo = add("demo", commands.demo, "[NAME] [--out DIR]")
     demo.add_argument(
-        "name", nargs="?", default="reviews", choices=["reviews", "offline", "memory"]
+        "name", nargs="?", default="reviews", choices=["reviews", "offline", "memory", "agent"]
     )
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")
@@ -53,6 +53,7 @@ def build_parser() -> Parser:
     add_flags(add("eval", commands.evaluate, "--model M --data F --reward R"), EvalSettings)
     generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
     add_flags(generate, GenerateSettings)
+    add_flags(add("serve", commands.serve, "--model M [--port P]"), ServeSettings)
 
     chat = add("chat", commands.chat, "--model RUN [--state FILE]")
     chat.add_argument("--state", metavar="FILE", help="Keeps this conversation's memory.")

@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from afterword.data.cells import checked_text, plain, structured
@@ -35,6 +35,9 @@ def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
     """Give each row a `prompt`, as text or messages. A column of another name stays as well."""
     column = prompt_column(table, settings) or next(filter(None, map(table.find, CHAT_COLUMNS)), "")
     is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
+    if not column and getattr(settings, "has_agent", False):  # which needs none
+        rows = [row | {"prompt": json.dumps(row, default=str)} for row in table.rows]
+        table, column = replace(table, rows=rows), "prompt"
     column = column or table.require("prompt", "prompt_column")
     result = PromptTable(table.name, [], [], ChatReader(table), {})
     result.doubt, result.positions = table.doubt, table.positions or table.columns

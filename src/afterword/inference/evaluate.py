@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +11,18 @@ from afterword._support.terminal import progress_bar
 from afterword.data.prompts import PromptTable, with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
-from afterword.inference.settings import DecodingSettings, EvalSettings, GenerateSettings
+from afterword.inference.decoding import Decoder, check_one_guidance
+from afterword.inference.settings import EvalSettings, GenerateSettings
 from afterword.methods.memory.evaluation import evaluate_memory
 from afterword.methods.memory.networks import Memory
-from afterword.methods.offline.q_heads import FILE_NAME, QHeads
 from afterword.model.backends.choose import choose_device
-from afterword.model.loading import load_policy, load_tokenizer
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rewards.workers import closing_workers
-from afterword.rollouts.collector import Collector
-from afterword.rollouts.episodes import Episodes
+from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.thinking import Thinking
 from afterword.runs.folder import RunFolder
-from afterword.sampling.interface import Sampling
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.reward import THINK_TAGS
 from afterword.trajectory import Trajectory
@@ -39,7 +35,7 @@ log = logging.getLogger(__name__)
 def evaluate(**settings: Any) -> dict[str, Any]:
     """Score `model` on `data` with `reward`. Returns `reward/mean`, its 95% interval, and more."""
     given = EvalSettings.parse(settings)
-    _check_one_guidance(given)
+    check_one_guidance(given)
     (result,) = stream_evaluations(given)
     return result
 
@@ -55,7 +51,7 @@ def stream_evaluations(given: EvalSettings) -> Iterator[dict[str, Any]]:
         )
     table = with_prompts(read_table(given.data, given.header), given)
     scorer = Rewards(given, choose_device(given.device)).scorer(table)
-    for guidance, collector in _collectors(given, table, scorer):
+    for guidance, collector in _collectors(given, table, scorer, Decoder(given)):
         label = {} if guidance is None else {"guidance": guidance}
         yield label | evaluation_metrics(list(_sample(collector, given.seed)))
 
@@ -66,7 +62,9 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
     return list(stream_completions(GenerateSettings.parse(settings)))
 
 
-def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
+def stream_completions(
+    given: GenerateSettings, decoder: Decoder | None = None
+) -> Iterator[dict[str, Any]]:
     """Yield each prompt's completions as they are sampled."""
     if (given.prompt is None) == (given.data is None):
         raise UsageError("Give either --prompt or --data.")
@@ -74,13 +72,8 @@ def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
     if given.prompt and isinstance(given.prompt[0], dict):  # one conversation
         source = [given.prompt]
     table = with_prompts(read_table(source, given.header), given)
-    _check_one_guidance(given)
-    if Memory.saved_with(given.model):
-        raise UsageError(
-            f"{given.model} answers through its memory: use `afterword chat`. For the model "
-            f"alone, give {Path(given.model) / 'model'}."
-        )
-    for _, collector in _collectors(given, table, None):
+    check_one_guidance(given)
+    for _, collector in _collectors(given, table, None, decoder or Decoder(given)):
         is_silent = True
         for trajectory in _sample(collector, given.seed):
             prompt, completion = trajectory.prompt, trajectory.completion
@@ -90,20 +83,14 @@ def stream_completions(given: GenerateSettings) -> Iterator[dict[str, Any]]:
             log.warning("Every completion is empty. The model has a chat template: try --chat.")
 
 
-def _check_one_guidance(given: DecodingSettings) -> None:
-    if len(given.guidance or []) > 1:
-        raise UsageError("Give one guidance here; only the command `afterword eval` takes several.")
-
-
 def _collectors(
-    given: EvalSettings | GenerateSettings, table: PromptTable, scorer: Scorer | None
+    given: EvalSettings | GenerateSettings,
+    table: PromptTable,
+    scorer: Scorer | None,
+    decoder: Decoder,
 ) -> Iterator[tuple[float | None, Collector]]:
     """Yield a collector for each guidance, or just one for a model without Q heads."""
-    heads_file = Path(str(given.model)).expanduser() / FILE_NAME
-    has_heads = isinstance(given.model, str) and heads_file.exists()
-    if given.guidance is not None and not has_heads:
-        raise UsageError("guidance would be ignored: it needs an ILQL run's folder as the model.")
-    policy = load_policy(given, load_tokenizer(given))
+    samplings, policy = list(decoder.samplings(given)), decoder.policy
     if "chat" not in given.model_fields_set and _was_trained_on_chats(given.model, table):
         log.warning(
             "%s was trained on chats, and these prompts are plain text, after which it may write "
@@ -112,25 +99,13 @@ def _collectors(
         )
     prompts = encode_prompts(table, policy.codec, given)
     thinking = Thinking(policy.codec.tokenizer, getattr(given, "think_tags", THINK_TAGS))
-    forbidden: dict[int, list[int]] = {}
-    for previous, following in given.forbidden_pairs:
-        if not 0 <= following < policy.codec.vocabulary:
-            raise UsageError(f"forbidden_pairs has the id {following}, which is not a token.")
-        forbidden.setdefault(previous, []).append(following)
-    sampling = replace(Sampling.of(given), forbidden=forbidden)
     collector = Collector(
-        table, prompts, PolicySampler(policy), sampling, given.samples, thinking, scorer
+        table, prompts, PolicySampler(policy), samplings[0][1], given.samples, thinking, scorer
     )
     if isinstance(given, EvalSettings):
-        collector.episodes = Episodes.of(given, table, policy.codec)
-    if not has_heads:
-        yield None, collector
-        return
-    heads = QHeads.load(heads_file, policy.device)
-    for guidance in given.guidance or [1.0]:
-        guide = partial(heads.logit_shifts, guidance) if guidance else None
-        guided = replace(sampling, guide=guide, top_k=given.top_k or 20)
-        yield guidance, replace(collector, sampling=guided)
+        collector.episodes = episodes_of(given, table, policy.codec)
+    for guidance, sampling in samplings:
+        yield guidance, replace(collector, sampling=sampling)
 
 
 def _was_trained_on_chats(model: Any, table: PromptTable) -> bool:

@@ -1,26 +1,31 @@
-"""The settings of `eval` and `generate`."""
+"""The settings of `eval`, `generate` and `serve`."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Json, PositiveInt
+from pydantic import Field, Json, PositiveInt
 
-from afterword.settings.base import OneOrMore, Source, needs
+from afterword.settings.base import NonEmpty, OneOrMore, Source, needs
 from afterword.settings.data import DataSettings
 from afterword.settings.model import ModelSettings
 from afterword.settings.reward import TaskSettings
-from afterword.settings.sampling import DrawSettings, SamplingSettings
+from afterword.settings.sampling import DrawSettings, LengthSettings, SamplingSettings
 
 
-class DecodingSettings(DrawSettings):
+class GuidanceSettings(DrawSettings):
     """Decoding"""
 
-    samples: PositiveInt = 1
-    """Completions for each prompt."""
     guidance: Annotated[list[float], OneOrMore] | None = None
     """For an ILQL run: the weight of the advantage, by default 1, with top_k 20. 0 is the cloned
     policy. `eval` takes several, and prints a line for each."""
     forbidden_pairs: list[tuple[int, int]] | Json[list[tuple[int, int]]] = []
     """Pairs of token ids, [[previous, next], ...], that are never sampled."""
+
+
+class DecodingSettings(GuidanceSettings):
+    """Decoding"""
+
+    samples: PositiveInt = 1
+    """Completions for each prompt."""
 
 
 class EvalSettings(DecodingSettings, TaskSettings, SamplingSettings, DataSettings, ModelSettings):
@@ -41,3 +46,14 @@ class GenerateSettings(DecodingSettings, SamplingSettings, DataSettings, ModelSe
 
     def unused(self) -> dict[str, str]:
         return needs(self.data is not None, "data", "header", "prompt_column")
+
+
+class ServeSettings(GuidanceSettings, LengthSettings, ModelSettings):
+    """Serving"""
+
+    host: NonEmpty = "127.0.0.1"
+    """The address to listen on. Any but loopback needs api_key."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on. 0 takes a free one."""
+    api_key: NonEmpty | None = None
+    """The key that calls must carry. By default AFTERWORD_API_KEY, if that is set."""

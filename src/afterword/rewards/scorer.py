@@ -118,10 +118,11 @@ class Rewards:
 
     def scorer(self, table: Table) -> Scorer:
         """Load the rewards for a table, checked against its columns."""
-        if not self.settings.reward and getattr(self.settings, "env", None) is None:
+        others = (getattr(self.settings, x, None) for x in ("env", "agent", "agent_command"))
+        if not self.settings.reward and all(other is None for other in others):
             raise UsageError(
-                "reward is missing: give --reward or --env. For text that is already scored, "
-                "give --algorithm ilql."
+                "reward is missing: give --reward, --env or --agent. For text that is already "
+                "scored, give --algorithm ilql."
             )
         rewards = [self._reward(source, table) for source in self.settings.reward]
         if self.settings.reward_workers and self._workers is None:

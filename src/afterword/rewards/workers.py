@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -40,6 +40,12 @@ def closing_workers() -> Iterator[None]:
         yield
 
 
+def close_with_workers(close: Callable[[], Any]) -> None:
+    """Call `close` at the end of the innermost `closing_workers`, if there is one."""
+    if scope := _scope.get():
+        scope.callback(close)
+
+
 class Workers:
     """A process pool that ends at its first failure, with `closing_workers`, or when dropped."""
 
@@ -60,8 +66,7 @@ class Workers:
             env={"LOKY_MAX_MEMORY_LEAK_SIZE": "1e18"},
         )
         self.close = weakref.finalize(self, _close, self._executor, lifeline, reaper, os.getpid())
-        if scope := _scope.get():
-            scope.callback(self.close)
+        close_with_workers(self.close)
         self._executor.submit(int)  # starts them
         # `atexit` is too late: loky waits for its workers first, and they for a checker's threads.
         threading._register_atexit(self.close)  # type: ignore[attr-defined]

@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 # None of these changes what is learned. Data is compared by its rows, not by its name.
 _MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
 trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
-gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step"""
+gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
+agent_timeout max_agents"""
 
 
 @dataclass

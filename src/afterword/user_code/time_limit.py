@@ -54,7 +54,7 @@ def wait(future: Future[T], seconds: float) -> T:
         future.exception(min(max(seconds, 0), threading.TIMEOUT_MAX))
     except TimeoutError:
         if future.cancel():
-            _replace_blocked_loop()
+            replace_blocked_loop()
         raise OutOfTime from None
     return future.result()
 
@@ -142,7 +142,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _replace_blocked_loop() -> None:
+def replace_blocked_loop() -> None:
     """Replace a blocked event loop, on which every later coroutine would time out too."""
     answered = threading.Event()
     _event_loop().call_soon_threadsafe(answered.set)

@@ -1,0 +1,61 @@
+"""A loaded model, with the Q heads that guide its decoding if it is an ILQL run."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from afterword.errors import UsageError
+from afterword.inference.settings import GuidanceSettings
+from afterword.methods.memory.networks import Memory
+from afterword.methods.offline.q_heads import FILE_NAME, QHeads
+from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.policy import Policy
+from afterword.sampling.interface import Sampling
+from afterword.settings.model import ModelSettings
+
+
+class Decoder:
+    """Loads the model at its first use, and keeps it."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        if Memory.saved_with(settings.model):
+            raise UsageError(
+                f"{settings.model} answers through its memory: use `afterword chat`. For the model "
+                f"alone, give {Path(settings.model) / 'model'}."
+            )
+        self.settings = settings
+        self._heads_file = Path(str(settings.model)).expanduser() / FILE_NAME
+        self._has_heads = isinstance(settings.model, str) and self._heads_file.exists()
+
+    @cached_property
+    def policy(self) -> Policy:
+        return load_policy(self.settings, load_tokenizer(self.settings))
+
+    @cached_property
+    def heads(self) -> QHeads | None:
+        return QHeads.load(self._heads_file, self.policy.device) if self._has_heads else None
+
+    def samplings(self, given: GuidanceSettings) -> Iterator[tuple[float | None, Sampling]]:
+        """Yield a way to sample for each guidance, or just one for a model without Q heads."""
+        if given.guidance is not None and not self._has_heads:
+            raise UsageError(
+                "guidance would be ignored: it needs an ILQL run's folder as the model."
+            )
+        forbidden: dict[int, list[int]] = {}
+        for previous, following in given.forbidden_pairs:
+            if not 0 <= following < self.policy.codec.vocabulary:
+                raise UsageError(f"forbidden_pairs has the id {following}, which is not a token.")
+            forbidden.setdefault(previous, []).append(following)
+        sampling = replace(Sampling.of(given), forbidden=forbidden)
+        if self.heads is None:
+            yield None, sampling
+            return
+        for guidance in given.guidance or [1.0]:
+            guide = partial(self.heads.logit_shifts, guidance) if guidance else None
+            yield guidance, replace(sampling, guide=guide, top_k=given.top_k or 20)
+
+
+def check_one_guidance(given: GuidanceSettings) -> None:
+    if len(given.guidance or []) > 1:
+        raise UsageError("Give one guidance here; only the command `afterword eval` takes several.")

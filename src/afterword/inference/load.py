@@ -1,0 +1,56 @@
+"""`afterword.load`: a model that is loaded once, and used many times."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from typing import Any
+
+from afterword._support.generators import kept_generators
+from afterword.errors import UsageError
+from afterword.inference.decoding import Decoder
+from afterword.inference.evaluate import stream_completions
+from afterword.inference.serving import Server
+from afterword.inference.settings import GenerateSettings, ServeSettings
+from afterword.settings.model import ModelSettings
+
+
+class LoadedModel:
+    """What `load` returns."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._is_serving = decoder, False
+
+    @kept_generators()
+    def generate(self, prompt: Any = None, **settings: Any) -> list[dict[str, Any]]:
+        """Complete a prompt, a chat or a list of them, as `afterword.generate` does."""
+        given = GenerateSettings.parse(self._with_model(settings | {"prompt": prompt}))
+        return list(stream_completions(given, self._decoder))
+
+    @contextmanager
+    def serve(self, **settings: Any) -> Iterator[str]:
+        """Serve OpenAI's API in the background, by default on a free port; yield its base URL."""
+        given = ServeSettings.parse(self._with_model({"port": 0} | settings))
+        left: Future[None] = Future()
+        with closing(Server(given, self._decoder)) as server, ThreadPoolExecutor(1) as thread:
+            running, self._is_serving = thread.submit(server.run, left), True
+            try:
+                yield server.url
+            finally:
+                left.set_result(None)
+                self._is_serving = False
+        running.result()
+
+    def _with_model(self, settings: dict[str, Any]) -> dict[str, Any]:
+        if self._is_serving:
+            raise UsageError("This model is being served. Call its endpoint, or leave `serve`.")
+        for name in settings.keys() & ModelSettings.model_fields.keys() - {"seed"}:
+            raise UsageError(f"{name} would be ignored: give it to afterword.load.")
+        return dict(self._decoder.settings) | settings
+
+
+@kept_generators()
+def load(model: Any, **settings: Any) -> LoadedModel:
+    """Load a model or a run, for `generate` and `serve`. It takes the settings under Model."""
+    decoder = Decoder(ModelSettings.parse(settings | {"model": model}))
+    _ = decoder.policy, decoder.heads  # now, and not at the first call
+    return LoadedModel(decoder)

@@ -1,0 +1,125 @@
+"""Run an agent once for each rollout, each under a key of its own."""
+
+import logging
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from afterword._support.terminal import one_line
+from afterword.data.table import Table
+from afterword.endpoint import check_installed
+from afterword.model.codec import Codec
+from afterword.rewards.workers import close_with_workers
+from afterword.rollouts.agents.answerer import Answerer
+from afterword.rollouts.agents.command import Command
+from afterword.rollouts.agents.function import Function
+from afterword.rollouts.agents.program import Outcome, Program, Running
+from afterword.rollouts.agents.session import Session
+from afterword.rollouts.renderer import Renderer
+from afterword.sampling.interface import Request, Sampler, Sampling
+from afterword.trajectory import Trajectory
+from afterword.user_code import time_limit
+from afterword.user_code.containment import contained
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 6  # kinds of failure, in one batch
+
+
+class _Rollout(NamedTuple):
+    row: int
+    key: str
+    session: Session
+    agent: Running
+
+
+class Agents:
+    """The rollouts of a table's rows by an agent, and the endpoint that it calls."""
+
+    def __init__(self, settings: Any, table: Table, codec: Codec) -> None:
+        check_installed()
+        from afterword.endpoint.server import Endpoint
+
+        self.settings, self.table = settings, table
+        command = settings.agent_command
+        self.program: Program = Command(command) if command else Function(settings.agent, table)
+        renderer = Renderer(codec, settings.chat_template_kwargs)
+        self.answerer = Answerer(renderer, settings.max_episode_tokens)
+        self.endpoint = Endpoint(settings.model if isinstance(settings.model, str) else "model")
+        close_with_workers(self.endpoint.close)
+
+    def play(
+        self,
+        sampler: Sampler,
+        sampling: Sampling,
+        requests: Sequence[Request],
+        indices: Sequence[int],
+    ) -> list[Trajectory]:
+        """Run the agent for each request and table row. One that failed has no reward."""
+        waiting = deque(enumerate(zip(requests, indices, strict=True)))
+        running: dict[int, _Rollout] = {}
+        ended: dict[int, Trajectory] = {}
+        at_once = self.settings.max_agents or self.program.at_once
+        seconds = self.settings.agent_timeout
+        with sampler.serving(), contained():
+            try:
+                while waiting or running:
+                    while waiting and len(running) < at_once:
+                        place, (request, row) = waiting.popleft()
+                        running[place] = self._begin(sampler, sampling, request, row)
+                    idle = max(rollout.session.idle_seconds for rollout in running.values())
+                    sampler.wait([x.agent.future for x in running.values()], seconds - idle)
+                    for place, rollout in list(running.items()):
+                        if rollout.agent.future.done() or rollout.session.idle_seconds >= seconds:
+                            ended[place] = self._end(running.pop(place))
+            finally:
+                for rollout in running.values():
+                    self._end(rollout)
+        trajectories = [ended[place] for place in range(len(requests))]
+        if any("failure" in trajectory.notes for trajectory in trajectories):
+            self._warn(trajectories, indices)
+            time_limit.replace_blocked_loop()
+        return trajectories
+
+    def _begin(self, sampler: Sampler, sampling: Sampling, request: Request, row: int) -> _Rollout:
+        session = Session(self.answerer, sampler, sampling, request.seed, self.settings.max_turns)
+        key = f"sk-{secrets.token_hex(16)}"
+        self.endpoint.admit(key, session.answer)
+        agent = self.program.start(self.endpoint.url, key, self.table.rows[row])
+        return _Rollout(row, key, session, agent)
+
+    def _end(self, rollout: _Rollout) -> Trajectory:
+        name, agent = self.program.name, rollout.agent
+        late = (
+            f"neither called nor ended in {self.settings.agent_timeout:g} seconds (agent_timeout)"
+        )
+        reward, failure = agent.outcome() if agent.future.done() else Outcome(failure=late)
+        self.endpoint.expire(rollout.key)
+        trajectory, output = rollout.session.end(), agent.stop()
+        if not failure and not trajectory.turns:
+            failure = "never had a reply from the model"
+        if not failure and reward is None and not self.settings.reward:
+            failure = "gave no reward, and the run has no other"
+        if not failure:
+            parts: dict[str, float | None] = {} if reward is None else {name: reward}
+            return replace(trajectory, reward=reward, reward_parts=parts)
+        notes = {"failure": f"{name} {failure}"} | ({"output": output} if output else {})
+        prompt = trajectory.prompt or self.table.rows[rollout.row]["prompt"]
+        return replace(trajectory, prompt=prompt, notes=trajectory.notes | notes)
+
+    def _warn(self, trajectories: list[Trajectory], indices: Sequence[int]) -> None:
+        """Name the commonest failures, each with its first row and the end of that one's output."""
+        kinds: dict[str, list[int]] = defaultdict(list)
+        for place, trajectory in enumerate(trajectories):
+            if "failure" in trajectory.notes:
+                kinds[trajectory.notes["failure"]].append(place)
+        lost = sum(map(len, kinds.values()))
+        lines = [f"Lost {lost} of {len(trajectories)} rollouts."]
+        for failure, places in sorted(kinds.items(), key=lambda x: -len(x[1]))[:_MOST_WARNINGS]:
+            output, row = trajectories[places[0]].notes.get("output"), indices[places[0]]
+            ending = f" Its output ends: {output!r}" if output else ""
+            count = f"{len(places)}, first on {self.table.where(row)}"
+            lines.append(f"  {count}: {one_line(failure, 400)}.{ending}")
+        log.warning("%s", "\n".join(lines))

@@ -1,0 +1,89 @@
+"""Answer one rollout's calls, so that each reply that its agent saw is trained once."""
+
+import asyncio
+import threading
+import time
+from dataclasses import replace
+
+from afterword.endpoint.calls import Call, Deliver, Refusal, Reply
+from afterword.rollouts.agents.answerer import Answerer, Exchange
+from afterword.rollouts.builder import Builder
+from afterword.sampling.interface import Sampler, Sampling
+from afterword.trajectory import Trajectory
+
+
+class Session:
+    """The calls under one key. The server's thread answers them, and the sampler's ends it."""
+
+    def __init__(
+        self,
+        answerer: Answerer,
+        sampler: Sampler,
+        sampling: Sampling,
+        seed: tuple[int, ...],
+        max_turns: int,
+    ) -> None:
+        self._answerer, self._sampler, self._sampling = answerer, sampler, sampling
+        self._seed, self._max_turns = seed, max_turns
+        self._builder = Builder(answerer.renderer)
+        self._exchanges: list[Exchange] = []
+        self._delivered: set[int] = set()  # places in `_exchanges`
+        self._sampled_at = time.monotonic()
+        self._lock, self._has_ended, self._met_limit = threading.Lock(), False, False
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long it has had nothing to wait for. Time in the sampler's queue is not its fault."""
+        is_waiting = not all(exchange.future.done() for exchange in self._exchanges)
+        return 0 if is_waiting else time.monotonic() - self._sampled_at
+
+    async def answer(self, call: Call) -> Deliver:
+        place = self._retried(call)
+        if place is None:
+            place = self._submit(call)
+        exchange = self._exchanges[place]
+        # Sampling goes on after a disconnect, since a retry may come for it.
+        await asyncio.shield(asyncio.wrap_future(exchange.future))
+
+        def deliver() -> Reply:
+            self._delivered.add(place)
+            return exchange.reply
+
+        return deliver
+
+    def end(self) -> Trajectory:
+        """Give up what is still being sampled, and join the replies that were delivered."""
+        with self._lock:
+            self._has_ended = True
+        for exchange in self._exchanges:
+            exchange.future.cancel()
+        trajectory = self._builder.trajectory()
+        return replace(trajectory, finish="length") if self._met_limit else trajectory
+
+    def _retried(self, call: Call) -> int | None:
+        """Find the earlier call with the same body, if this one may be a retry of it."""
+        same = [n for n, x in enumerate(self._exchanges) if x.call.digest == call.digest]
+        if call.is_first_attempt or not same:
+            return None
+        return min(reversed(same), key=self._delivered.__contains__)
+
+    def _submit(self, call: Call) -> int:
+        place, limit = len(self._exchanges), self._sampling.max_new_tokens
+        sampling = replace(self._sampling, max_new_tokens=min(limit, call.max_tokens or limit))
+        try:
+            if place == self._max_turns:
+                raise Refusal(f"This rollout has made its {place} calls (max_turns).", "max_turns")
+            seed = (*self._seed, place)
+            exchange = self._answerer.submit(call, self._builder, self._sampler, sampling, seed)
+        except Refusal:
+            self._met_limit = True
+            raise
+        exchange.future.add_done_callback(self._note_time)
+        with self._lock:
+            self._exchanges.append(exchange)
+            if self._has_ended:
+                exchange.future.cancel()
+        return place
+
+    def _note_time(self, _: object) -> None:
+        self._sampled_at = time.monotonic()
