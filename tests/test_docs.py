@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chats
 import pytest
 import small_runs
 import tiny
@@ -31,6 +32,11 @@ def blocks(language):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_snippets_run(code, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "tools=" in code:  # the usual tiny model has neither the letters nor the room for a schema
+        tokenizer = chats.tokenizer("smollm2", "<|im_end|>")
+        for part in (tokenizer, chats.model(tokenizer)):
+            part.save_pretrained("chat-model")
+        code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", "chat-model")
     exec(code.replace("distilbert/distilgpt2", model_folder), {})
 
 

@@ -124,8 +124,15 @@ def test_a_result_can_answer_a_reply_with_no_valid_call(name):
 
 @pytest.mark.parametrize(
     "body",
-    ['{"name": "tide", ', "[1]", '{"arguments": {}}', '{"name": "a", "arguments": 3}', "[" * 5000]
-    + ['{"name": "a", "arguments": {"b": NaN}}', '{"name": "a", "arguments": {"b": "\\ud800"}}'],
+    [
+        '{"name": "tide", ',
+        "[1]",
+        '{"arguments": {}}',
+        '{"name": "a", "arguments": 3}',
+        "[" * 5000,
+        '{"name": "a", "arguments": {"b": NaN}}',
+        '{"name": "a", "arguments": {"b": "\\ud800"}}',
+    ],
     ids=range(7),
 )
 def test_a_malformed_call_stays_text(body):

@@ -11,6 +11,7 @@ from chats import call, reply, result, user
 from afterword import UsageError
 from afterword.data.chats import Chat
 from afterword.data.messages import normalised
+from afterword.data.plain_tools import with_plain_tools
 from afterword.model.codec import Codec
 from afterword.rollouts.history import History
 from afterword.rollouts.renderer import Renderer
@@ -43,7 +44,7 @@ def forms(messages):
 
 
 def words(message):
-    return "Oban" if "tool_calls" in message else message["content"].split()[-1]
+    return "Oban" if "Oban" in str(message) else re.findall("[A-Z][a-z]+", message["content"])[-1]
 
 
 def own_rendering(tokenizer, messages, wanted, tools, prompt):
@@ -102,7 +103,12 @@ def test_every_template_trains_each_reply_after_its_own_prompt():
             tools = [chats.TIDE] if kind == "tool-calling" else None
             chat = Chat(normalised(messages, name), {"tools": tools} if tools else {}, name)
             expected, problem = expectations(tokenizer, messages, tools)
-            outcomes[kind, problem or "trained"].append(name)
+            label = kind
+            if problem and tools and (role := renderer.template._plain_tools_role):
+                plain = with_plain_tools(chat.messages, tools, role)
+                expected, problem = expectations(tokenizer, plain, None)
+                label = "tool-calling, as plain text"
+            outcomes[label, problem or "trained"].append(name)
             if problem:
                 with pytest.raises(UsageError, match=f"{name}.* chat template(:| drops)"):
                     list(renderer.exchanges(chat))

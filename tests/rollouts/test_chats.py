@@ -83,12 +83,13 @@ def test_tools_reach_the_template(train, tmp_path, tools):
     assert supervised(tmp_path / "sft", data, QWEN) == [[(own, f"Medlar{END}")]]
 
 
-def test_a_template_that_ignores_tools_is_named_and_one_that_drops_calls_is_refused(train, capsys):
-    smol = chats.tokenizer("smollm2", END)
-    prompts(train, [{"prompt": [user("Quince")], "tools": [TIDE]}], smol)
+def test_a_template_that_knows_only_calls_or_only_tools_is_named(train, capsys):
+    half = chats.tokenizer("deepseekv3", END)
+    prompts(train, [{"prompt": [user("Quince")], "tools": [TIDE]}], half)
     assert "has tools, which the model's chat template ignores" in capsys.readouterr().err
+    half.chat_template = "{{ tools }}" + chats.TEMPLATES["smollm2"]
     with pytest.raises(UsageError, match="drops tool call 1 of message 2"):
-        make_experience([[user("Quince"), call({"port": "Oban"})]], [0], smol)
+        make_experience([[user("Quince"), call({"port": "Oban"})]], [0], half)
 
 
 def test_arguments_as_a_string_and_from_parquet_train_the_call_as_it_was_made(tmp_path):

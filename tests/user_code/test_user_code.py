@@ -19,7 +19,8 @@ from scoring import completion, score, scorer, totals
 from afterword import UsageError
 from afterword.data.table import Table
 from afterword.rewards.reward import Batch
-from afterword.rollouts.environment import Environments, Failure
+from afterword.rollouts.calls import Failure
+from afterword.rollouts.environment import Environments
 
 POOLED = """
 import multiprocessing
@@ -129,7 +130,7 @@ def test_no_exception_gets_past_as_itself(error, tmp_path):
         with pytest.raises(UsageError, match=f"{reward.__name__} raised {kind}"):
             score(reward, reward_timeout=5)
     pool, rows = environments(Leaves)
-    ((_, failure),) = pool.reset(rows)
+    (failure,) = pool.run([pool.reset(rows[0], 0)])
     assert f"Leaves raised {kind}" in failure.reason
     assert Path.cwd() == folder
 
@@ -199,8 +200,8 @@ def test_rewards_and_environments_get_copies():
     given = row()
     assert totals([trl, verl], ["a", "b"], given) == [3, 3]
     pool, rows = environments(Keeps, given)
-    ((environment, prompt),) = pool.reset(rows)
-    pool.step([environment], ["a"])
+    ((environment, prompt),) = pool.run([pool.reset(rows[0], 0)])
+    pool.run([pool.step(environment, "a")])
     assert given == row() and prompt == row()["prompt"]
 
 
@@ -235,7 +236,7 @@ def test_a_lone_surrogate_fails_only_its_episode():
             return action, 0, False
 
     pool, _ = environments(Echo)
-    bad, good = pool.step([Echo(), Echo()], ["a\udc80", "a"])
+    bad, good = pool.run([pool.step(Echo(), action) for action in ("a\udc80", "a")])
     assert isinstance(bad, Failure) and "surrogate" in bad.reason and good.observation == "a"
 
 

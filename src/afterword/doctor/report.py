@@ -1,5 +1,6 @@
 """Write report.html: one file with no script and no outside request, verdict first."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ _CURVES = {
     "length/truncated": "Share cut off",
     "groups/tied": "Share of groups tied",
     "clip/fraction": "Share of tokens clipped",
+    "tools/calls": "Tool calls in an episode",
+    "tools/failed": "Share of tool calls that failed",
     "grad_norm": "Gradient norm",
     "loss": "Loss",
     "eval/loss": "Held-out loss",
@@ -42,7 +45,7 @@ _CURVES = {
 # How every report has begun, since the first release.
 _OPENING = re.compile(r"<!doctype html>\n(<(html|meta|link) .*\n)+<title>[^<]* · afterword</title>")
 _PHASES = ("sample", "reward", "update", "eval")
-_MOST_PARTS, _MOST_GROUPS, _MOST_CHARACTERS = 12, 6, 4000
+_MOST_PARTS, _MOST_GROUPS, _MOST_MESSAGES, _MOST_CHARACTERS = 12, 6, 40, 4000
 
 
 def write_report(histories: Sequence[History], path: Path) -> None:
@@ -124,11 +127,32 @@ def _group(lines: list[dict[str, Any]], tags: Any) -> dict[str, Any]:
     text = _last_text(lines[0]["prompt"])
     return {
         "prompt": text if len(text) <= _MOST_CHARACTERS else "…" + text[-_MOST_CHARACTERS:],
-        "samples": {
-            label: line | {"parts": _split_thinking(line["completion"], tags)}
-            for label, line in shown.items()
-        },
+        "samples": {label: line | {"turns": _turns(line, tags)} for label, line in shown.items()},
     }
+
+
+def _turns(line: dict[str, Any], tags: Any) -> list[tuple[str, list[str]]]:
+    """List a sample's messages and calls, each as its speaker and its plain and thinking parts."""
+    if not (messages := line.get("messages")):
+        return [("", _split_thinking(line["completion"], tags))]
+    turns = []
+    for message in messages[:_MOST_MESSAGES]:
+        role, text = str(message.get("role")), _last_text([message])
+        if thinking := message.get("thinking"):
+            turns.append((role, ["", _cut(str(thinking)), " " + _cut(text)]))
+        elif text or not message.get("tool_calls"):
+            turns.append((role, _split_thinking(text, tags)))
+        for call in message.get("tool_calls") or ():
+            function = call.get("function", call)
+            arguments = json.dumps(function.get("arguments"), ensure_ascii=False)
+            turns.append(("call", [_cut(f"{function.get('name')} {arguments}")]))
+    if len(messages) > _MOST_MESSAGES:
+        turns.append(("", [f"… and {len(messages) - _MOST_MESSAGES} more, in samples.jsonl"]))
+    return turns
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "…"
 
 
 def _last_text(prompt: Any) -> str:
@@ -141,8 +165,7 @@ def _last_text(prompt: Any) -> str:
 
 def _split_thinking(text: str, tags: Any) -> list[str]:
     """Split a text into alternating plain and thinking parts."""
-    if len(text) > _MOST_CHARACTERS:
-        text = text[:_MOST_CHARACTERS] + "…"
+    text = _cut(text)
     edges = [edge for span in find_spans(text, tags) for edge in (span.start, span.end)]
     if not edges and (closed := re.search("|".join(re.escape(close) for _, close in tags), text)):
         edges = [0, closed.start()]  # the prompt opened it

@@ -8,6 +8,7 @@ from collections.abc import Awaitable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from afterword.data.messages import REASONING_KEYS
 from afterword.errors import UsageError
 from afterword.rewards.reward import Batch, Completion, Reward
 from afterword.user_code.containment import copied
@@ -86,14 +87,14 @@ def _trl_arguments(batch: Batch, columns: list[str], named: list[str]) -> dict[s
     offered: dict[str, Any] = {name: [c.row.get(name) for c in completions] for name in columns}
     offered |= {
         "prompts": [c.row["prompt"] for c in completions],
-        "completions": [_as_reply(c, c.text) for c in completions],
+        "completions": [_as_reply(c, has_thinking=True) for c in completions],
         "completion_ids": [list(c.ids) for c in completions],
         "trainer_state": _trainer_state(batch),
         "log_metric": log_metric,
         "log_extra": lambda column, values: batch.logged.update({column: list(values)}),
     }
     if _WITHOUT_THINKING in named:
-        offered[_WITHOUT_THINKING] = [_as_reply(c, c.answer) for c in completions]
+        offered[_WITHOUT_THINKING] = [_as_reply(c, has_thinking=False) for c in completions]
     return offered
 
 
@@ -109,9 +110,13 @@ def _trainer_state(batch: Batch) -> SimpleNamespace:
     )
 
 
-def _as_reply(completion: Completion, text: str) -> str | list[dict[str, str]]:
-    is_chat = isinstance(completion.row["prompt"], list)
-    return [{"role": "assistant", "content": text}] if is_chat else text
+def _as_reply(completion: Completion, has_thinking: bool) -> str | list[dict[str, Any]]:
+    text = completion.text if has_thinking else completion.answer
+    if not isinstance(completion.row["prompt"], list):
+        return text
+    messages = completion.messages or [{"role": "assistant", "content": text}]
+    hidden = () if has_thinking else REASONING_KEYS
+    return [{k: x for k, x in message.items() if k not in hidden} for message in messages]
 
 
 def _verl_arguments(completion: Completion) -> dict[str, Any]:

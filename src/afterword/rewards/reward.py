@@ -16,6 +16,9 @@ class Completion:
     ids: tuple[int, ...]
     replies: tuple[str, ...]  # the model's own part of `text`, a turn each
     answers: tuple[str, ...]  # the replies without their thinking
+    messages: Sequence[
+        dict[str, Any]
+    ] = ()  # with tools or an agent: the replies, calls and results
 
 
 @dataclass(frozen=True)

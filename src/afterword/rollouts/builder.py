@@ -57,7 +57,7 @@ class Builder:
         """
         renderer, parent = self.renderer, self._parent(chat)
         if chat.arguments.get("tools"):
-            _ = renderer.parser.form  # refuse now what could not be parsed later
+            renderer.parser.check()
         context = parent and self._continued(parent, chat)
         if context is None:
             text = renderer.prompt(chat)
@@ -97,7 +97,8 @@ class Builder:
         with self._lock:
             replies = list(self._replies)
         if not replies:
-            return Trajectory(prompt_ids=(), response_ids=(), notes={"turns": 0})
+            notes = dict.fromkeys(["turns", "forks", "tool_calls", "tool_failures"], 0)
+            return Trajectory(prompt_ids=(), response_ids=(), notes=notes)
         last, whole = replies[-1], joined([reply.sample for reply in replies])
         calls = sum(len(x.message.get("tool_calls", ())) + bool(x.error) for x in replies)
         counts = {"forks": len(whole.earlier), "tool_calls": calls}

@@ -2,18 +2,42 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from afterword._support.processes import Processes
 from afterword._support.stopwatch import Stopwatch
+from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
+from afterword.model.codec import Codec
 from afterword.rewards.reward import Batch, Completion
 from afterword.rewards.scorer import Scorer
+from afterword.rollouts.agents.agents import Agents
 from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.prompts import Prompt
 from afterword.rollouts.thinking import Thinking
+from afterword.rollouts.tools import Tools
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
+
+
+class EpisodeRunner(Protocol):
+    """What makes each sample an episode of several turns."""
+
+    def play(
+        self,
+        sampler: Sampler,
+        sampling: Sampling,
+        requests: Sequence[Request],
+        indices: Sequence[int],
+    ) -> list[Trajectory]:
+        """Play an episode for each request and table row. One that failed has a `failure` note."""
+
+
+def episodes_of(settings: Any, table: PromptTable, codec: Codec) -> EpisodeRunner | None:
+    """Build the runner that the settings name; return None if samples are single completions."""
+    if settings.has_agent:
+        return Agents(settings, table, codec)
+    return Episodes.of(settings, table, codec) or Tools.of(settings, table, codec)
 
 
 @dataclass
@@ -30,7 +54,7 @@ class Collector:
     steps: int = 0  # of the whole run, for rewards that follow a schedule
     processes: Processes = field(default_factory=Processes)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
-    episodes: Episodes | None = None
+    episodes: EpisodeRunner | None = None
     epochs: float = 0.0  # passes over the training data in all those steps
 
     def collect(
@@ -89,4 +113,6 @@ def completion_of(
         replies.append(thinking.opening(prompt_ids + response_ids[: turn.start]) + turn.text)
         answers.append(thinking.answer(replies[-1], cut_off=turn.finish == "length"))
     own = tuple(replies or [text]), tuple(answers or [answer])
-    return Completion(columns, where, text, answer, trajectory.action_ids, *own)
+    # An environment's episode is scored as its transcript, and its messages are only for reading.
+    messages = trajectory.messages if "tool_calls" in trajectory.notes else ()
+    return Completion(columns, where, text, answer, trajectory.action_ids, *own, messages)

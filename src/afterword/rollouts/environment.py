@@ -1,21 +1,19 @@
-"""Call many instances of a user's environment under a time limit, and check what they return."""
+"""Adapt a user's environment, ours or Gymnasium's in style, and check what it returns."""
 
 import inspect
 import json
 import math
-import time
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 from afterword.data.cells import checked_text
 from afterword.data.messages import checked_messages
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.user_code import time_limit
+from afterword.rollouts.calls import Call, Caller
 from afterword.user_code.containment import contained, copied
 from afterword.user_code.functions import Signature, describe, load_function, name_of
 
@@ -30,87 +28,80 @@ class Step:
     context: str | list[dict[str, Any]] | None = None  # replaces the whole context
 
 
-@dataclass(frozen=True)
-class Failure:
-    """The result of an environment call that raised, timed out or returned something invalid."""
-
-    reason: str
+class Truncated(Step):
+    """A step after which the environment ended the episode at a limit of its own."""
 
 
-class Call(NamedTuple):
-    """A call of the user's code, and what checks and converts its result."""
-
-    function: Callable[[], Any]
-    check: Callable[[Any], Any]
-
-
-class Environments:
-    """A user's environment class, whose instances are called under a time limit."""
+class Environments(Caller):
+    """A user's environment class, or a function that makes instances."""
 
     def __init__(self, source: Any, table: Table, seconds: float) -> None:
-        kind: Any = load_function(source, "environment")
-        self.kind: Any = kind
-        self.name, self.seconds = name_of(self.kind), seconds
-        if not all(callable(getattr(self.kind, method, None)) for method in ("reset", "step")):
-            raise UsageError(f"The environment {self.name} must be a class with reset and step.")
-        self._reset = Signature(partial(kind.reset, None))
+        self.make: Any = load_function(source, "environment")
+        super().__init__(name_of(self.make), seconds)
+        is_class = inspect.isclass(self.make)
+        kind = self.make if is_class else type(self._example())
+        if not all(callable(getattr(kind, method, None)) for method in ("reset", "step")):
+            raise UsageError(
+                f"The environment {self.name} must be a class with reset and step, or a function "
+                "that returns an instance of one."
+            )
+        self._reset = Signature(reset := partial(kind.reset, None))
         self._reset.check(table.columns, f"{self.name}.reset", table.name)
+        self._reset.takes_any &= is_class  # a wrapper would hand columns on to what takes none
+        seed = inspect.signature(reset).parameters.get("seed")
+        self._wants_seed = seed is not None and seed.default is None
 
-    def reset(self, row: dict[str, Any]) -> Call:
+    def reset(self, row: dict[str, Any], seed: int) -> Call:
         """Prepare to make an instance and reset it. That gives it and its first prompt.
 
-        A prompt of None means the row's own.
+        A prompt of None means the row's own. `seed` is for a `reset` that takes one, as
+        Gymnasium's does, where the row has none.
         """
         made: list[Any] = []
+        arguments = ({"seed": seed} if self._wants_seed else {}) | self._reset.select(row)
 
         def begin() -> Any:
-            made.append(self.kind())
-            return made[0].reset(**copied(self._reset.select(row)))
+            made.append(self.make())
+            return made[0].reset(**copied(arguments))
 
-        return Call(begin, lambda prompt: (made[0], _checked_prompt(prompt)))
+        def check(value: Any) -> Any:
+            if isinstance(value, tuple) and len(value) == 2:
+                value = _followed(row["prompt"], _observation(*value))
+            return made[0], _checked_prompt(value)
+
+        return Call(begin, check)
 
     def step(self, environment: Any, action: str) -> Call:
         """Prepare to give an instance its action. That gives a `Step`."""
         return Call(lambda: environment.step(action), _checked_step)
 
-    def run(self, calls: Sequence[Call]) -> list[Any]:
-        """Run plain calls in turn and async ones together. One that fails gives a `Failure`."""
-
-        def start(call: Call) -> Any:
-            result = time_limit.call(call.function, self.seconds)
-            return time_limit.start(result) if inspect.isawaitable(result) else result
-
-        def finish(call: Call, began: float, result: Any) -> Any:
-            if isinstance(result, Future):
-                result = time_limit.wait(result, began + self.seconds - time.monotonic())
-            return result if isinstance(result, Failure) else call.check(result)
-
-        with contained():  # async calls also run between ours
-            started = [(x, time.monotonic(), self._or_failure(partial(start, x))) for x in calls]
-            return [self._or_failure(partial(finish, *each)) for each in started]
-
-    def start(self, call: Call, thread: time_limit.Thread) -> Future[Any]:
-        """Begin a call on a thread. An async one goes from there to the event loop."""
-
-        def run() -> Any:
-            if inspect.isawaitable(result := call.function()):
-                return time_limit.wait(time_limit.start(result), self.seconds)
-            return result
-
-        return thread.submit(run)
-
-    def result(self, call: Call, future: Future[Any]) -> Any:
-        """Return what a started call gave. If it is not done, it has timed out."""
-        return self._or_failure(lambda: call.check(time_limit.wait(future, 0)))
-
-    def _or_failure(self, call: Callable[[], Any]) -> Any:
+    def _example(self) -> Any:
         try:
             with contained():
-                return call()
-        except time_limit.OutOfTime:
-            return Failure(f"{self.name} timed out after {self.seconds:g} seconds (env_timeout)")
+                return self.make()
         except Exception as error:
-            return Failure(f"{self.name} raised {describe(error)}")
+            raise UsageError(
+                f"The environment {self.name} must be a class with reset and step, or a function "
+                f"that returns an instance of one. It raised {describe(error)}"
+            ) from error
+
+
+def _observation(observation: Any, info: Any) -> str:
+    """Read a Gymnasium-style observation. gem's games keep their board in the info's `suffix`."""
+    if not isinstance(observation, str):
+        raise TypeError(f"an observation must be text; found {observation!r:.40}")
+    suffix = info.get("suffix") if isinstance(info, Mapping) else None
+    return f"{observation.rstrip()}\n{suffix}" if suffix else observation
+
+
+def _followed(prompt: Any, observation: str) -> Any:
+    """Put the first observation after a row's prompt."""
+    if isinstance(prompt, str):
+        return f"{prompt}\n\n{observation}"
+    *earlier, last = prompt
+    if last["role"] == "user" and isinstance(last["content"], str):
+        return [*earlier, last | {"content": _followed(last["content"], observation)}]
+    return [*prompt, {"role": "user", "content": observation}]
 
 
 def _checked_prompt(value: Any) -> Any:
@@ -124,11 +115,15 @@ def _checked_prompt(value: Any) -> Any:
 def _checked_step(value: Any) -> Step:
     if not isinstance(value, Step | tuple | Mapping):
         raise TypeError(f"step must return (observation, reward, done); found {value!r:.40}")
-    if not isinstance(value, Step):
+    if isinstance(value, tuple) and len(value) == 5:
+        observation, reward, terminated, truncated, info = value
+        kind = Truncated if truncated else Step
+        value = kind(_observation(observation, info), reward, terminated or truncated)
+    elif not isinstance(value, Step):
         value = Step(**value) if isinstance(value, Mapping) else Step(*value)
     if not (isinstance(value.reward, Real) and math.isfinite(value.reward)):
         raise ValueError(f"step's reward must be a finite number; found {value.reward!r:.40}")
-    return Step(
+    return (Truncated if isinstance(value, Truncated) else Step)(
         _checked_prompt(value.observation) or "",
         float(value.reward),
         bool(value.done),

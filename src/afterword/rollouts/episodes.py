@@ -1,26 +1,25 @@
 """Play multi-turn episodes in an environment, and make a trajectory of each."""
 
-import logging
+import zlib
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
 from afterword.data.chats import Chat
+from afterword.data.messages import Message
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
 from afterword.model.codec import Codec, Text
 from afterword.model.packing import Ids
-from afterword.rollouts.environment import Environments, Failure, Step
+from afterword.rollouts.calls import Failure
+from afterword.rollouts.environment import Environments, Step, Truncated
 from afterword.rollouts.history import Change, History
-from afterword.rollouts.pacing import Play, at_own_pace, in_lock_step
+from afterword.rollouts.joining import joined
+from afterword.rollouts.pacing import Play, at_own_pace, in_lock_step, warn_of_failures
 from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
-from afterword.trajectory import Row, Trajectory, Turn
-
-log = logging.getLogger(__name__)
+from afterword.trajectory import Trajectory
 
 
 @dataclass
@@ -29,21 +28,14 @@ class _Episode:
 
     prompt: Text  # that it began with
     history: History
-    prompt_ids: Ids  # of the current `Row`
-    response_ids: Ids = ()
-    is_action: tuple[bool, ...] = ()
-    earlier: list[Row] = field(default_factory=list)
+    context: Ids  # of the next action
     actions: list[Trajectory] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
+    messages: list[Message] = field(default_factory=list)  # for people to read
     transcript: str = ""
     reward: float = 0.0
     is_over: bool = False
     is_done: bool = False  # by the environment's word, and not by a limit
     failure: str = ""
-
-    def extend(self, ids: Ids, is_action: bool) -> None:
-        self.response_ids += ids
-        self.is_action += (is_action,) * len(ids)
 
     def fail(self, reason: str) -> None:
         self.failure, self.is_over = self.failure or reason, True
@@ -89,18 +81,18 @@ class Episodes:
         with sampler.serving():
             drive = in_lock_step if self.lock_step else at_own_pace
             trajectories = drive(plays, self.environments, sampler, sampling)
-        if failures := [x.notes["failure"] for x in trajectories if "failure" in x.notes]:
-            reason = failures[0].rstrip(".")
-            log.warning("Lost %d of %d episodes: %s.", len(failures), len(plays), reason)
+        warn_of_failures(trajectories)
         return trajectories
 
     def _play(self, request: Request, index: int, sampling: Sampling) -> Play:
-        made = yield self.environments.reset(self.table.rows[index])
+        # The seed leaves out the sample's own number, so that a group plays one game.
+        seed = zlib.crc32(repr((request.seed[:-1], index)).encode())
+        made = yield self.environments.reset(self.table.rows[index], seed)
         environment, prompt = (None, made) if isinstance(made, Failure) else made
         episode = self._begin(request, index, prompt, sampling)
         while not episode.is_over:
-            context, seed = episode.prompt_ids + episode.response_ids, request.seed
-            action = yield Request(context, (*seed, len(episode.turns)), request.name)
+            turn = len(episode.actions)
+            action = yield Request(episode.context, (*request.seed, turn), request.name)
             step = yield self.environments.step(environment, action.completion)
             self._advance(episode, action, step, sampling)
         return self._trajectory(episode)
@@ -116,28 +108,25 @@ class Episodes:
             try:
                 change = history.restarted(prompt, "The prompt from reset")
                 episode.prompt = deepcopy(prompt)  # the environment may go on to change it
-                episode.history, episode.prompt_ids = change.history, change.ids
+                episode.history, episode.context = change.history, change.ids
             except UsageError as error:
                 episode.fail(str(error).rstrip("."))
-        if len(episode.prompt_ids) + sampling.max_new_tokens > self.max_tokens:
+        if len(episode.context) + sampling.max_new_tokens > self.max_tokens:
             episode.fail("its first prompt leaves no room within max_episode_tokens")
         return episode
 
     def _advance(
         self, episode: _Episode, action: Trajectory, step: Step | Failure, sampling: Sampling
     ) -> None:
-        start = len(episode.response_ids)
-        episode.extend(action.response_ids, is_action=True)
-        place = len(episode.earlier), start, len(episode.response_ids)
-        episode.turns.append(Turn(*place, action.completion, action.finish))
+        episode.messages.append({"role": "assistant", "content": action.completion})
         episode.actions.append(action)
         episode.transcript += action.completion
         if isinstance(step, Failure):
             episode.fail(step.reason)
             return
         episode.reward += step.reward
-        episode.is_done = step.done
-        episode.is_over = step.done or len(episode.turns) == self.max_turns
+        episode.is_done = step.done and not isinstance(step, Truncated)
+        episode.is_over = step.done or len(episode.actions) == self.max_turns
         if episode.is_over:
             return
         try:
@@ -145,17 +134,17 @@ class Episodes:
         except UsageError as error:
             episode.fail(str(error).rstrip("."))
             return
-        held = len(episode.prompt_ids + episode.response_ids) if continues else 0
-        if held + len(ids) + sampling.max_new_tokens > self.max_tokens:
+        context = episode.context + action.response_ids + ids if continues else ids
+        if len(context) + sampling.max_new_tokens > self.max_tokens:
             episode.is_over = True
             return
-        episode.history = history
+        episode.history, episode.context = history, context
         episode.transcript += text if continues else f"\n[new context]\n{text}"
-        if continues:
-            episode.extend(ids, is_action=False)
+        if continues and isinstance(step.observation, list):
+            episode.messages += step.observation
         else:
-            episode.earlier.append(Row(episode.prompt_ids, episode.response_ids, episode.is_action))
-            episode.prompt_ids, episode.response_ids, episode.is_action = ids, (), ()
+            role, shown = ("environment", step.observation) if continues else ("new context", text)
+            episode.messages.append({"role": role, "content": shown})
 
     def _change(self, history: History, action: Trajectory, step: Step) -> Change:
         if step.context is not None:
@@ -166,27 +155,13 @@ class Episodes:
 
     def _trajectory(self, episode: _Episode) -> Trajectory:
         turns = episode.actions
-        first = turns[0] if turns else Trajectory(prompt_ids=(), response_ids=())
-        record = first.record
-        if record is not None:
-            records = [turn.record.tensors for turn in turns if turn.record]
-            tensors = {k: torch.cat([x[k] for x in records]) for k in records[0]}
-            record = replace(record, tensors=tensors)
+        whole = joined(turns) if turns else Trajectory(prompt_ids=episode.context, response_ids=())
         return replace(
-            first,
-            prompt_ids=episode.prompt_ids,
-            response_ids=episode.response_ids,
-            is_action=episode.is_action,
-            earlier=tuple(episode.earlier),
-            finish="eos" if episode.is_done and turns[-1].finish == "eos" else "length",
-            sampler_logprobs=tuple(x for turn in turns for x in turn.sampler_logprobs),
-            sampler_entropies=tuple(x for turn in turns for x in turn.sampler_entropies),
-            sampler_versions=tuple(x for turn in turns for x in turn.sampler_versions),
-            prefilled=sum(turn.prefilled for turn in turns),
-            record=record,
+            whole,
+            finish=whole.finish if episode.is_done else "length",
             prompt=episode.prompt,
             completion=episode.transcript,
-            turns=tuple(episode.turns),
+            messages=episode.messages,
             reward=None if episode.failure else episode.reward,
             reward_parts={} if episode.failure else {self.environments.name: episode.reward},
             notes={"turns": len(turns)} | ({"failure": episode.failure} if episode.failure else {}),

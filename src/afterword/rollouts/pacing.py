@@ -1,5 +1,6 @@
 """Two ways to drive many episodes: in lock step, or each at its own pace."""
 
+import logging
 import math
 import time
 from collections.abc import Generator, Sequence
@@ -7,26 +8,31 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
-from afterword.rollouts.environment import Call, Environments
+from afterword.rollouts.calls import Call, Caller
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 from afterword.user_code.containment import contained
 from afterword.user_code.time_limit import Thread
 
-# An episode yields a call of its environment and a request in turn, and is sent their results.
+log = logging.getLogger(__name__)
+
+# An episode yields requests, and calls of its environment or tools, and is sent their results.
 Play = Generator[Call | Request, Any, Trajectory]
 
 
 def in_lock_step(
-    plays: Sequence[Play], environments: Environments, sampler: Sampler, sampling: Sampling
+    plays: Sequence[Play], caller: Caller, sampler: Sampler, sampling: Sampling
 ) -> list[Trajectory]:
-    """Sample each turn as one batch. Nothing then depends on timing, not even rounding."""
+    """Sample each turn as one batch. Nothing then depends on timing, not even rounding.
+
+    Each episode must yield a call and a request in turn.
+    """
     ended: dict[Play, Trajectory] = {}
     results: dict[Play, Any] = dict.fromkeys(plays)
     while asked := {x: y for x, result in results.items() if (y := _send(x, result, ended))}:
         jobs = list(asked.values())
         is_call = isinstance(jobs[0], Call)
-        answers = environments.run(jobs) if is_call else sampler.sample(jobs, sampling)
+        answers = caller.run(jobs) if is_call else sampler.sample(jobs, sampling)
         results = dict(zip(asked, answers, strict=True))
     return [ended[play] for play in plays]
 
@@ -38,7 +44,7 @@ class _Pending(NamedTuple):
 
 
 def at_own_pace(
-    plays: Sequence[Play], environments: Environments, sampler: Sampler, sampling: Sampling
+    plays: Sequence[Play], caller: Caller, sampler: Sampler, sampling: Sampling
 ) -> list[Trajectory]:
     """Go on with each episode as soon as its own sample or call is done."""
     ended: dict[Play, Trajectory] = {}
@@ -46,8 +52,8 @@ def at_own_pace(
 
     def advance(play: Play, result: Any) -> None:
         if isinstance(job := _send(play, result, ended), Call):
-            deadline = time.monotonic() + environments.seconds
-            pending[environments.start(job, threads[play])] = _Pending(play, job, deadline)
+            deadline = time.monotonic() + caller.seconds
+            pending[caller.start(job, threads[play])] = _Pending(play, job, deadline)
         elif job:
             pending[sampler.submit(job, sampling)] = _Pending(play, job, math.inf)
 
@@ -62,9 +68,17 @@ def at_own_pace(
             now = time.monotonic()
             for future in [x for x, each in pending.items() if x.done() or each.deadline <= now]:
                 play, job, _ = pending.pop(future)
+                if not future.done():  # it timed out, and still holds its thread
+                    threads[play] = stack.enter_context(closing(Thread()))
                 is_call = isinstance(job, Call)
-                advance(play, environments.result(job, future) if is_call else future.result())
+                advance(play, caller.result(job, future) if is_call else future.result())
     return [ended[play] for play in plays]
+
+
+def warn_of_failures(trajectories: Sequence[Trajectory]) -> None:
+    if failures := [x.notes["failure"] for x in trajectories if "failure" in x.notes]:
+        reason = failures[0].rstrip(".")
+        log.warning("Lost %d of %d episodes: %s.", len(failures), len(trajectories), reason)
 
 
 def _send(play: Play, result: Any, ended: dict[Play, Trajectory]) -> Any:

@@ -9,6 +9,7 @@ from afterword.errors import UsageError
 from afterword.model.codec import Codec
 from afterword.model.packing import Ids
 from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.tools import template_arguments
 from afterword.settings.sampling import SamplingSettings
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ class Prompt:
 
 def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings) -> list[Prompt]:
     """Render and encode a table's prompts; refuse, cut or drop those that are too long."""
+    if getattr(settings, "has_agent", False):  # which writes its own
+        return [Prompt(index, ()) for index in range(len(table.rows))]
     has_chat = not all(isinstance(content, str) for content in table.contents)
     if not has_chat and getattr(settings, "env", None) is None:  # whose reset may begin a chat
         if settings.chat_template_kwargs:
@@ -32,7 +35,7 @@ def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings)
             )
         if column := table.find("tools") or table.find("chat_template_kwargs"):
             log.warning("The model is not shown %r: that needs chat prompts or --chat.", column)
-    renderer = Renderer(codec, settings.chat_template_kwargs)
+    renderer = Renderer(codec, template_arguments(settings))
     encoded = renderer.encode([renderer.prompt(content) for content in table.contents])
     return _within_limit([Prompt(*pair) for pair in enumerate(encoded)], table, codec, settings)
 

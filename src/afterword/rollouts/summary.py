@@ -37,7 +37,6 @@ def summarise(trajectories: Sequence[Trajectory]) -> Metrics:
     rewards = [x.reward for x in trajectories if x.reward is not None]
     parts = [x.reward_parts for x in trajectories]
     names = sorted({name for part in parts for name in part})
-    has_turns = "turns" in trajectories[0].notes
     return {
         "reward/mean": mean(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
@@ -49,7 +48,7 @@ def summarise(trajectories: Sequence[Trajectory]) -> Metrics:
         "length/truncated": mean(x.finish == "length" for x in trajectories),
         "length/correlation": _length_correlation(trajectories),
         "repetition": mean(_repetition(x.action_ids) for x in trajectories),
-        **({"turns/mean": mean(x.notes["turns"] for x in trajectories)} if has_turns else {}),
+        **_episode_metrics([x.notes for x in trajectories if "turns" in x.notes]),
         "tokens/sampled": sum(len(x.action_ids) for x in trajectories),
         "tokens/prefilled": sum(x.prefilled for x in trajectories),
     }
@@ -85,8 +84,23 @@ def sample_line(trajectory: Trajectory) -> dict[str, Any]:
         "finish": trajectory.finish,
         "group": trajectory.group,
         "rewards": trajectory.reward_parts,
+        **({"messages": trajectory.messages} if trajectory.messages else {}),
         **({"notes": trajectory.notes} if trajectory.notes else {}),
     }
+
+
+def _episode_metrics(notes: list[dict[str, Any]]) -> Metrics:
+    """Summarise episodes' turns, and for tools and agents their forks and tool calls."""
+    metrics = {"turns/mean": mean(x["turns"] for x in notes)} if notes else {}
+    if built := [x for x in notes if {"forks", "tool_calls", "tool_failures"} <= x.keys()]:
+        calls, later = (
+            sum(x["tool_calls"] for x in built),
+            sum(max(x["turns"] - 1, 0) for x in built),
+        )
+        metrics["turns/forked"] = sum(x["forks"] for x in built) / max(later, 1)
+        metrics["tools/calls"] = calls / len(built)
+        metrics["tools/failed"] = sum(x["tool_failures"] for x in built) / max(calls, 1)
+    return metrics
 
 
 def _repetition(ids: Sequence[int], size: int = 3) -> float:

@@ -76,7 +76,7 @@ class ReplyParser:
         message |= dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
         if not tools:
             return Parsed(message)
-        form = self.form
+        form = self._form
         try:
             content, calls = self._calls(answer, form, tools)
         except Exception as error:  # the parser raises many kinds, on text that can be anything
@@ -90,8 +90,12 @@ class ReplyParser:
         # What follows the name keeps the model from making it longer.
         return opener + name + re.split(r"[\w{]", rest)[0].rstrip(' "') if name else opener
 
+    def check(self) -> None:
+        """Refuse a model whose calls could not be parsed."""
+        _ = self._form
+
     @cached_property
-    def form(self) -> dict[str, Any]:
+    def _form(self) -> dict[str, Any]:
         """The response template that reads this model's calls. Raises if none does."""
         template, arguments = self.replies.template, {"tools": [MARKED_TOOL]}
         prompt = template.render(Chat([QUESTION], arguments), "prompt")

@@ -14,7 +14,7 @@ from afterword.errors import UsageError
 
 _LIVE = "<passed from Python: "
 _PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts")
-_FUNCTIONS = ("reward", "loss", "advantage_function", "env")
+_FUNCTIONS = ("reward", "loss", "advantage_function", "env", "tools", "agent")
 _DERIVED_NOTE = (
     "# What the run chose for the settings that were not given. --resume keeps these values, and\n"
     "# --config chooses them anew: to set one, move it to the top of this file.\n"

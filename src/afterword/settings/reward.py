@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
+from afterword.settings.agent import AgentSettings
 from afterword.settings.base import Column, NonEmpty, OneOrMore, Settings, Source, needs
 
 THINK_TAGS = (
@@ -44,19 +45,21 @@ class RewardSettings(Settings):
     """The opening and closing tags of thinking spans, in pairs."""
 
 
-class TaskSettings(RewardSettings):
+class TaskSettings(RewardSettings, AgentSettings):
     """Reward"""
 
     answer_column: Column | None = None
     """The column that `math` and `exact` compare with. By default `answer`."""
     env: Source = None
     """An environment, as FILE.py:CLASS, for episodes of many turns. It can replace a reward."""
+    tools: Annotated[list[Source], OneOrMore] = []
+    """Typed functions that the model may call, each as FILE.py:FUNCTION."""
     max_turns: PositiveInt = 8
     """The most actions in an episode, each of up to max_new_tokens."""
     max_episode_tokens: PositiveInt | None = None
     """End an episode before its context could pass this. By default, the model's context length."""
     env_timeout: PositiveFloat = 60.0
-    """Seconds that one call of an environment may take."""
+    """Seconds that one call of an environment or a tool may take."""
     lock_step: bool = True
     """Sample each turn of all episodes together. Without, each goes at its own pace, with its
     calls in a thread: faster with slow tools, but rounding then depends on timing."""
@@ -64,5 +67,12 @@ class TaskSettings(RewardSettings):
     def unused(self) -> dict[str, str]:
         compares = any(reward in ("math", "exact") for reward in self.reward)
         answers = needs(compares, "the reward 'math' or 'exact'", "answer_column")
-        of_episodes = "max_turns", "max_episode_tokens", "env_timeout", "lock_step"
-        return super().unused() | needs(self.env is not None, "env", *of_episodes) | answers
+        has_env, limits = self.env is not None, ("max_turns", "max_episode_tokens")
+        return (
+            super().unused()
+            | needs(has_env or self.tools or self.has_agent, "env, tools or an agent", *limits)
+            | needs(has_env or self.tools, "env or tools", "env_timeout")
+            | needs(has_env, "env", "lock_step")
+            | needs(not has_env, "a run without env", "tools")
+            | answers
+        )

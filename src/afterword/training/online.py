@@ -9,8 +9,7 @@ from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.rewards.scorer import Rewards
 from afterword.rollouts.batches import Batches
-from afterword.rollouts.collector import Collector
-from afterword.rollouts.episodes import Episodes
+from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.evaluation import evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import Metrics, is_tied, mean, summarise
@@ -56,7 +55,7 @@ class Prompting:
                 settings.steps,
                 context.processes,
                 context.stopwatch,
-                Episodes.of(settings, table, codec),
+                episodes_of(settings, table, codec),
             )
             for role, table in tables.items()
         }

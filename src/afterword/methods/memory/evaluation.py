@@ -14,13 +14,12 @@ from afterword.rewards.scorer import Rewards
 from afterword.rollouts.thinking import Thinking
 from afterword.sampling.interface import Sampling
 
-_NOT_WITH_MEMORY = frozenset(
-    ["env", "chat", "prompt_column", "long_prompts", "samples", "guidance", "forbidden_pairs"]
-)
+_NOT_WITH_MEMORY = """env tools agent agent_command chat prompt_column long_prompts samples guidance
+forbidden_pairs"""
 
 
 def evaluate_memory(given: Any) -> dict[str, Any]:
-    for name in given.model_fields_set & _NOT_WITH_MEMORY:
+    for name in given.model_fields_set & set(_NOT_WITH_MEMORY.split()):
         raise UsageError(f"{name} would be ignored: it needs a model without memory.")
     dialogues, turns = read_dialogues(read_table(given.data, given.header), given.system_prompt)
     given.reward, memory_reward = with_memory_reward(given.reward)

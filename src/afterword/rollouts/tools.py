@@ -1,0 +1,159 @@
+"""Play episodes in which the model calls a user's functions, until it replies with no call."""
+
+import inspect
+import json
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from afterword.data.chats import Chat
+from afterword.data.messages import Message
+from afterword.data.prompts import PromptTable
+from afterword.errors import UsageError
+from afterword.model.codec import Codec
+from afterword.rollouts.builder import Builder, Reply
+from afterword.rollouts.calls import Call, Caller, Failure
+from afterword.rollouts.pacing import Play, at_own_pace, warn_of_failures
+from afterword.rollouts.renderer import Renderer
+from afterword.sampling.interface import Request, Sampler, Sampling
+from afterword.trajectory import Trajectory
+from afterword.user_code.containment import Escaped, copied
+from afterword.user_code.functions import load_function, name_of
+
+Functions = dict[str, Callable[..., Any]]
+
+
+def template_arguments(settings: Any) -> dict[str, Any]:
+    """Return the settings' arguments for the chat template, with the schemas of any tools."""
+    schemas = list(map(_schema, _functions(settings).values()))
+    return (settings.chat_template_kwargs or {}) | ({"tools": schemas} if schemas else {})
+
+
+@dataclass
+class Tools:
+    """The rollouts of a table's chats with some functions to call."""
+
+    functions: Functions
+    chats: list[Chat]
+    renderer: Renderer
+    max_turns: int
+    max_tokens: int  # in one context
+    seconds: float  # for one call
+
+    @classmethod
+    def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Tools | None":
+        """Build from the settings; return None if they name no tools."""
+        if not settings.tools:
+            return None
+        arguments, chats = template_arguments(settings), []
+        for index, chat in enumerate(table.contents):
+            if isinstance(chat, str):
+                raise UsageError(f"{table.where(index)} is plain text, so tools need --chat.")
+            chats.append(replace(chat, arguments=arguments | chat.arguments))
+        renderer = Renderer(codec)
+        renderer.parser.check()
+        tokens = min(settings.max_episode_tokens or 2**62, codec.context_length or 2**62)
+        functions = _functions(settings)
+        return cls(functions, chats, renderer, settings.max_turns, tokens, settings.env_timeout)
+
+    def play(
+        self,
+        sampler: Sampler,
+        sampling: Sampling,
+        requests: Sequence[Request],
+        indices: Sequence[int],
+    ) -> list[Trajectory]:
+        """Play an episode for each request and table row."""
+        plays = [
+            self._play(request, self.chats[index], sampling)
+            for request, index in zip(requests, indices, strict=True)
+        ]
+        with sampler.serving():
+            trajectories = at_own_pace(plays, Caller("The tool", self.seconds), sampler, sampling)
+        warn_of_failures(trajectories)
+        return trajectories
+
+    def _play(self, request: Request, chat: Chat, sampling: Sampling) -> Play:
+        builder, failures, is_done, failure = Builder(self.renderer), 0, False, ""
+        context = replace(builder.context(chat), ids=request.prompt_ids)  # which may have been cut
+        for turn in range(self.max_turns):
+            if len(context.ids) + sampling.max_new_tokens > self.max_tokens:
+                failure = "" if turn else "its prompt leaves no room within max_episode_tokens"
+                break
+            sample = yield Request(context.ids, (*request.seed, turn), request.name)
+            reply = builder.add(context, sample)
+            is_done = not (reply.error or "tool_calls" in reply.message)
+            if is_done or turn + 1 == self.max_turns:
+                break
+            results, failed = yield from self._results(reply)
+            failures += failed
+            chat = replace(chat, messages=[*chat.messages, reply.message, *results])
+            try:
+                context = builder.context(chat)
+            except UsageError as error:
+                failure = str(error)
+                break
+        whole = builder.trajectory()
+        whole.notes["tool_failures"] += failures
+        whole.notes |= {"failure": failure} if failure else {}
+        return whole if is_done else replace(whole, finish="length")
+
+    def _results(self, reply: Reply) -> Generator[Call, Any, tuple[list[Message], int]]:
+        """Make a reply's calls in turn; return a tool message for each, and how many failed."""
+        if reply.error:
+            return [{"role": "tool", "content": f"Error: the call is malformed: {reply.error}"}], 0
+        messages, failed = [], 0
+        for call in reply.message["tool_calls"]:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            result = yield self._call(name, copied(arguments))
+            if isinstance(result, Failure):
+                result, failed = _as_text(f"Error: {_cause(result)}"), failed + 1
+            messages.append(
+                {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
+            )
+        return messages, failed
+
+    def _call(self, name: str, arguments: dict[str, Any]) -> Call:
+        def run() -> Any:
+            if name not in self.functions:
+                raise LookupError(f"no tool is named {name}. Use {', '.join(self.functions)}.")
+            return self.functions[name](**arguments)
+
+        return Call(run, _as_text)
+
+
+def _functions(settings: Any) -> Functions:
+    functions: Functions = {}
+    for source in getattr(settings, "tools", ()):
+        function = load_function(source, "tool")
+        if (name := name_of(function)) in functions:
+            raise UsageError(f"Two tools are named {name}. Rename one.")
+        functions[name] = function
+    return functions
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    from transformers.utils import get_json_schema
+
+    try:
+        if not inspect.isroutine(function):
+            raise TypeError("it is not a function or a method")
+        return get_json_schema(function)
+    except Exception as error:
+        raise UsageError(
+            f"The tool {name_of(function)} needs type hints, and a docstring that describes each "
+            f"argument under 'Args:'. ({error})"
+        ) from None
+
+
+def _as_text(result: Any) -> str:
+    """Write a result for the model: dicts and lists as JSON, and nothing that UTF-8 lacks."""
+    if isinstance(result, dict | list):
+        result = json.dumps(result, ensure_ascii=False, default=str)
+    return str(result).encode(errors="replace").decode()
+
+
+def _cause(failure: Failure) -> str:
+    """Describe a failure without the paths and settings that a warning would name."""
+    error = failure.error.__cause__ if isinstance(failure.error, Escaped) else failure.error
+    return "the tool timed out." if error is None else f"{type(error).__name__}: {error}"
