@@ -1,7 +1,5 @@
 """Scoring given texts, with no model."""
 
-import dataclasses
-
 import torch
 
 from afterword.data.table import Table, read_table
@@ -18,7 +16,7 @@ def scorer(reward, table, **settings):
 def completion(table, index, text, **fields):
     values = {"row": table.rows[index], "where": table.where(index), "ids": (index,)}
     values |= {"text": text, "answer": text, "replies": (text,), "answers": (text,)} | fields
-    return Completion(*(values[field.name] for field in dataclasses.fields(Completion)))
+    return Completion(**values)
 
 
 def score(reward, texts=("a", "b", "c", "d"), row=None, **settings):

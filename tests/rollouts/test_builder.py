@@ -187,9 +187,10 @@ def test_branches_retries_and_rewrites_train_each_token_once(seed):
         if chance.random() < 0.2:
             messages = [user(f"Summary {number}"), *messages[1:]]
         text = chance.choice(["a", " b", "cc "]) + chance.choice(["", "<|im_end|>"])
-        said = say(builder, builder.context(chat(messages)), text)
-        if chance.random() < 0.1:
-            return builder.discard(said)
+        context = builder.context(chat(messages))
+        if chance.random() < 0.1:  # its caller hung up
+            return
+        said = say(builder, context, text)
         kept.append(said)
         histories.append([*messages, said.message, user(chance.choice("xy"))])
 

@@ -58,7 +58,7 @@ class Builder:
         renderer, parent = self.renderer, self._parent(chat)
         if chat.arguments.get("tools"):
             renderer.parser.check()
-        context = parent and self._continued(parent, chat)
+        context = self._continued(parent, chat) if parent else None
         if context is None:
             text = renderer.prompt(chat)
             context = Context(chat, renderer.encode([text])[0], text)
@@ -82,11 +82,6 @@ class Builder:
         with self._lock:
             self._replies.append(reply)
         return reply
-
-    def discard(self, reply: Reply) -> None:
-        """Forget a reply that never reached its caller, so that it is not trained."""
-        with self._lock:
-            self._replies = [other for other in self._replies if other is not reply]
 
     def trajectory(self) -> Trajectory:
         """Join the replies so far, with no reward. With none, it has no tokens and no turns.

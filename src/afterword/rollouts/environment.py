@@ -39,7 +39,7 @@ class Environments(Caller):
         self.make: Any = load_function(source, "environment")
         super().__init__(name_of(self.make), seconds)
         is_class = inspect.isclass(self.make)
-        kind = self.make if is_class else type(self._example())
+        kind: Any = self.make if is_class else type(self._example())
         if not all(callable(getattr(kind, method, None)) for method in ("reset", "step")):
             raise UsageError(
                 f"The environment {self.name} must be a class with reset and step, or a function "
