@@ -28,7 +28,9 @@ def meaning(field):
 def page():
     lines = [INTRODUCTION]
     training = [algorithm.settings for algorithm in ALGORITHMS.values()]
-    for title, fields in sections([*training, GenerateSettings, EvalSettings, ServeSettings]).items():
+    for title, fields in sections(
+        [*training, GenerateSettings, EvalSettings, ServeSettings]
+    ).items():
         lines += [f"## {title}", "", "| Flag | Meaning |", "|---|---|"]
         lines += [f"| `{flag(name)}` | {meaning(field)} |" for name, field in fields.items()]
         lines.append("")

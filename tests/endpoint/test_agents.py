@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import math
+import re
 import sys
 import threading
 import time
+from pathlib import Path
 
 import faulty_runs
 import openai
@@ -189,6 +191,15 @@ def test_a_faulty_command_loses_only_its_own_rollout(train, tmp_path, monkeypatc
         assert part in err
     for pid in map(int, (tmp_path / "pids").read_text().split()):
         assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_the_manual_trains_and_serves(model_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    _, training, serving = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
+    exec(training.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder) + serving, {})
+    steps = tiny.lines("runs/colours/metrics.jsonl")
+    assert [step["reward/unscored"] for step in steps] == [0, 0]
 
 
 def test_256_agents_of_which_a_tenth_go_wrong(tmp_path):
