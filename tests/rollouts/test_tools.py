@@ -121,10 +121,11 @@ def test_mistakes_are_refused(settings, message):
         play([], **settings)
 
 
-def test_supervised_data_has_the_same_plain_tools_as_sampling(tmp_path):
+@pytest.mark.parametrize("tool", [tide, get_json_schema(tide)], ids=["function", "schema"])
+def test_supervised_data_has_the_same_plain_tools_as_sampling(tmp_path, tool):
     episode = play([written("tide", port="Hull"), "Seven."], tools=[tide])
     messages = [user("Tide?"), call({"port": "Hull"}), result("7"), reply("Seven.")]
-    data = [{"messages": messages, "tools": [get_json_schema(tide)]}]
+    data = [{"messages": messages, "tools": [tool]}]
     assert chats.supervised(tmp_path, data, SMOL) == [chats.trained(episode.rows, SMOL)]
 
 

@@ -36,9 +36,5 @@ def with_plain_tools(messages: list[Message], tools: list[Any], role: str) -> li
 
 def _json(item: Any) -> str:
     """Write a tool's schema, or a call, without the wrapper that names its type."""
-    if callable(item):
-        from transformers.utils import get_json_schema
-
-        item = get_json_schema(item)
     function = {k: x for k, x in item.get("function", item).items() if k != "strict"}
     return json.dumps(function, ensure_ascii=False, default=str)

@@ -54,7 +54,7 @@ class ChatTemplate:
         has_tools = arguments.get("tools") or any("tool_calls" in x for x in messages)
         try:
             if has_tools and self._plain_tools_role:
-                tools = arguments.pop("tools", None) or []
+                tools = self._schemas(arguments.pop("tools", None) or [])
                 messages = with_plain_tools(messages, tools, self._plain_tools_role)
             return self._apply(list(map(self._adapted, messages)), ending, arguments)
         except Exception as error:  # a template is a program, and can raise anything
@@ -111,6 +111,13 @@ class ChatTemplate:
             continue_final_message=ending == "prefill",
             **arguments,
         )
+
+    def _schemas(self, tools: list[Any]) -> list[Any]:
+        """Have the tokenizer turn any functions among the tools into their schemas."""
+        if not any(map(callable, tools)):
+            return tools
+        arguments = {"tools": tools, "chat_template": "{{ tools | tojson }}"}
+        return json.loads(self._apply([QUESTION], "finished", arguments))
 
     def _adapted(self, message: Message) -> Message:
         if "tool_calls" in message:
