@@ -1,6 +1,6 @@
-"""Controls for a finished `afterword demo agent`: the tool turned off, and shuffled rewards.
+"""Controls for a finished run of learning.py: the tool turned off, and shuffled rewards.
 
-python -m benchmarks.agents.demo FOLDER SEED [tool-off] [shuffled]
+python -m benchmarks.agents.controls FOLDER SEED [tool-off] [shuffled]
 """
 
 import random
@@ -9,19 +9,18 @@ from pathlib import Path
 from unittest.mock import patch
 
 import afterword
-from afterword.demos import agent as demo
-from afterword.demos import agent_program
-from afterword.demos.word_problems import problems
+from benchmarks.agents import learning, program
+from benchmarks.agents.word_problems import problems
 
 
 def solved(model, seed):
-    data = problems(random.Random(0), demo.HELD_OUT, True)
-    return afterword.evaluate(model=model, data=data, seed=seed, **demo.ROLLOUTS)["reward/mean"]
+    data = problems(random.Random(0), learning.HELD_OUT, True)
+    return afterword.evaluate(model=model, data=data, seed=seed, **learning.ROLLOUTS)["reward/mean"]
 
 
 def tool_off(folder, seed):
     """Score the trained model with a tool that gives no result."""
-    with patch.object(agent_program, "calculate", lambda _: "Error: the tool is off"):
+    with patch.object(program, "calculate", lambda _: "Error: the tool is off"):
         print("With the tool off, after RL:", solved(folder / "rl", seed))
 
 
@@ -30,14 +29,14 @@ def shuffled(folder, seed):
     earned, generator = [], random.Random(seed)
 
     def agent(base_url, api_key, prompt, answer):
-        earned.append(agent_program.solve(base_url, api_key, prompt, answer))
+        earned.append(program.solve(base_url, api_key, prompt, answer))
 
     def dealt(completions):
         generator.shuffle(earned)
         return [earned.pop() for _ in completions]
 
     settings = {"agent": agent, "reward": dealt, "eval_data": None, "eval_every": None}
-    demo.train(folder / "warm-start", folder / "shuffled", seed, **settings)
+    learning.train(folder / "warm-start", folder / "shuffled", seed, **settings)
     print("After RL on shuffled rewards:", solved(folder / "shuffled", seed))
 
 

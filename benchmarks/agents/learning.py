@@ -1,7 +1,10 @@
-"""Teach SmolLM2-135M-Instruct to solve word problems, inside a program on the openai client."""
+"""Teach SmolLM2-135M-Instruct to solve word problems, inside a program on the openai client.
 
-import importlib.util
+python -m benchmarks.agents.learning FOLDER SEED
+"""
+
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,8 @@ from rich.table import Table
 
 import afterword
 from afterword._support.terminal import one_line
-from afterword.errors import UsageError
 from afterword.runs.folder import RunFolder
+from benchmarks.agents.word_problems import demonstrations, problems
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_START: dict[str, Any] = {
@@ -21,7 +24,7 @@ WARM_START: dict[str, Any] = {
     "lr": 2e-4,
     "lr_schedule": "linear",
 }
-ROLLOUTS: dict[str, Any] = {"agent": "afterword.demos.agent_program:solve", "max_new_tokens": 40}
+ROLLOUTS: dict[str, Any] = {"agent": "benchmarks.agents.program:solve", "max_new_tokens": 40}
 RL: dict[str, Any] = {"steps": 16, "prompts_per_step": 4, "group_size": 8, "lr": 1.5e-5}
 HELD_OUT = 96
 _IN_ORDER: dict[str, Any] = {"shuffle": False, "checkpoint_every": 0}
@@ -29,8 +32,6 @@ _IN_ORDER: dict[str, Any] = {"shuffle": False, "checkpoint_every": 0}
 
 def warm_start(folder: Path, seed: int) -> None:
     """Teach the form of a call, but not which operation a problem needs."""
-    from afterword.demos.word_problems import demonstrations, problems
-
     generator = random.Random(f"warm start {seed}")
     rows = problems(generator, 24)
     generator.shuffle(rows)
@@ -40,8 +41,6 @@ def warm_start(folder: Path, seed: int) -> None:
 
 def train(start: Path, folder: Path, seed: int, **settings: Any) -> afterword.Run:
     """Train the warm start by RL. Each step has one problem of each kind."""
-    from afterword.demos.word_problems import problems
-
     data = problems(random.Random(f"training {seed}"), RL["steps"] * RL["prompts_per_step"])
     held_out = {"eval_data": problems(random.Random(0), HELD_OUT, True), "eval_every": RL["steps"]}
     settings = ROLLOUTS | RL | _IN_ORDER | held_out | settings
@@ -49,8 +48,6 @@ def train(start: Path, folder: Path, seed: int, **settings: Any) -> afterword.Ru
 
 
 def run(folder: Path, seed: int) -> None:
-    if not importlib.util.find_spec("openai"):
-        raise UsageError("This demo needs the openai client: pip install 'afterword[agents]'.")
     warm_start(folder / "warm-start", seed)
     run = train(folder / "warm-start", folder / "rl", seed)
     samples = list(RunFolder(run.folder).read("eval_samples"))
@@ -75,3 +72,7 @@ def _attempt(sample: dict[str, Any]) -> str:
     steps = [str(call["function"]["arguments"].get("expression")) for call in calls]
     text = one_line(" = ".join([*steps, sample["completion"]]), 80)
     return f"{text} ({'right' if sample['reward'] else 'wrong'})"
+
+
+if __name__ == "__main__":
+    run(Path(sys.argv[1]), int(sys.argv[2]))
