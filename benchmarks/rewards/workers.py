@@ -3,7 +3,7 @@
 The slow checker takes 0.2 s of processor time a completion. Each hanging one scores two steps and
 hangs in the third, under a limit of 1 s; the time runs from the hang to the command's exit.
 Run it on an idle machine with at least two cores. It exits with 1 if a target is missed.
-Arguments go to the hanging runs: with `--lora-rank 8`, their checkpoint is 7 MB and not 1 GB.
+Arguments go to the hanging runs: `--lora-rank 8` makes their checkpoint small, and not 1 GB.
 """
 
 import json
