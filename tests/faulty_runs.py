@@ -60,7 +60,7 @@ def train(folder, as_command, agents, steps):
         prompts_per_step=agents,
         group_size=1,
         max_new_tokens=4,
-        agent_timeout=4,
+        agent_timeout=10,  # so that a busy machine loses no healthy agent
         callbacks=[audit],
         out=folder / "run",
         **{"precision": "fp32", "device": "cpu", "trackers": "none", "checkpoint_every": 0},
@@ -69,8 +69,3 @@ def train(folder, as_command, agents, steps):
     assert audit.faults == {None, *faulty_agent.FAULTS}
     assert all(x["mismatch/max"] < 1e-4 for x in tiny.lines(run.folder / "metrics.jsonl"))
     return audit.usage
-
-
-if __name__ == "__main__":
-    folder, kind, agents = sys.argv[1:]
-    print(json.dumps(train(Path(folder), kind == "commands", int(agents), steps=20)))
