@@ -5,7 +5,6 @@ import json
 import shlex
 import sys
 import threading
-from pathlib import Path
 
 import faulty_agent
 import psutil
