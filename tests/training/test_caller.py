@@ -126,9 +126,9 @@ def test_a_model_file_that_is_not_whole(cli, model_folder, name, content, messag
 
 
 def test_epochs_are_not_taken_for_update_epochs(cli, train):
-    with pytest.raises(UsageError, match="length is steps"):
+    with pytest.raises(UsageError, match="Did you mean 'epochs'"):
         train(num_train_epochs=3)
-    assert "length is steps" in cli("train", "--num-train-epochs", 3)[2]
+    assert "Did you mean '--epochs'" in cli("train", "--num-train-epochs", 3)[2]
 
 
 def test_the_help_gives_memory_rls_learning_rate(cli, capsys):

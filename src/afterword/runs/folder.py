@@ -75,6 +75,23 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step-{step:06d}"
+
+    def link_best(self, step: int | None) -> Path | None:
+        """Make `best` a link to a step's checkpoint, or remove it. Returns the way to that step."""
+        link = self.path / "best"
+        if self.writes and link.is_symlink():
+            link.unlink()
+        if step is None:
+            return None
+        try:
+            if self.writes:
+                link.symlink_to(self.checkpoint(step).relative_to(self.path), True)
+        except OSError:  # the file system has no links, or the name is the user's
+            return self.checkpoint(step)
+        return link
+
     def last_step(self) -> int:
         """Return the latest step that is logged or saved, or 0."""
         saved = saved_steps(self.path).values()

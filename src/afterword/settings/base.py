@@ -19,12 +19,15 @@ OTHER_NAMES = {
     "eval_steps": "eval_every",
     "gradient_checkpointing": "activation_checkpointing",
     "learning_rate": "lr",
+    "load_best_model_at_end": "keep_best",
     "lora_r": "lora_rank",
     "loss_type": "algorithm",
     "max_completion_length": "max_new_tokens",
     "max_steps": "steps",
+    "num_epochs": "epochs",
     "num_generations": "group_size",
     "num_iterations": "update_epochs",
+    "num_train_epochs": "epochs",
     "output_dir": "out",
     "report_to": "trackers",
     "reward_funcs": "reward",
@@ -34,10 +37,6 @@ OTHER_NAMES = {
 }
 # Their settings that have no counterpart here, though one of ours is spelled much like them.
 ADVICE = {
-    **dict.fromkeys(
-        ["epochs", "num_epochs", "num_train_epochs"],
-        "A run's length is steps: for E passes over N rows, give E x N / prompts_per_step.",
-    ),
     **dict.fromkeys(
         ["gradient_accumulation_steps", "per_device_train_batch_size"],
         "A batch is prompts_per_step x group_size, and max_batch_tokens limits memory.",

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from afterword.settings.base import needs
 from afterword.settings.data import DataSettings
 from afterword.settings.reward import RewardSettings, TaskSettings
-from afterword.settings.run import TrainSettings
+from afterword.settings.run import HeldOutScore, TrainSettings
 from afterword.settings.sampling import LimitSettings, SamplingSettings
 
 
@@ -33,6 +33,10 @@ class RLSettings(BatchSettings, TrainSettings):
     """The weight of the KL penalty from the starting model. By default the algorithm's own."""
     think_kl_weight: NonNegativeFloat = 1.0
     """Multiplies the KL penalty inside thinking spans."""
+
+    @property
+    def held_out_score(self) -> HeldOutScore:
+        return HeldOutScore("reward/mean", higher_is_better=True)
 
     def unused(self) -> dict[str, str]:
         evaluates = self.eval_data is not None

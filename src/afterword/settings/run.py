@@ -1,12 +1,23 @@
 """The settings that every training run has."""
 
-from typing import Annotated, Any, ClassVar, Literal
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from afterword.errors import UsageError
 from afterword.settings.base import OneOrMore, Settings, Source, needs
 from afterword.settings.data import FileSettings
 from afterword.settings.model import ModelSettings
+
+
+class HeldOutScore(NamedTuple):
+    """The metric of a method's evaluations by which checkpoints are ranked."""
+
+    metric: str
+    higher_is_better: bool
+    by_stage: bool = False  # each stage has a test of its own, so only the latest is ranked
 
 
 class RunSettings(Settings):
@@ -18,6 +29,8 @@ class RunSettings(Settings):
     """The training algorithm. See `afterword algorithms`."""
     steps: PositiveInt = 100
     """Batches to train on."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, in place of steps. They are rounded up to a whole step."""
     shuffle: bool = True
     """Shuffle the data anew for each epoch."""
     eval_data: Source = None
@@ -28,6 +41,8 @@ class RunSettings(Settings):
     """Steps between checkpoints; the last step writes one too. With 0, only a broken run does."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
+    keep_best: bool = False
+    """Also keep the checkpoint with the best held-out score, as OUT/best."""
     resume: bool = False
     """Continue the run in `out`, or start it if it has no checkpoint yet."""
     trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "none"]], OneOrMore] = [
@@ -47,6 +62,7 @@ class RunSettings(Settings):
 
     def unused(self) -> dict[str, str]:
         evaluates = needs(self.eval_data is not None, "eval_data", "eval_every")
+        evaluates |= needs(not (evaluates and self.keep_best), "eval_data", "keep_best")
         return super().unused() | evaluates | needs(self.shard, "shard", "gather_for_sampling")
 
 
@@ -85,9 +101,27 @@ class TrainSettings(OptimizerSettings, RunSettings, FileSettings, ModelSettings)
         """The most optimiser updates that one step makes."""
         return 1
 
+    @property
+    def held_out_score(self) -> HeldOutScore:
+        return HeldOutScore("loss", higher_is_better=False)
+
+    def count_steps(self, rows: int, rows_per_step: int) -> None:
+        """Set `steps` from `epochs`, if that is given. A source calls this once it has its rows."""
+        if self.epochs:  # rounded first, or 1.1 passes over 100 rows would take 111
+            self.steps = max(1, math.ceil(round(self.epochs * rows / rows_per_step, 9)))
+
     def table_source(self, name: str) -> Any:
         """Return the table that a checkpoint's digest of this name was made from, if any."""
         return getattr(self, name) if name in ("data", "eval_data") else None
+
+
+def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay later settings over earlier ones. Either of `steps` and `epochs` replaces the other."""
+    length = {"steps", "epochs"}
+    if length <= later.keys():
+        raise UsageError("Give steps or epochs, not both: each is the run's length.")
+    replaced = length if length & later.keys() else set()
+    return {name: x for name, x in earlier.items() if name not in replaced} | dict(later)
 
 
 def default_lr(lora_rank: int) -> float:

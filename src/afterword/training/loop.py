@@ -14,6 +14,7 @@ from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.folder import RunFolder
 from afterword.settings.run import TrainSettings
+from afterword.training.best import Best
 from afterword.training.interrupts import Interrupts
 from afterword.training.method import Batch, Context, Method
 from afterword.training.optimizer import Optimizer
@@ -45,6 +46,8 @@ class Loop:
     callback_error: BaseException | None = None
 
     def __post_init__(self) -> None:
+        settings = self.settings
+        self.best = Best(settings.held_out_score if settings.keep_best else None, self.folder)
         self._take_snapshot()
 
     def train(self, interrupts: Interrupts) -> None:
@@ -54,6 +57,7 @@ class Loop:
             self._evaluate()
         elif unevaluated := self.snapshot.state["unevaluated"]:
             self._end_step(dict(unevaluated))
+        run.best = self.best.link()
         self._raise_callback_error()
         run.stopping = self.context.processes.any(run.stopping or self.method.source.is_done)
         while run.step < settings.steps and not run.stopping:
@@ -61,12 +65,18 @@ class Loop:
             self._raise_callback_error()
             run.stopping = self.context.processes.any(run.stopping)
             is_last = run.stopping or run.step == settings.steps
-            if settings.checkpoint_every and (is_last or run.step % settings.checkpoint_every == 0):
+            if self._is_checkpoint_due(is_last):
                 self.save()
             if interrupts.agreed(self.context.processes) and not is_last:
                 raise interrupts.exception()
             self.vitals.check_step()
         self.vitals.check_end(self.updates)
+
+    def _is_checkpoint_due(self, is_last: bool) -> bool:
+        step, every = self.run.step, self.settings.checkpoint_every
+        if self.settings.keep_best and (is_last or step == self.best.step):
+            return True  # the last too, or a resume would go back to the best
+        return bool(every) and (is_last or step % every == 0)
 
     def _step(self, step: int) -> Metrics:
         """Sample a batch and learn from it."""
@@ -135,6 +145,7 @@ class Loop:
         metrics, trajectories = result
         line = {"step": self.run.step, **metrics}
         self.run.evaluations.append(line)
+        self.best.note(line)
         self.folder.append("evals", [line])
         samples = ({"step": self.run.step} | sample_line(x) for x in trajectories)
         self.folder.append("eval_samples", samples)
@@ -156,16 +167,18 @@ class Loop:
         if self.saved_step == self.snapshot.step:
             return
         self.folder.sync_logs()
-        identities = {"digests": self.method.source.digests, "model": self.model_identity}
+        state = self.snapshot.state | {"best": self.best.evaluation}
+        state |= {"digests": self.method.source.digests, "model": self.model_identity}
         keep, add_files = self.settings.keep_checkpoints, self.method.learner.save_files
-        self.checkpoints.save(self.snapshot.state | identities, self._tensors(), add_files, keep)
-        self.saved_step = self.snapshot.step
+        self.checkpoints.save(state, self._tensors(), add_files, keep)
+        self.saved_step, self.run.best = self.snapshot.step, self.best.link()
 
     def restore(self, state: dict[str, Any]) -> None:
         """Resume from the newest checkpoint, whose JSON part is `state`."""
         self.run.step = self.saved_step = self.method.policy.version = state["step"]
         self.updates, self.optimizer.failures = state["updates"], state["failures"]
         self.vitals.idle_steps = state.get("idle_steps", 0)
+        self.best.restore(state)
         self.method.source.restore(state["source"])
         self.method.learner.restore(state["learner"])
         self.checkpoints.load(self._tensors(), self.method.learner.load_files)

@@ -1,7 +1,7 @@
 """The interface of a method: a source of trajectories, and a learner that makes losses."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,25 @@ class Context:
     processes: Processes
     load_policy: Callable[[], Policy]  # slow: check files and functions first
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+
+    @property
+    def is_dry_run(self) -> bool:
+        """Whether models are on the meta device: they have shapes, and cannot compute."""
+        return self.device.type == "meta"
+
+    def new_weights(self) -> AbstractContextManager[Any]:
+        """Return the context in which to make a large head, so that a dry run allocates none."""
+        return self.device if self.is_dry_run else nullcontext()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The sizes of a source's batches, from which memory is planned."""
+
+    lengths: Sequence[int]  # of each row of the data, in tokens: a prompt, or a written sample
+    rows: int  # in a step
+    group_size: int = 1  # completions that are sampled for each
+    new_tokens: int = 0  # the most that sampling adds to a row
 
 
 @dataclass
@@ -54,6 +73,9 @@ class Source(Stateful):
 
     description: str  # one line for the user
     digests: dict[str, str]  # of the data, by setting; a resume refuses others
+    workload: Workload | None = None
+    held_out_workload: Workload | None = None  # of one round of an evaluation
+    models: Sequence[nn.Module] = ()  # that it holds besides the policy, such as reward models
 
     def batch(self, step: int) -> Batch:
         raise NotImplementedError
@@ -78,11 +100,19 @@ class Learner(Stateful):
     heads: nn.Module = nn.Module()  # what trains beside the policy
     head_lr: float | None = None
     reference: Policy | None = None
+    models: Sequence[nn.Module] = ()  # that it holds besides those, such as a teacher
     is_done = False  # it has nothing more to learn from this source
 
     def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         """Make any number of updates from a batch, and return the step's metrics."""
         raise NotImplementedError
+
+    def extra_bytes(self, actions: int) -> int:
+        """Estimate what else it holds in a pass of so many actions, such as logits of its own.
+
+        The plan counts the modules above, the policy's activations and its chunked head.
+        """
+        return 0
 
     def snapshot(self) -> Callable[[], None]:
         """Return a function that puts back what `save_files` would write now."""

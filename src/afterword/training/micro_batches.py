@@ -27,9 +27,15 @@ class MicroBatcher:
         self.trajectories, self.policy, self.processes = trajectories, policy, processes
         self.mask = action_mask(trajectories).to(policy.device)
         self.dtype = next(policy.parameters()).dtype
+        self._sums: list[Tensor] = []
 
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.mask, dtype=self.dtype)
+
+    def sums(self, count: int) -> Tensor:
+        """Make zeros for a loss to add its metrics to. What a failed pass added is taken back."""
+        self._sums.append(self.zeros().new_zeros(count))
+        return self._sums[-1]
 
     def table(self, values: Callable[[Trajectory], Sequence[float]]) -> Tensor:
         """Build a padded [B, T] tensor from one number per action."""

@@ -17,6 +17,7 @@ from afterword.rollouts.thinking import Thinking
 from afterword.sampling.interface import Recorder, Sampling
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.online import OnlineSettings
+from afterword.settings.run import TrainSettings
 from afterword.training.method import Batch, Context, Source
 from afterword.trajectory import Trajectory
 
@@ -62,9 +63,11 @@ class Prompting:
         if isinstance(settings, OnlineSettings):
             codec.save_stops()
         if training := self.collectors.get("data"):
+            if isinstance(settings, TrainSettings):
+                settings.count_steps(len(training.prompts), self.settings.prompts_per_step)
             epochs = settings.steps * settings.prompts_per_step / len(training.prompts)
             for collector in self.collectors.values():
-                collector.epochs = epochs
+                collector.steps, collector.epochs = settings.steps, epochs
 
     def batches(self) -> Batches:
         """Return the source of training groups, in the run's order of prompts."""

@@ -74,6 +74,7 @@ def train_method(
         run_to_end(loop)
         report = ", and its report in report.html beside it" if settings.report else ""
         log.info("The trained model is in %s%s.", folder.path / "model", report)
+        loop.best.announce(loop.run.best, loop.run.evaluations)
     return loop.run
 
 
