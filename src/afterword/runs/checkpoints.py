@@ -3,7 +3,7 @@
 import json
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ class Checkpoints:
 
     run_folder: Path
     processes: Processes
+    describe: Files | None = None  # adds what makes a checkpoint usable as a model
 
     @property
     def path(self) -> Path:
@@ -49,9 +50,14 @@ class Checkpoints:
         return state
 
     def save(
-        self, state: dict[str, Any], tensors: dict[str, Tensor], add_files: Files, keep: int
+        self,
+        state: dict[str, Any],
+        tensors: dict[str, Tensor],
+        add_files: Files,
+        keep: int,
+        spare: Collection[int] = (),
     ) -> None:
-        """Write a checkpoint atomically, and delete all but the newest `keep`.
+        """Write a checkpoint atomically, and delete all but the newest `keep` and `spare` steps.
 
         Each process writes its own shards. Old checkpoints go once the new one is safe.
         """
@@ -66,14 +72,17 @@ class Checkpoints:
             names = []
             if self.processes.is_first:
                 add_files(built)
+                if self.describe:
+                    self.describe(built)
                 names = [x.relative_to(built).as_posix() for x in built.rglob("*") if x.is_file()]
             checksums = self._checksums(built, self.processes.gather(sorted(names)))
             if self.processes.is_first:
                 state = {"format_version": VERSIONS["checkpoint"], **state, "checksums": checksums}
                 (built / "state.json").write_text(json.dumps(state), encoding="utf-8")
                 atomic.publish(target)
-                for old in filter(_is_all_ours, list(saved_steps(self.run_folder))[:-keep]):
-                    atomic.discard(old)
+                for old, step in list(saved_steps(self.run_folder).items())[:-keep]:
+                    if step not in spare and _is_all_ours(old):
+                        atomic.discard(old)
         finally:
             if self.processes.is_first:
                 atomic.clear_partials(self.path)  # a full disk gets its room back

@@ -7,19 +7,24 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from afterword.settings.base import Settings, Source
 
 Precision = Literal["auto", "fp32", "bf16"]
+FrozenPrecision = Literal["auto", "fp32", "bf16", "nf4"]
+SavePrecision = Literal["fp32", "bf16"]
 
 
 class ModelSettings(Settings):
     """Model"""
 
     model: Source
-    """A Hub name, a model folder or a run folder."""
+    """A Hub name, a model folder, a run folder or one of its checkpoints."""
     tokenizer: Source = None
     """The tokenizer, if not the model's own."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Where the model runs."""
     precision: Precision = "auto"
-    """The precision of matmuls; weights stay float32. `auto` is bf16 where the hardware has it."""
+    """The precision of matmuls. `auto` is bf16 where the hardware has it."""
+    frozen_precision: FrozenPrecision = "auto"
+    """How weights that do not train are stored; nf4 is 4 bits. `auto` is bf16 on a GPU that
+    computes in it, and otherwise fp32. Weights that train are always float32."""
     max_batch_tokens: PositiveInt | None = None
     """The most tokens in one forward pass. It limits memory and, rounding aside, never changes the
     result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt."""
@@ -30,3 +35,11 @@ class ModelSettings(Settings):
     """Use the fast paths. Switch off to run only the model's own forward, with no KV cache."""
     seed: NonNegativeInt = 0
     """The random seed of the data's order, the samples and new weights."""
+
+
+class SaveSettings(Settings):
+    """Model"""
+
+    save_precision: SavePrecision | None = None
+    """The precision of the saved model. By default bf16 after LoRA on a bf16 or nf4 base, and
+    otherwise fp32."""

@@ -21,7 +21,9 @@ log = logging.getLogger(__name__)
 _MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
 trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
 gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
-agent_timeout max_agents"""
+agent_timeout max_agents save_precision"""
+
+_FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
 
 
 @dataclass
@@ -42,13 +44,15 @@ class Request:
 def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Merge a run's stored settings with those given on resuming it.
 
-    Settings that are not given again are the run's own, as is the precision that auto chose.
+    Settings that are not given again are the run's own, as are the precisions that auto chose.
     """
     # How the run is spread over processes belongs to this launch, not to the run.
     own = {k: x for k, x in stored.items() if k not in ("shard", "gather_for_sampling")}
     values = {**own, **given}
     if values.get("precision") == "auto":
         values["precision"] = stored["precision"]
+    if values.get("frozen_precision", "auto") == "auto":
+        values["frozen_precision"] = (_FORMER | dict(stored))["frozen_precision"]
     return values
 
 
@@ -63,7 +67,7 @@ def check_same_settings(
     """
     folder, stored = Path(config["out"]), request.stored
     assert stored is not None
-    earlier = storable(stored.values)
+    earlier = _FORMER | storable(stored.values)
     moved = [relocated(stored, folder, always).values for always in (False, True)]
     for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested}):
         was, now = earlier.get(name), config.get(name)
