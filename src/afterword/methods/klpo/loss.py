@@ -37,12 +37,13 @@ class KLPOLoss:
     layer_of: Callable[[str], OutputLayer]
     reference_kl: ReferenceKL | None
     seed: tuple[int, ...]
+    teacher_logprobs: Tensor | None = None  # [B, T]
 
     def backward(self) -> None:
         """Accumulate the loss's gradient, and keep what the metrics need."""
         batcher = self.batcher
         self.logprobs, self.kls = batcher.zeros(), batcher.zeros()
-        self.total = self.kls.new_zeros(1)
+        self.total = batcher.sums(1)
         self.sampler_logprobs = batcher.table(lambda rollout: rollout.sampler_logprobs)
         batcher.backward(range(len(self.entries)), self._loss, batcher.policy.outputs)
         batcher.processes.sum([self.logprobs, self.kls, self.total])
@@ -73,7 +74,11 @@ class KLPOLoss:
     @property
     def _needs_logprobs(self) -> bool:
         cancels = self.estimator.correction == "moment" and self.estimator.route == "sequence"
-        return bool(self.reference_kl) or not cancels
+        return self._has_penalty or not cancels
+
+    @property
+    def _has_penalty(self) -> bool:
+        return bool(self.reference_kl) or self.teacher_logprobs is not None
 
     def _loss(self, part: list[int], outputs: Outputs) -> Tensor:
         mask, entries = self.batcher.mask[part], [self.entries[index] for index in part]
@@ -98,6 +103,9 @@ class KLPOLoss:
                 reference, weights = kl.logprobs[part], kl.weights[part]
                 penalty = kl_estimate(logprobs, reference, mask, "k2", weights=weights, check=False)
                 loss = loss + (self.settings.kl_coef or 0.0) * penalty.sum()
+            if (teacher := self.teacher_logprobs) is not None:
+                penalty = kl_estimate(logprobs, teacher[part], mask, "k2", check=False)
+                loss = loss + self.settings.teacher_coef * penalty.sum()
         self.total += loss.detach() / len(self.entries)
         return loss / len(self.entries)
 
@@ -111,7 +119,7 @@ class KLPOLoss:
         entropies = log_q_a.new_tensor([h for x in rollouts for h in x.sampler_entropies])
         log_p_a = None
         if self._needs_logprobs:
-            with torch.set_grad_enabled(bool(self.reference_kl)):
+            with torch.set_grad_enabled(self._has_penalty):
                 log_p_a = outputs.score(actions, temperature, False).logprobs
         return moment_terms(centred / temperature, log_q_a, entropies, log_p_a)
 

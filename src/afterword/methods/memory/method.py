@@ -2,28 +2,28 @@
 
 import math
 from dataclasses import asdict, replace
-from typing import Any
 
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.methods.memory.collector import MemoryCollector
 from afterword.methods.memory.curriculum import Curriculum, Stage
-from afterword.methods.memory.dialogues import Dialogue, read_dialogues
+from afterword.methods.memory.dialogues import read_dialogues
 from afterword.methods.memory.learner import MemoryLearner, TurnPPO
 from afterword.methods.memory.networks import Memory, MemoryShape
 from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.reward import with_memory_reward
-from afterword.methods.memory.scripts import Script, encode_scripts
+from afterword.methods.memory.scripts import Script
 from afterword.methods.memory.settings import MemorySettings, StageSettings
+from afterword.methods.memory.stage_data import StageData
 from afterword.methods.policy_gradient import method as pg_method
 from afterword.model.blocks import blocks_of
 from afterword.model.packing import Ids
 from afterword.model.policy import Policy
 from afterword.objectives.presets import preset
-from afterword.rewards.scorer import Rewards, Scorer
+from afterword.rewards.scorer import Rewards
 from afterword.rollouts.thinking import Thinking
 from afterword.sampling.interface import Sampling
-from afterword.training.method import Context, Method
+from afterword.training.method import Context, Method, Workload
 
 _DEFAULT_STEPS, _TYPICAL_TOKENS = 100, 4096
 OBJECTIVE = replace(
@@ -31,38 +31,9 @@ OBJECTIVE = replace(
 )
 
 
-class _StageData:
-    """Each stage's episodes, read and checked against the rewards before the model is loaded."""
-
-    def __init__(self, settings: MemorySettings, rewards: Rewards) -> None:
-        self.settings, self.digests = settings, dict[str, str]()
-        self._read: dict[Any, tuple[list[Dialogue], Scorer, str]] = {}
-        for number, stage in enumerate(settings.stages, 1):
-            sources = {role: settings.source_of(stage, role) for role in ("data", "eval_data")}
-            for role, source in sources.items():
-                if source is None:
-                    continue
-                if _key(source) not in self._read:
-                    table = read_table(source, settings.header, role)
-                    dialogues, turns = read_dialogues(table, settings.system_prompt)
-                    self._read[_key(source)] = dialogues, rewards.scorer(turns), table.digest()
-                self.digests[f"stage {number}'s {role}"] = self._read[_key(source)][2]
-            _check(stage, number, **sources)
-
-    def of(
-        self, stage: StageSettings, role: str, memory_policy: MemoryPolicy
-    ) -> tuple[list[Script], Any]:
-        """Return a stage's scripts for `data` or `eval_data`, and their scorer."""
-        if (source := self.settings.source_of(stage, role)) is None:
-            return [], None
-        dialogues, scorer, _ = self._read[_key(source)]
-        turns, long_range = stage.turns, stage.strategy == "long-range"
-        turns = 1 if stage.strategy == "single-step" else turns
-        dialogues = [dialogue.shortened(turns, long_range) for dialogue in dialogues]
-        return encode_scripts(dialogues, memory_policy, self.settings, long_range), scorer
-
-
 def build(settings: MemorySettings, context: Context) -> Method:
+    if settings.epochs:
+        _count_steps(settings)
     settings.stages = settings.stages or _default_stages(settings)
     for number, given in enumerate(settings.stages[:-1], 1):
         if not (given.epochs or given.steps or given.patience or given.stop_at is not None):
@@ -71,15 +42,15 @@ def build(settings: MemorySettings, context: Context) -> Method:
     own_loss = pg_method.own_loss(settings, objective)
     sources, memory_reward = with_memory_reward(settings.reward)
     rewards = Rewards(settings.model_copy(update={"reward": sources}), context.device)
-    files = _StageData(settings, rewards)
+    files = StageData(settings, rewards)
 
     policy = context.load_policy()
-    if memory_reward:
+    if memory_reward and not context.is_dry_run:
         memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
     memory_policy = MemoryPolicy(policy, _memory(settings, policy), settings.chat_template_kwargs)
     thinking = Thinking(policy.codec.tokenizer, settings.think_tags, settings.think_unclosed)
     stages = [_build_stage(x, files, memory_policy, thinking, context) for x in settings.stages]
-    if not Memory.saved_with(settings.model):
+    if not (Memory.saved_with(settings.model) or context.is_dry_run):
         memory_policy.centre_on(_typical_turns(stages[-1].scripts))
     length = sum(stage.steps for stage in stages)
     settings.steps = settings.steps or (_DEFAULT_STEPS if length == math.inf else int(length))
@@ -90,10 +61,11 @@ def build(settings: MemorySettings, context: Context) -> Method:
         if settings.lora_rank:
             raise UsageError("lora_rank would be ignored: no stage's lr names the model.")
         policy.requires_grad_(False)
-        if not settings.shard:
+        if not (settings.shard or context.is_dry_run):
             scripts = (script for x in stages for script in (*x.scripts, *x.held_out))
             memory_policy.keep(line.ids for script in scripts for line in script)
     curriculum = Curriculum(stages, settings, files.digests)
+    curriculum.workload = _workload(stages, settings)
     ppo = TurnPPO(policy, objective, settings, thinking, context, own_loss)
     shape = {f"memory_{name}": value for name, value in asdict(memory_policy.memory.shape).items()}
     del shape["memory_model_width"], resolved["advantage"]
@@ -102,26 +74,30 @@ def build(settings: MemorySettings, context: Context) -> Method:
     return Method(policy, curriculum, learner, curriculum.evaluate, resolved)
 
 
+def _count_steps(settings: MemorySettings) -> None:
+    """Turn the run's epochs into steps. An epoch is whole steps, as its last batch may be short."""
+    if settings.data is None:
+        raise UsageError("epochs counts passes over data. Give --data, or epochs in each stage.")
+    dialogues, _ = read_dialogues(read_table(settings.data, settings.header, "data"))
+    settings.count_steps(math.ceil(len(dialogues) / settings.prompts_per_step), 1)
+
+
+def _workload(stages: list[Stage], settings: MemorySettings) -> Workload:
+    room = settings.max_new_tokens if any(x.settings.method == "rl" for x in stages) else 0
+    scripts = [script for stage in stages for script in stage.scripts]
+    lengths = [sum(max(len(x.ids), len(x.prompt_ids) + room) for x in script) for script in scripts]
+    return Workload(lengths, settings.prompts_per_step * settings.group_size)
+
+
 def _default_stages(settings: MemorySettings) -> list[StageSettings]:
     half = (settings.steps or _DEFAULT_STEPS) // 2
     supervised = [StageSettings(method="supervised", steps=half)] if half else []
     return [*supervised, StageSettings(lr=(settings.lr or 0) / 10 or None)]
 
 
-def _check(stage: StageSettings, number: int, data: Any, eval_data: Any) -> None:
-    if data is None:
-        raise UsageError(f"data is missing: give --data, or data in stage {number}.")
-    if eval_data is None and (stage.patience or stage.stop_at is not None):
-        raise UsageError(f"Stage {number} needs eval_data, to know when to stop early.")
-    if stage.method == "supervised" and isinstance(stage.lr, dict) and "critic" in stage.lr:
-        raise UsageError(f"The critic's lr would be ignored: stage {number} is supervised.")
-    if isinstance(stage.lr, dict) and not stage.lr:
-        raise UsageError(f"Stage {number} would train nothing. Name a part in its lr.")
-
-
 def _build_stage(
     stage: StageSettings,
-    files: _StageData,
+    files: StageData,
     memory_policy: MemoryPolicy,
     thinking: Thinking,
     context: Context,
@@ -178,7 +154,3 @@ def _typical_turns(scripts: list[Script]) -> list[tuple[Ids, Ids]]:
         if (tokens := tokens + len(line.ids)) > _TYPICAL_TOKENS and line.answer_ids:
             break
     return turns
-
-
-def _key(source: Any) -> Any:
-    return source if isinstance(source, str) else id(source)

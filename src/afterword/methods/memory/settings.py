@@ -9,6 +9,7 @@ from afterword.errors import UsageError
 from afterword.methods.policy_gradient.settings import UpdateSettings
 from afterword.settings.base import OneOrMore, Settings, Source, needs
 from afterword.settings.model import ModelSettings
+from afterword.settings.run import HeldOutScore
 from afterword.settings.sampling import DrawSettings, LengthSettings
 
 Part = Literal["reader", "writer", "critic", "model"]
@@ -46,6 +47,11 @@ class StageSettings(Settings):
         return needs(self.method == "rl", "the method 'rl'", "teacher_forcing") | needs(
             self.strategy != "single-step", "a strategy of several steps", "turns"
         )
+
+
+def source_key(source: Any) -> Any:
+    """Identify a table by its name, or else as the object that it is."""
+    return source if isinstance(source, str) else id(source)
 
 
 def _stages(values: list[Any]) -> list[StageSettings]:
@@ -95,6 +101,13 @@ class MemorySettings(UpdateSettings):
         if any(stage.eval_data is not None for stage in self.stages):
             unused = {name: need for name, need in unused.items() if need != "eval_data"}
         return unused
+
+    @property
+    def held_out_score(self) -> HeldOutScore:
+        tests = {
+            (source_key(self.source_of(x, "eval_data")), x.turns, x.strategy) for x in self.stages
+        }
+        return HeldOutScore("reward/mean", higher_is_better=True, by_stage=len(tests) > 1)
 
     def source_of(self, stage: StageSettings, role: str) -> Any:
         """Return a stage's own `data` or `eval_data`, or else the run's."""
