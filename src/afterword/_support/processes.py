@@ -1,16 +1,19 @@
 """The processes that share a run. One process is the same code, with nothing to exchange."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from afterword.errors import RunError
 
 T = TypeVar("T")
+
+_BUCKET_BYTES = 2**25  # small tensors travel together, since each exchange has a fixed cost
 
 
 class OtherProcessFailed(RunError):
@@ -57,9 +60,35 @@ class Processes:
         """Replace each tensor, in place, by its sum over the processes."""
         if self.size > 1:
             self.wait()  # only there can a process that has failed say so
-            for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
-                work.wait()
+            for bucket in _buckets(tensors):
+                _sum_bucket(bucket)
 
     def wait(self) -> None:
         """Block until every process has arrived."""
         self.gather([])
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Group tensors of one device and type, up to a bucket's size. A larger one goes alone."""
+    filling: dict[tuple[torch.device, torch.dtype], tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        if tensor.nbytes >= _BUCKET_BYTES:
+            yield [tensor]
+            continue
+        bucket, size = filling.get(kind := (tensor.device, tensor.dtype), ([], 0))
+        if size + tensor.nbytes > _BUCKET_BYTES:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(tensor)
+        filling[kind] = bucket, size + tensor.nbytes
+    yield from (bucket for bucket, _ in filling.values())
+
+
+@torch.no_grad()
+def _sum_bucket(bucket: list[Tensor]) -> None:
+    if len(bucket) == 1 and bucket[0].is_contiguous():
+        dist.all_reduce(bucket[0])
+        return
+    dist.all_reduce(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+    parts = zip(flat.split([tensor.numel() for tensor in bucket]), bucket, strict=True)
+    torch._foreach_copy_(bucket, [part.view_as(tensor) for part, tensor in parts])

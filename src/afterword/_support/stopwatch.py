@@ -5,21 +5,32 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 
 class Stopwatch:
-    """A timer that adds up the seconds spent in each named phase."""
+    """A timer that adds up the seconds spent in each named phase.
 
-    def __init__(self) -> None:
+    It waits for `device`, whose queued work would else count towards a later phase.
+    """
+
+    def __init__(self, device: torch.device | None = None) -> None:
+        self._device = None if device is None or device.type == "meta" else device
         self._seconds: dict[str, float] = defaultdict(float)
 
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
+        start = self._now()
         yield
-        self._seconds[f"time/{phase}"] += time.perf_counter() - start
+        self._seconds[f"time/{phase}"] += self._now() - start
 
     def read(self) -> dict[str, float]:
         """Return the seconds of each phase since the last reading, and reset them."""
         seconds = dict(self._seconds)
         self._seconds.clear()
         return seconds
+
+    def _now(self) -> float:
+        if self._device is not None:
+            torch.get_device_module(self._device).synchronize()
+        return time.perf_counter()
