@@ -15,7 +15,7 @@ from afterword.settings.config_file import (
     relocated,
     storable,
 )
-from afterword.settings.run import default_lr
+from afterword.settings.run import default_lr, overridden
 from afterword.training import resuming
 from afterword.training.resuming import Request
 
@@ -32,8 +32,8 @@ def read_request(
         config, folder = read_config(os.fspath(file)), Path(file).expanduser().parent
         if RunFolder(folder).holds_run():
             config = relocated(config, folder)
-        given = _given(config, given) | given
-    given, stored = defaults | given, None
+        given = overridden(_given(config, given), given)
+    given, stored = overridden(defaults, given), None
     if given.get("resume") and "out" in given and (run := RunFolder(given["out"])).holds_run():
         stored = read_config(run.path / "config.toml")
         values = resuming.resumed_values(relocated(stored, run.path).values, given)
@@ -41,7 +41,7 @@ def read_request(
         values = given
     refuse_placeholders(values)
     earlier = _given(stored, {}) if stored else {}
-    chosen = {name for name, value in (earlier | given).items() if not _is_auto(value)}
+    chosen = {name for name, value in overridden(earlier, given).items() if not _is_auto(value)}
     return Request(train_settings(values), set(given), chosen, stored)
 
 

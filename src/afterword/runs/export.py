@@ -12,6 +12,7 @@ from torch import nn
 
 from afterword._support import atomic
 from afterword._support.pretrained import no_progress_bars
+from afterword.runs.classifier import ScoreHead, add_score_to_adapter, as_classifier
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +20,20 @@ _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.
 
 
 @no_progress_bars()
-def export_model(model: Any, tokenizer: Any, folder: Path, keep_adapter: bool) -> Any:
+def export_model(
+    model: Any, tokenizer: Any, folder: Path, keep_adapter: bool, head: ScoreHead | None = None
+) -> Any:
     """Write `model/`, and `adapter/` after LoRA. Returns the model, merged unless asked not to."""
     merged = model
     if hasattr(model, "merge_and_unload"):
         model.save_pretrained(atomic.partial(folder / "adapter"))
         tokenizer.save_pretrained(atomic.partial(folder / "adapter"))
+        if head:
+            add_score_to_adapter(atomic.partial(folder / "adapter"), head)
         _publish(folder / "adapter")
         merged = _merged(copy.deepcopy(model) if keep_adapter else model)
+    if head:
+        merged = as_classifier(merged, head, tokenizer)
     target = atomic.partial(folder / "model")
     tokenizer.save_pretrained(target)
     if hasattr(merged, "save_pretrained"):

@@ -13,7 +13,7 @@ from afterword.data.legacy import is_legacy_digest
 from afterword.errors import UsageError
 from afterword.model.policy import Policy
 from afterword.settings.config_file import Config, relocated, storable, stored_file
-from afterword.settings.run import TrainSettings
+from afterword.settings.run import TrainSettings, overridden
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
 trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
 gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
-agent_timeout max_agents save_precision"""
+agent_timeout max_agents save_precision judge_url judge_concurrency epochs dry_run device_memory"""
 
 _FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
 
@@ -48,7 +48,7 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     """
     # How the run is spread over processes belongs to this launch, not to the run.
     own = {k: x for k, x in stored.items() if k not in ("shard", "gather_for_sampling")}
-    values = {**own, **given}
+    values = overridden(own, given)
     if values.get("precision") == "auto":
         values["precision"] = stored["precision"]
     if values.get("frozen_precision", "auto") == "auto":

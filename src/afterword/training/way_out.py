@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from afterword._support.processes import OtherProcessFailed, Processes
 from afterword.errors import RunError, UsageError
+from afterword.runs.classifier import ScoreHead
 from afterword.runs.export import export_model
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
@@ -41,7 +42,9 @@ def _export(loop: Loop, has_failed: bool = False) -> None:
         # that has failed does not change a live model.
         is_live = not isinstance(settings.model, str)
         keep_adapter = not settings.lora_rank or (has_failed and is_live)
-        run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter)
+        heads = loop.method.learner.heads
+        head = heads if isinstance(heads, ScoreHead) else None
+        run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter, head)
         loop.folder.note_model(run.step)
     loop.context.processes.wait()
 
