@@ -1,9 +1,11 @@
 """Sample from a policy in this process, with continuous batching."""
 
+import math
+import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakSet
@@ -29,8 +31,11 @@ class PolicySampler:
         self._runner: Runner | None = None
         self._is_serving = self._keeps_responses = False
         self._hook: LayerHook | None = None
+        self._submitted = 0, -math.inf  # the latest request's thread and time
+        self._pass_seconds = math.inf  # the quickest step's: about what any pass costs at least
 
     def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+        self._submitted = threading.get_ident(), time.monotonic()
         return self._queue(SampledSequence(request, sampling))
 
     @contextmanager
@@ -58,11 +63,15 @@ class PolicySampler:
         deadline = None if seconds is None else time.monotonic() + seconds
         for future in futures:
             self._watch(future)
-        has_news = True
-        with self.policy.fixed_weights(sampling=True):
+        has_news, is_patched = True, False
+        with ExitStack() as stack:
             while not (has_news and any(future.done() for future in futures)):
+                self._let_arrivals_gather()
                 self._admit_arrivals()
                 if self._sequences:
+                    if not is_patched:  # many a wait has nothing to sample, and patching is slow
+                        stack.enter_context(self.policy.fixed_weights(sampling=True))
+                        is_patched = True
                     self._step()
                 left = None if deadline is None else max(0, deadline - time.monotonic())
                 has_news = self._read_news(0 if self._sequences else left)
@@ -103,22 +112,33 @@ class PolicySampler:
             self._news.put(None)
         return sequence.future
 
+    def _let_arrivals_gather(self) -> None:
+        """Wait while other threads submit in quick succession, so that one pass reads them all."""
+        full = self.policy.path.backend.decode_sequences
+        while 0 < self._arrivals.qsize() < full and self._pass_seconds < math.inf:
+            thread, submitted = self._submitted
+            left = submitted + self._pass_seconds / 2 - time.monotonic()
+            if thread == threading.get_ident() or left <= 0:
+                return
+            time.sleep(left)
+
     def _admit_arrivals(self) -> None:
         while not self._arrivals.empty():
             self._runner = self._runner or Runner(self.policy)
             if not (sequence := self._arrivals.get()).future.cancelled():
                 self._sequences[sequence.future] = sequence
                 self._runner.scheduler.waiting.append(sequence)
-                sequence.future.add_done_callback(self._news.put)
-                self._watched.add(sequence.future)
+                self._watch(sequence.future)
 
     def _step(self) -> None:
         assert self._runner
+        began = time.monotonic()
         try:
             self._runner.step(self._hook, self._keeps_responses)
         except BaseException:
             self._cancel_all()  # the cache has slots that were never written
             raise
+        self._pass_seconds = min(self._pass_seconds, time.monotonic() - began)
 
     def _watch(self, future: Future[Any]) -> None:
         if future not in self._watched:
