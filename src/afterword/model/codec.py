@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -44,6 +45,10 @@ class Codec:
         tokens = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         digest = hashlib.sha256(tokens.encode()).hexdigest()[:16]
         return {"vocabulary": self.vocabulary, "tokenizer": digest}
+
+    def context_limit(self, most: int | None = None) -> int:
+        """Return the most tokens that one context may hold, by the model and by `most`."""
+        return min(most or sys.maxsize, self.context_length or sys.maxsize)
 
     def encode(self, texts: Sequence[str]) -> Iterator[Ids]:
         """Encode each text, adding no special token."""
