@@ -23,7 +23,8 @@ def demo(name: str, out: str | None, seed: int) -> None:
 
 def train(**settings: Any) -> None:
     """Train a model."""
-    afterword.train(**settings)
+    if isinstance(plan := afterword.train(**settings), dict):  # of a dry run
+        _print(plan)
 
 
 def evaluate(**settings: Any) -> None:

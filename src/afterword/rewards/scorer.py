@@ -119,7 +119,8 @@ class Rewards:
     def scorer(self, table: Table) -> Scorer:
         """Load the rewards for a table, checked against its columns."""
         others = (getattr(self.settings, x, None) for x in ("env", "agent", "agent_command"))
-        if not self.settings.reward and all(other is None for other in others):
+        is_needed = getattr(self.settings, "needs_reward", True)
+        if is_needed and not self.settings.reward and all(other is None for other in others):
             raise UsageError(
                 "reward is missing: give --reward, --env or --agent. For text that is already "
                 "scored, give --algorithm ilql."
