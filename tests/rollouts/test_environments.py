@@ -149,7 +149,8 @@ def test_a_failing_environment_is_named_and_loses_only_its_episode(train, capsys
         and "KeyError" in failures["hd"]
         and "must return" in failures["e"]
     )
-    assert f"Lost 6 of 12 episodes: {env.__name__}" in capsys.readouterr().err
+    warning = capsys.readouterr().err
+    assert "Lost 6 of 12 rollouts" in warning and warning.count("2, first on ") == 3
 
 
 def test_reward_reaches_the_turn_before_an_observation(train):

@@ -171,3 +171,30 @@ def test_a_failure_leaves_nobody_waiting_and_the_sampler_usable():
     assert all(future.cancelled() for future in futures)
     weight.fill_(1)
     assert len(sampler.sample([Request((8, 9), (0,))], Sampling(4))[0].response_ids) == 4
+
+
+def test_requests_that_another_thread_submits_in_quick_succession_share_one_pass(monkeypatch):
+    policy, passes = new_policy(), []
+    sampler, coming = PolicySampler(policy), [Request((n, 9), (n,)) for n in range(7, 12)]
+    sampler.sample(coming[:1], Sampling(1))  # which times a pass
+    policy.model.get_input_embeddings().register_forward_hook(lambda *x: passes.append(x[1][0]))
+
+    class Clock:
+        """Stands still while there is another request to come."""
+
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def sleep(self, seconds):
+            if coming:
+                thread.submit(sampler.submit, coming.pop(), Sampling(1)).result()
+            else:
+                self.now += seconds
+
+    monkeypatch.setattr("afterword.sampling.sampler.time", clock := Clock())
+    with ThreadPoolExecutor(1) as thread, sampler.serving():
+        clock.sleep(0)
+        sampler.wait([], seconds=0)
+    assert [ids.numel() for ids in passes] == [10]

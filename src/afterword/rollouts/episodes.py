@@ -14,9 +14,10 @@ from afterword.model.codec import Codec, Text
 from afterword.model.packing import Ids
 from afterword.rollouts.calls import Failure
 from afterword.rollouts.environment import Environments, Step, Truncated
+from afterword.rollouts.failures import warn_of_failures
 from afterword.rollouts.history import Change, History
 from afterword.rollouts.joining import joined
-from afterword.rollouts.pacing import Play, at_own_pace, in_lock_step, warn_of_failures
+from afterword.rollouts.pacing import Play, at_own_pace, in_lock_step
 from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
@@ -61,7 +62,7 @@ class Episodes:
         """Build from the settings; return None if they name no environment."""
         if settings.env is None:
             return None
-        tokens = min(settings.max_episode_tokens or 2**62, codec.context_length or 2**62)
+        tokens = codec.context_limit(settings.max_episode_tokens)
         environments = Environments(settings.env, table, settings.env_timeout)
         renderer = Renderer(codec, settings.chat_template_kwargs)
         arguments = [table.reader.arguments(index) for index in range(len(table.rows))]
@@ -81,7 +82,7 @@ class Episodes:
         with sampler.serving():
             drive = in_lock_step if self.lock_step else at_own_pace
             trajectories = drive(plays, self.environments, sampler, sampling)
-        warn_of_failures(trajectories)
+        warn_of_failures(trajectories, requests)
         return trajectories
 
     def _play(self, request: Request, index: int, sampling: Sampling) -> Play:

@@ -1,6 +1,5 @@
 """Two ways to drive many episodes: in lock step, or each at its own pace."""
 
-import logging
 import math
 import time
 from collections.abc import Generator, Sequence
@@ -13,8 +12,6 @@ from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 from afterword.user_code.containment import contained
 from afterword.user_code.time_limit import Thread
-
-log = logging.getLogger(__name__)
 
 # An episode yields requests, and calls of its environment or tools, and is sent their results.
 Play = Generator[Call | Request, Any, Trajectory]
@@ -73,12 +70,6 @@ def at_own_pace(
                 is_call = isinstance(job, Call)
                 advance(play, caller.result(job, future) if is_call else future.result())
     return [ended[play] for play in plays]
-
-
-def warn_of_failures(trajectories: Sequence[Trajectory]) -> None:
-    if failures := [x.notes["failure"] for x in trajectories if "failure" in x.notes]:
-        reason = failures[0].rstrip(".")
-        log.warning("Lost %d of %d episodes: %s.", len(failures), len(trajectories), reason)
 
 
 def _send(play: Play, result: Any, ended: dict[Play, Trajectory]) -> Any:

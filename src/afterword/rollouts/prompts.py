@@ -43,7 +43,7 @@ def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings)
 def _within_limit(
     prompts: list[Prompt], table: Table, codec: Codec, settings: SamplingSettings
 ) -> list[Prompt]:
-    room = (codec.context_length or 2**62) - settings.max_new_tokens
+    room = codec.context_limit() - settings.max_new_tokens
     if room < 1:
         raise UsageError(
             f"max_new_tokens is {settings.max_new_tokens}, and the model's whole context is "

@@ -13,7 +13,8 @@ from afterword.errors import UsageError
 from afterword.model.codec import Codec
 from afterword.rollouts.builder import Builder, Reply
 from afterword.rollouts.calls import Call, Caller, Failure
-from afterword.rollouts.pacing import Play, at_own_pace, warn_of_failures
+from afterword.rollouts.failures import warn_of_failures
+from afterword.rollouts.pacing import Play, at_own_pace
 from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
@@ -52,7 +53,7 @@ class Tools:
             chats.append(replace(chat, arguments=arguments | chat.arguments))
         renderer = Renderer(codec)
         renderer.parser.check()
-        tokens = min(settings.max_episode_tokens or 2**62, codec.context_length or 2**62)
+        tokens = codec.context_limit(settings.max_episode_tokens)
         functions = _functions(settings)
         return cls(functions, chats, renderer, settings.max_turns, tokens, settings.env_timeout)
 
@@ -70,7 +71,7 @@ class Tools:
         ]
         with sampler.serving():
             trajectories = at_own_pace(plays, Caller("The tool", self.seconds), sampler, sampling)
-        warn_of_failures(trajectories)
+        warn_of_failures(trajectories, requests)
         return trajectories
 
     def _play(self, request: Request, chat: Chat, sampling: Sampling) -> Play:

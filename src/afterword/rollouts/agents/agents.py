@@ -1,13 +1,11 @@
 """Run an agent once for each rollout, each under a key of its own."""
 
-import logging
 import secrets
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from afterword._support.terminal import one_line
 from afterword.data.table import Table
 from afterword.endpoint import check_installed
 from afterword.model.codec import Codec
@@ -17,15 +15,12 @@ from afterword.rollouts.agents.command import Command
 from afterword.rollouts.agents.function import Function
 from afterword.rollouts.agents.program import Outcome, Program, Running
 from afterword.rollouts.agents.session import Session
+from afterword.rollouts.failures import warn_of_failures
 from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
-
-log = logging.getLogger(__name__)
-
-_MOST_WARNINGS = 6  # kinds of failure, in one batch
 
 
 class _Rollout(NamedTuple):
@@ -78,8 +73,8 @@ class Agents:
                 for rollout in running.values():
                     self._end(rollout)
         trajectories = [ended[place] for place in range(len(requests))]
+        warn_of_failures(trajectories, requests)
         if any("failure" in trajectory.notes for trajectory in trajectories):
-            self._warn(trajectories, indices)
             time_limit.replace_blocked_loop()
         return trajectories
 
@@ -108,18 +103,3 @@ class Agents:
         notes = {"failure": f"{name} {failure}"} | ({"output": output} if output else {})
         prompt = trajectory.prompt or self.table.rows[rollout.row]["prompt"]
         return replace(trajectory, prompt=prompt, notes=trajectory.notes | notes)
-
-    def _warn(self, trajectories: list[Trajectory], indices: Sequence[int]) -> None:
-        """Name the commonest failures, each with its first row and the end of that one's output."""
-        kinds: dict[str, list[int]] = defaultdict(list)
-        for place, trajectory in enumerate(trajectories):
-            if "failure" in trajectory.notes:
-                kinds[trajectory.notes["failure"]].append(place)
-        lost = sum(map(len, kinds.values()))
-        lines = [f"Lost {lost} of {len(trajectories)} rollouts."]
-        for failure, places in sorted(kinds.items(), key=lambda x: -len(x[1]))[:_MOST_WARNINGS]:
-            output, row = trajectories[places[0]].notes.get("output"), indices[places[0]]
-            ending = f" Its output ends: {output!r}" if output else ""
-            count = f"{len(places)}, first on {self.table.where(row)}"
-            lines.append(f"  {count}: {one_line(failure, 400)}.{ending}")
-        log.warning("%s", "\n".join(lines))

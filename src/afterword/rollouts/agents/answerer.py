@@ -12,6 +12,7 @@ from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 
+_MOST_TOKENS = 2**20  # in one context, also where the model states no limit
 _MOST_CHARACTERS_PER_TOKEN = 64  # on average; a longer text is refused before it is encoded
 
 
@@ -38,7 +39,7 @@ class Answerer:
 
     def __init__(self, renderer: Renderer, max_tokens: int | None = None) -> None:
         self.renderer = renderer
-        self.max_tokens = min(max_tokens or 2**20, renderer.codec.context_length or 2**20)
+        self.max_tokens = min(renderer.codec.context_limit(max_tokens), _MOST_TOKENS)
         # Refuses a model with no template now, and teaches the codec which token ends a turn.
         renderer.prompt(Chat([QUESTION], where="An agent's call"))
 

@@ -60,7 +60,8 @@ class FusedBlock:
             if key not in cache.plans and cache.has_kernel(layer):
                 cache.plans[key] = _Plan(self.block, layer, cache)
             if key in cache.plans:
-                output = cache.plans[key].run(hidden, *options["position_embeddings"])
+                cache.load_angles(*options["position_embeddings"])
+                output = cache.plans[key].run(hidden)
                 return output if cache.is_static else output.clone()  # a hook may keep it
         return self.own_forward(hidden, *rest, **options)
 
@@ -74,16 +75,11 @@ class _Plan:
         self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
         steps: list[Any] = [*self._attention(block, layer, cache), *self._mlp(block, cache)]
         self.steps = [Call.in_turn(steps)] if all(isinstance(x, Call) for x in steps) else steps
-        self.angles = cache.angles
 
-    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def run(self, hidden: Tensor) -> Tensor:
         """Run the block in place on the scratch tensor, where the last block left its output."""
         if hidden.data_ptr() != self.hidden.data_ptr():
             self.hidden.copy_(hidden)
-        if self.angles[0] is not cos:
-            self.angles[0] = cos
-            self.cos.copy_(cos)
-            self.sin.copy_(sin)
         for step in self.steps:
             step()
         return self.hidden

@@ -23,7 +23,7 @@ class CpuKVCache(KVCache):
         super().__init__(device, max_sequences)
         self.plans: dict[tuple[Any, int], Any] = {}  # fused blocks' calls, by batch size
         self._scratch: dict[tuple[str, tuple[int, ...]], Tensor] = {}
-        self.angles: list[Tensor | None] = [None]  # the cosines that are in the scratch tensors
+        self._cosines: Tensor | None = None  # those that are in the scratch tensors
         self.is_static = False
         self._batch: list[CachedSequence] = []
         self._order = torch.zeros(max_sequences, dtype=torch.long)
@@ -71,6 +71,13 @@ class CpuKVCache(KVCache):
         if (name, shape) not in self._scratch:
             self._scratch[name, shape] = torch.empty(len(self.ids), *shape, dtype=torch.float32)
         return self._scratch[name, shape][: self.count]
+
+    def load_angles(self, cos: Tensor, sin: Tensor) -> None:
+        """Copy a step's rotary angles to the scratch tensors, once for all blocks."""
+        if self._cosines is not cos:
+            self._cosines = cos
+            self.scratch("cos", *cos.shape[1:]).copy_(cos)
+            self.scratch("sin", *sin.shape[1:]).copy_(sin)
 
     def _allocate(self, like: Tensor) -> Tensor:
         """Lay each head's slots out together, as one thread reads them."""

@@ -1,0 +1,30 @@
+"""Tell the user which episodes of a batch were lost, and why."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+from afterword._support.terminal import one_line
+from afterword.sampling.interface import Request
+from afterword.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+_MOST_KINDS = 6  # of failure, in one warning
+
+
+def warn_of_failures(trajectories: Sequence[Trajectory], requests: Sequence[Request]) -> None:
+    """Name the commonest failures, each with its first row and the end of that one's output."""
+    kinds: dict[str, list[int]] = defaultdict(list)
+    for place, trajectory in enumerate(trajectories):
+        if "failure" in trajectory.notes:
+            kinds[trajectory.notes["failure"]].append(place)
+    if not kinds:
+        return
+    lines = [f"Lost {sum(map(len, kinds.values()))} of {len(trajectories)} rollouts."]
+    for failure, places in sorted(kinds.items(), key=lambda x: -len(x[1]))[:_MOST_KINDS]:
+        output = trajectories[places[0]].notes.get("output")
+        ending = f" Its output ends: {output!r}" if output else ""
+        count = f"{len(places)}, first on {requests[places[0]].name}"
+        lines.append(f"  {count}: {one_line(failure.rstrip('.'), 400)}.{ending}")
+    log.warning("%s", "\n".join(lines))
