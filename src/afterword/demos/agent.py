@@ -1,10 +1,6 @@
-"""Teach SmolLM2-135M-Instruct to solve word problems, inside a program on the openai client.
-
-python -m benchmarks.agents.learning FOLDER SEED
-"""
+"""Teach SmolLM2-135M-Instruct to solve word problems, inside a program on the openai client."""
 
 import random
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +9,8 @@ from rich.table import Table
 
 import afterword
 from afterword._support.terminal import one_line
+from afterword.demos.word_problems import demonstrations, problems
 from afterword.runs.folder import RunFolder
-from benchmarks.agents.word_problems import demonstrations, problems
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_START: dict[str, Any] = {
@@ -24,7 +20,7 @@ WARM_START: dict[str, Any] = {
     "lr": 2e-4,
     "lr_schedule": "linear",
 }
-ROLLOUTS: dict[str, Any] = {"agent": "benchmarks.agents.program:solve", "max_new_tokens": 40}
+ROLLOUTS: dict[str, Any] = {"agent": "afterword.demos.agent_program:solve", "max_new_tokens": 40}
 RL: dict[str, Any] = {"steps": 16, "prompts_per_step": 4, "group_size": 8, "lr": 1.5e-5}
 HELD_OUT = 96
 _IN_ORDER: dict[str, Any] = {"shuffle": False, "checkpoint_every": 0}
@@ -53,7 +49,7 @@ def run(folder: Path, seed: int) -> None:
     samples = list(RunFolder(run.folder).read("eval_samples"))
     before, after = ([s for s in samples if s["step"] == step] for step in (0, run.step))
     table = Table("Held-out problem", "After the warm start", "After RL", show_lines=True)
-    for old, new in list(zip(before, after, strict=True))[:8:2]:
+    for old, new in list(zip(before, after, strict=True))[:4]:
         table.add_row(_problem(old), _attempt(old), _attempt(new))
     first, last = run.evaluations[0], run.evaluations[-1]
     table.add_row("Solved", *(f"{e['reward/mean']:.0%}" for e in (first, last)), style="bold")
@@ -72,7 +68,3 @@ def _attempt(sample: dict[str, Any]) -> str:
     steps = [str(call["function"]["arguments"].get("expression")) for call in calls]
     text = one_line(" = ".join([*steps, sample["completion"]]), 80)
     return f"{text} ({'right' if sample['reward'] else 'wrong'})"
-
-
-if __name__ == "__main__":
-    run(Path(sys.argv[1]), int(sys.argv[2]))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import cycle, islice, product
 from typing import Any
 
-from benchmarks.agents.program import TOOLS, calculate
+from afterword.demos.agent_program import TOOLS, calculate
 
 WORDINGS = {
     "+": "{name} has {a} {things} and buys {b} more. How many are there together?",
