@@ -37,7 +37,7 @@ def build_parser() -> Parser:
 
     demo = add("demo", commands.demo, "[NAME] [--out DIR]")
     demo.add_argument(
-        "name", nargs="?", default="reviews", choices=["reviews", "offline", "memory"]
+        "name", nargs="?", default="reviews", choices=["reviews", "offline", "memory", "agent"]
     )
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")
