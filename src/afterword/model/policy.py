@@ -42,6 +42,7 @@ class Policy(nn.Module):
         self.dtype = dtype  # of matmuls
         self.version = 0
         self.shards: Any = None
+        self.origin: Any = None  # how it was loaded
         self.max_batch_tokens, self.kv_cache_bytes = max_batch_tokens, kv_cache_bytes
         self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
         self.layer_hook: Callable[[Sequence[Trajectory]], LayerHook] | None = None  # for a pass

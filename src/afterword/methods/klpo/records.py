@@ -90,6 +90,9 @@ def output_layer(policy: Policy, as_sampled: bool) -> OutputLayer:
     with policy.fixed_weights():
         head = path.head
         parts = (head.weight, head.bias) if as_sampled else (head.layer.weight, head.layer.bias)
-        weight, bias = (x if x is None else x.detach()[: path.vocabulary].clone() for x in parts)
+        dtype = head.dtype if as_sampled else head.precise  # a frozen head may be bfloat16
+        weight, bias = (
+            x if x is None else x.detach()[: path.vocabulary].to(dtype, copy=True) for x in parts
+        )
     assert weight is not None
     return OutputLayer(weight, bias, path.shape.scale, path.shape.cap)

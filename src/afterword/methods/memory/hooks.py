@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afterword.methods.memory.networks import Memory
+from afterword.methods.memory.networks import Layout, Memory
+from afterword.model.backends.transfers import upload
 from afterword.model.blocks import blocks_of
 
 
@@ -39,21 +40,22 @@ class Reading:
     @contextmanager
     def __call__(self, rows: Sequence[int], lengths: Sequence[int]) -> Iterator[None]:
         device = self.entries[0][0].device
-        mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
-        places = torch.tensor(rows, device=device)
+        mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
+        layout = Layout(upload(mask.nonzero(), device).unbind(), max(lengths))
+        places = upload(rows, device)
         with ExitStack() as stack:
             for layer, reader, entries in zip(self.layers, self.readers, self.entries, strict=True):
                 keys, values = (part.index_select(0, places) for part in entries)
-                read = partial(_read, reader, mask, keys, values)
+                read = partial(_read, reader, layout, keys, values)
                 stack.enter_context(layer.register_forward_hook(read))
             yield
 
 
-def _read(reader: nn.Module, mask: Tensor, keys: Tensor, values: Tensor, *call: Any) -> Any:
+def _read(reader: nn.Module, layout: Layout, keys: Tensor, values: Tensor, *call: Any) -> Any:
     output = call[-1]
     hidden = _hidden(output)
     with torch.autocast(hidden.device.type, enabled=False):
-        found = reader(hidden.flatten(0, 1).to(keys.dtype), mask, keys, values)
+        found = reader(hidden.flatten(0, 1).to(keys.dtype), layout, keys, values)
     hidden = hidden + found.view_as(hidden).to(hidden.dtype)
     return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 

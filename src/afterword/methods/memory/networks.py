@@ -6,6 +6,7 @@ passed in and out. Each bank is attached to one of the model's layers.
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,13 @@ class MemoryShape:
     reset: str
 
 
+class Layout(NamedTuple):
+    """Where N tokens lie in [rows, longest]. Indexing by a mask would wait for a GPU."""
+
+    places: tuple[Tensor, ...]  # their rows, and their columns
+    longest: int
+
+
 class Reader(nn.Module):
     """Cross-attention from tokens to slots. Its output starts at 0, so the model is unchanged."""
 
@@ -49,17 +57,14 @@ class Reader(nn.Module):
         """Return the keys and values of a bank's slots."""
         return self.key(_norm(bank) + self.identity), self.value(_norm(bank))
 
-    def forward(self, hidden: Tensor, mask: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """Return what to add to [N, model width].
-
-        `mask` lays those tokens out as [rows, longest].
-        """
-        queries = keys.new_zeros(*mask.shape, keys.shape[-1])
-        queries[mask] = self.query(_norm(_norm(hidden) - self.centre, _NOISE))
+    def forward(self, hidden: Tensor, layout: Layout, keys: Tensor, values: Tensor) -> Tensor:
+        """Return what to add to [N, model width]. Each row has its own keys and values."""
+        queries = keys.new_zeros(len(keys), layout.longest, keys.shape[-1])
+        queries[layout.places] = self.query(_norm(_norm(hidden) - self.centre, _NOISE))
         # Residual streams differ a hundredfold in size between models; so scaled, one lr fits.
         # The floor keeps the root's gradient finite for a state of 0, such as the padding row's.
         size = hidden.square().mean(-1, keepdim=True).clamp_min(1e-30).sqrt()
-        return size * self.output(_attend(queries, keys, values)[mask])
+        return size * self.output(_attend(queries, keys, values)[layout.places])
 
 
 class Writer(nn.Module):

@@ -34,7 +34,7 @@ class MemoryReward(LocalFunction):
         def embed(text: str) -> Tensor:
             if text not in means:
                 (ids,) = self.encode([text])
-                means[text] = self.embeddings[list(ids)].sum(0) / max(len(ids), 1)
+                means[text] = self.embeddings[list(ids)].float().sum(0) / max(len(ids), 1)
             return means[text]
 
         turns = zip(completions_without_thinking, answer, history, mode, strict=True)
