@@ -96,6 +96,17 @@ def perturbed(kind, **options):
     return result
 
 
+def with_large_biases():
+    """Qwen2.5's queries and keys have biases of up to 60 and 150, on slowly rotating channels."""
+    result = model(
+        "qwen2", head_dim=32, rope_parameters={"rope_type": "default", "rope_theta": 1e6}
+    )
+    for layer in result.model.layers:
+        for projection, size in ((layer.self_attn.q_proj, 60), (layer.self_attn.k_proj, 150)):
+            projection.bias.data.view(-1, 32)[:, [15, 31]] = size
+    return result
+
+
 def fixed_logits_model(logits, kind="gpt2", **options):
     """A model whose head gives `logits` at every position."""
     result = model(kind, vocab_size=len(logits), tie_word_embeddings=False, **options)

@@ -88,7 +88,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NoFastPath("its attention has a bias of its own")
-    index: Any = module.layer_idx if any(afterword_windows) else 0
+    index = getattr(module, "layer_idx", None) if any(afterword_windows) else 0
+    if index is None:
+        raise NoFastPath("its attention does not say which layer it is")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     layer = AttentionLayer(module, float(scale), softcap, afterword_windows[index], s_aux)
     query, key, value = (part.to(afterword_dtype) for part in (query, key, value))

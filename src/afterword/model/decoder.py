@@ -26,11 +26,13 @@ class PagedDecoder:
     def reserve(self, slots: int) -> None:
         self.cache.reserve(slots)
 
+    def skip_step(self) -> None:
+        self.cache.skip_step()
+
     def forget_weights(self) -> None:
         self.cache.forget_plans()
 
     def cache_bytes(self) -> CacheBytes:
-        """Measure what the cache holds, once some sequences have been decoded."""
         return CacheBytes(self.cache.token_bytes, 0)
 
     def prefill(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Prediction | None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from afterword.model.adapters import AdaptedLinear, has_plain_adapter
 from afterword.model.attention import (
     IMPLEMENTATION,
     Attention,
+    NoFastPath,
     Unbatched,
     is_recurrent,
     sliding_windows,
@@ -23,9 +25,10 @@ from afterword.model.backends.transfers import upload
 from afterword.model.decoder import PagedDecoder
 from afterword.model.head import Head, HeadShape
 from afterword.model.linear import Cast, Linear, MergedLinear, is_linear, mergeable
+from afterword.model.long_rope import LongRope
 from afterword.model.packing import PackedBatch
 from afterword.model.patching import Patch, patched
-from afterword.model.paths import CacheBytes, LayerHook, Outputs, Scores, hooked
+from afterword.model.paths import CacheBytes, Decoder, LayerHook, Outputs, Scores, hooked
 from afterword.model.recurrent import RecurrentDecoder
 from afterword.trajectory import Row
 
@@ -44,6 +47,7 @@ class FastPath:
         self.windows = sliding_windows(model.config.get_text_config())
         # A recurrent layer would run on from one sequence of a packed batch into the next.
         self.shares_prompts = not is_recurrent(model.config.get_text_config())
+        self.long_rope = LongRope(model)
         self._patches: list[Patch] = []
         self._captured: list[Tensor] = []
 
@@ -72,8 +76,12 @@ class FastPath:
             yield
 
     def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
+        rows, owners, is_long = self.long_rope.split(rows)
         # The last token of a response predicts nothing that is trained.
         pairs = [(row.prompt_ids, row.response_ids[:-1]) for row in rows]
+        for index in np.flatnonzero(is_long):  # inverted ids share nothing with a short row
+            prompt, rest = (tuple(~token for token in part) for part in pairs[index])
+            pairs[index] = prompt, rest
         if not self.shares_prompts:  # each in a row of its own, padded where no token sees it
             longest = max(len(prompt + rest) for prompt, rest in pairs)
             pairs = [(x, rest + (0,) * (longest - len(x + rest))) for x, rest in pairs]
@@ -83,24 +91,23 @@ class FastPath:
             for row, path in zip(rows, batch.paths, strict=True)
             for offset in row.action_offsets
         ]
-        attention, inputs = self.backend.packed_attention(batch), (batch.ids, batch.positions)
-        ids, positions = upload(inputs, self.device).view(
-            2, 1 if self.shares_prompts else len(rows), -1
-        )
-        with hooked(hook, range(len(rows)), [len(path) for path in batch.paths]):
-            states = self.forward(Unbatched(attention), ids, positions)
-        hidden, head = (
-            self.backend.take(states.flatten(0, 1), upload(places, self.device)),
-            self.head,
-        )
+        shape = 2, 1 if self.shares_prompts else len(rows), -1
+        ids, positions = np.reshape([batch.ids, batch.positions], shape)
+        inputs = upload([np.where(ids < 0, ~ids, ids), positions], self.device)
+        lengths = [len(path) for path in batch.paths]
+        with hooked(hook, owners, lengths), self.long_rope.rotating(ids < 0):
+            states = self.forward(Unbatched(self.backend.packed_attention(batch)), *inputs)
+        hidden = self.backend.take(states.flatten(0, 1), upload(places, self.device))
+        head = self.head
 
         def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
             return Scores(*head.score(hidden, ids, temperature, entropy), hidden)
 
         return Outputs(hidden, lambda span: head.trainable_logits(hidden[span]), score)
 
-    def decoder(self) -> PagedDecoder:
-        return PagedDecoder(self) if self.shares_prompts else RecurrentDecoder(self)
+    def decoder(self) -> Decoder:
+        kind = PagedDecoder if self.shares_prompts else RecurrentDecoder
+        return self.long_rope.decoder(partial(kind, self))
 
     def forward(self, attention: Attention, ids: Tensor, positions: Tensor, **cache: Any) -> Tensor:
         """Run the whole model, so that whatever it does before its head is included."""
@@ -114,6 +121,8 @@ class FastPath:
                 afterword_dtype=self.backend.attention_dtype(self.dtype),
                 **cache,
             )
+        if not self._captured:
+            raise NoFastPath("it does not call its output head")
         return self._captured.pop().to(self.head.precise)
 
     def _list_patches(self, sampling: bool, keep: bool) -> list[Patch]:
@@ -133,6 +142,8 @@ class FastPath:
         found[self.model.get_output_embeddings()] = self._capture
         return [
             *(Patch(module, "forward", forward) for module, forward in found.items()),
+            # GPT-2 looks for padding, which we never use, and would wait for a GPU to do so.
+            Patch(self.model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None),
             *backend.patches(self.model, self.dtype, sampling and keep),
         ]
 

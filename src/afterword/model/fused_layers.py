@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache, partial
 from types import CodeType
 from typing import Any, Protocol
@@ -38,13 +38,20 @@ class LayerKernels(Protocol):
     def swiglu_backward(self, gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]: ...
 
 
-def fused_patches(model: nn.Module, kernels: LayerKernels) -> Iterator[Patch]:
-    """Yield a patch for each part of the model whose code is the same as Llama's."""
+def fused_patches(
+    model: nn.Module, kernels: LayerKernels, without: Container[str] = ()
+) -> Iterator[Patch]:
+    """Yield a patch for each part of the model whose code is the same as Llama's.
+
+    `without` names those of "norm", "rotation" and "SwiGLU" that are left to the model.
+    """
     for module in model.modules():
-        if is_rms_norm(module):
+        if is_rms_norm(module) and "norm" not in without:
             yield Patch(module, "forward", partial(_norm, kernels, module))
-        elif is_swiglu(module):
+        elif is_swiglu(module) and "SwiGLU" not in without:
             yield Patch(module, "forward", partial(_mlp, kernels, module))
+    if "rotation" in without:
+        return
     # The rotary embedding is no layer, but a function in the file that defines the model.
     names = "apply_rotary_pos_emb", "rotate_half"
     for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:

@@ -63,8 +63,14 @@ class Decoder(Protocol):
     def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
         """Read the last token of each. Every sequence that is still running must be among them."""
 
+    def skip_step(self) -> None:
+        """Note a decoding step in which no sequence is running."""
+
     def forget_weights(self) -> None:
         """Drop whatever was prepared for the present working weights."""
+
+    def cache_bytes(self) -> CacheBytes:
+        """Measure what the cache holds, once some sequences have been decoded."""
 
 
 class ForwardPath(Protocol):

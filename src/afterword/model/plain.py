@@ -7,12 +7,22 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from afterword.model.backends.choose import backend_for
-from afterword.model.paths import CacheBytes, LayerHook, Outputs, Prediction, Scores, hooked
+from afterword.model.long_rope import LongRope
+from afterword.model.paths import (
+    CacheBytes,
+    Decoder,
+    LayerHook,
+    Outputs,
+    Prediction,
+    Scores,
+    hooked,
+)
 from afterword.model.sequences import CachedSequence, Chunk
 from afterword.trajectory import Row
 
@@ -28,6 +38,7 @@ class PlainPath:
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.own_cache = own_cache
         self.backend = backend_for(self.device)  # only for its sizes
+        self.long_rope = LongRope(model)
         config = getattr(model, "config", None)
         sizes = [getattr(config, name, 1) for name in ("num_hidden_layers", "hidden_size")]
         self.cache_bytes = CacheBytes(2 * sizes[0] * sizes[1] * dtype.itemsize, 0)  # at most
@@ -43,10 +54,12 @@ class PlainPath:
         return nullcontext()
 
     def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
+        rows, owners, is_long = self.long_rope.split(rows)
         # A causal model cannot see padding on the right, so it needs no mask.
         sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
         ids = pad_sequence(sequences, batch_first=True)
-        with hooked(hook, range(len(ids)), [ids.shape[1]] * len(ids)):
+        rotating = self.long_rope.rotating(np.array(is_long)[:, None])
+        with hooked(hook, owners, [ids.shape[1]] * len(ids)), rotating:
             output, hidden = self.forward(ids, use_cache=False)
         places = (
             [index for index, row in enumerate(rows) for _ in row.action_offsets],
@@ -65,8 +78,8 @@ class PlainPath:
 
         return Outputs(hidden, lambda span: logits[span], score)
 
-    def decoder(self) -> "_Decoder":
-        return _Decoder(self)
+    def decoder(self) -> Decoder:
+        return self.long_rope.decoder(lambda: _Decoder(self))
 
     def forward(self, ids: Tensor, **arguments: Any) -> tuple[Any, Tensor | None]:
         """Return the model's output, and its head's input if it has a head that we can find."""
@@ -126,8 +139,14 @@ class _Decoder:
     def reserve(self, slots: int) -> None:
         pass
 
+    def skip_step(self) -> None:
+        pass
+
     def forget_weights(self) -> None:
         pass
+
+    def cache_bytes(self) -> CacheBytes:
+        return self.path.cache_bytes
 
     def prefill(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Prediction | None:
         cohorts = [_Cohort(self.path, chunk.ready) for chunk in chunks if chunk.ready]

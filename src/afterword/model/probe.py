@@ -9,16 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from afterword.model.attention import NoFastPath, sliding_windows
 from afterword.model.backends.choose import backend_for_model
-from afterword.model.backends.transfers import upload
+from afterword.model.comparison import check_exact, check_rounded, probe_rows, read
+from afterword.model.failures import reason_for
 from afterword.model.fast import FastPath
 from afterword.model.head import HeadShape
 from afterword.model.patching import patched
-from afterword.model.paths import CacheBytes, Decoder, ForwardPath, score_actions
+from afterword.model.paths import ForwardPath, score_actions
 from afterword.model.plain import PlainPath
-from afterword.model.sequences import CachedSequence, Chunk
 from afterword.trajectory import Row, Trajectory
 
 log = logging.getLogger(__name__)
@@ -28,39 +29,24 @@ _PROBE_WINDOW = 4
 
 @torch.no_grad()
 def choose_path(model: Any, vocabulary: int, dtype: torch.dtype) -> ForwardPath:
-    """Probe the model in its weights' own precision, where a gap is a fault and not rounding."""
-    oracle = PlainPath(model, vocabulary, next(model.parameters()).dtype, own_cache=False)
+    """Probe the fast path, and then the model's own cache. Running out of memory is raised."""
+    exact = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+    oracle = PlainPath(model, vocabulary, exact, own_cache=False)
+    rows = probe_rows(vocabulary)
     with oracle.backend.full_precision():
-        return _fastest_path(oracle, dtype)
-
-
-def _fastest_path(oracle: PlainPath, dtype: torch.dtype) -> ForwardPath:
-    model, vocabulary, exact = oracle.model, oracle.vocabulary, oracle.dtype
-    rows = _probe_rows(vocabulary)
-    # Third-party model code can fail in any way on a layout that it has never met.
-    try:
-        shape = _head_shape(model, oracle)
-        sliding_windows(model.config.get_text_config())  # may refuse, before kernels compile
-        backend = backend_for_model(oracle.device, model, dtype)
-        with _short_window(model.config.get_text_config()):
-            decoder = _compare(FastPath(model, backend, shape, vocabulary, exact), oracle, rows)
-        path = FastPath(model, backend, shape, vocabulary, dtype)
-        per_token, per_sequence = decoder.cache_bytes()
-        used, probed = (backend.attention_dtype(each).itemsize for each in (dtype, exact))
-        path.cache_bytes = CacheBytes(per_token * used // probed, per_sequence)
-        if dtype == torch.bfloat16 and shape.cap is None:
-            path.shape = replace(shape, level=_likely_logit(path, rows[0].prompt_ids[:4]))
-        return path
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        reason = str(error) if isinstance(error, NoFastPath) else "its forward is not standard"
-        log.debug("The fast path's probe failed.", exc_info=True)
-    try:
-        _compare(PlainPath(model, vocabulary, exact, own_cache=True), oracle, rows[:2])
-        own_cache = True
-    except Exception:
-        own_cache = False
+        # Third-party model code can fail in any way on a layout that it has never met.
+        try:
+            return _fast_path(oracle, rows, dtype)
+        except Exception as error:
+            reason = reason_for(error)
+            log.debug("The fast path's probe failed.", exc_info=True)
+        try:
+            cached = read(PlainPath(model, vocabulary, oracle.dtype, True), rows[:2], keep=False)
+            check_exact(cached, score_actions(oracle, rows[:2]).logprobs)
+            own_cache = True
+        except Exception as error:
+            log.debug("The model's own cache is not used, as %s.", reason_for(error), exc_info=True)
+            own_cache = False
     log.warning(
         "%s takes a slower path with the same results, as %s. It trains by its own forward and "
         "samples %s.",
@@ -71,60 +57,26 @@ def _fastest_path(oracle: PlainPath, dtype: torch.dtype) -> ForwardPath:
     return PlainPath(model, vocabulary, dtype, own_cache)
 
 
-def _probe_rows(vocabulary: int) -> list[Trajectory]:
-    """Make two prompts with a common prefix, and two responses to each."""
-    generator = torch.Generator().manual_seed(0)
-
-    def draw(length: int) -> tuple[int, ...]:
-        return tuple(torch.randint(vocabulary, (length,), generator=generator).tolist())
-
-    prefix = draw(8)
-    prompts = [prefix + draw(1), prefix + draw(2)]
-    return [Trajectory(prompt_ids=ids, response_ids=draw(3)) for ids in prompts for _ in range(2)]
-
-
-def _compare(path: ForwardPath, oracle: PlainPath, rows: list[Trajectory]) -> Any:
-    """Score the rows and decode them, token by token; both must match the oracle.
-
-    Returns the decoder, whose cache can then be measured.
-    """
-    expected = score_actions(oracle, rows).logprobs.view(len(rows), -1)
-    with path.working_weights(sampling=False), path.patches_applied():
-        scored = score_actions(path, rows).logprobs.view(len(rows), -1)
-    # A merged copy of the weights, in float32, might not fit.
-    with path.working_weights(True, keep=not path.backend.merges_weights), path.patches_applied():
-        logits = _decoded(decoder := path.decoder(), rows)
-    responses = upload([row.response_ids for row in rows], logits.device)
-    decoded = logits.log_softmax(-1).gather(2, responses[..., None])[..., 0]
-    # An untrained model's logits hardly vary, so its tolerance must be small too.
-    tolerance = 5e-6 + 3e-4 * float(logits.std())
-    for result in (scored, decoded):
-        gap = float((result - expected).abs().max())
-        if not gap <= tolerance:
-            raise NoFastPath(f"the fast path's log-probs were {gap:.1g} away from its own")
-    return decoder
-
-
-def _decoded(decoder: Decoder, rows: list[Trajectory]) -> Tensor:
-    """Return the responses' logits, by prefill in two chunks and then by decoding."""
-    length = max(len(row.prompt_ids + row.response_ids) for row in rows)
-    decoder.reserve(len(rows) * length)
-    sequences = [CachedSequence(list(row.prompt_ids)) for row in rows]
-    pairs = list(zip(sequences[::2], sequences[1::2], strict=True))
-    for index, (first, twin) in enumerate(pairs):
-        first.slots = [2 * index * length + position for position in range(len(first.ids))]
-        twin.slots = list(first.slots)
-    decoder.prefill([Chunk(first, 0, 5, []) for first, _ in pairs], None)
-    prediction = decoder.prefill([Chunk(x, 5, len(x.ids), [twin]) for x, twin in pairs], None)
-    logits = []
-    for tokens in zip(*(row.response_ids for row in rows), strict=True):
-        prediction = prediction or decoder.decode(sequences, None)
-        logits.append(prediction.logits)
-        prediction = None
-        for index, (sequence, token) in enumerate(zip(sequences, tokens, strict=True)):
-            sequence.slots.append(index * length + len(sequence.ids))
-            sequence.ids.append(token)
-    return torch.stack(logits, dim=1)
+def _fast_path(oracle: PlainPath, rows: list[Trajectory], dtype: torch.dtype) -> FastPath:
+    """Compare the fast path with the oracle in float32, and then in the precision to be used."""
+    model, vocabulary = oracle.model, oracle.vocabulary
+    if not isinstance(model, PreTrainedModel):
+        raise NoFastPath("it is not one of transformers' models")
+    shape, config = _head_shape(model, oracle), model.config.get_text_config()
+    sliding_windows(config)  # may refuse, before kernels compile
+    backend = backend_for_model(oracle.device, model, dtype)
+    keep = not backend.merges_weights  # a merged copy of the weights might not fit
+    with _short_window(config):
+        reading = read(FastPath(model, backend, shape, vocabulary, oracle.dtype), rows, keep)
+        check_exact(reading, score_actions(oracle, rows).logprobs)
+    path = FastPath(model, backend, shape, vocabulary, dtype)
+    if dtype == torch.bfloat16:
+        if shape.cap is None:
+            path.shape = replace(shape, level=_likely_logit(path, rows[0].prompt_ids[:4]))
+        reading, own = read(path, rows, keep), PlainPath(model, vocabulary, dtype, own_cache=False)
+        check_rounded(reading, *(score_actions(each, rows).logprobs for each in (oracle, own)))
+    path.cache_bytes = reading.cache_bytes
+    return path
 
 
 def _likely_logit(path: FastPath, ids: tuple[int, ...]) -> float:

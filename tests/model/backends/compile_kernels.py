@@ -1,7 +1,5 @@
 """Compile every Triton kernel in bfloat16, as the probe launches it, with no GPU."""
 
-from types import SimpleNamespace
-
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -34,6 +32,8 @@ def compile_only(kernel, *arguments, grid, warmup, num_stages=3, **constants):
 
 
 triton.JITFunction.run = compile_only
-config = SimpleNamespace(num_attention_heads=16, num_key_value_heads=8, head_dim=128)
-list(probe.comparisons(TritonBackend(torch.device("cpu")), config, torch.bfloat16))
+# Qwen3's heads, and the widest in use with all that a layer may add to its scores.
+for shapes in (probe.Shapes(16, 8, 128), probe.Shapes(8, 4, 256, 50.0, [4096], has_sinks=True)):
+    for kernel in probe.KERNELS:
+        probe.largest_gap(kernel, TritonBackend(torch.device("cpu")), shapes, torch.bfloat16)
 assert len(compiled) == 11, compiled

@@ -28,6 +28,7 @@ pytestmark = pytest.mark.skipif(
     not (HAS_GPU or os.environ.get("TRITON_INTERPRET")), reason="needs a GPU, or `make test-all`"
 )
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+needs_stand_in = pytest.mark.skipif(HAS_GPU, reason="the graphs are real")
 
 MODELS = {
     "grouped keys": ("llama", {}),
@@ -41,44 +42,32 @@ MODELS = {
 }
 
 
-class CheckedReplays:
-    """Stands in for CUDA graphs. A replay fails if a buffer's shape or address has changed."""
-
-    is_possible = True
-
-    def run(self, step):
-        cache = step.func.__self__
-
-        def buffers():
-            stored = [part for parts in cache.layers.values() for part in parts]
-            return [(x.data_ptr(), x.shape) for x in (cache.inputs, cache.table, *stored)]
-
-        def replay():
-            assert buffers() == recorded and step.args[0].func.__self__.head is head
-            return step()
-
-        recorded, head = buffers(), step.args[0].func.__self__.head  # of the working weights
-        return step(), replay
-
-
 @pytest.fixture(scope="module", autouse=True)
-def interpreted():
+def recorder():
+    """With no GPU, put the CUDA back end on the CPU. Yields what then stands in for its graphs."""
+    if HAS_GPU:
+        yield None
+        return
+    import recorded_graphs
+
     with pytest.MonkeyPatch.context() as patch:
-        if not HAS_GPU:
-            patch.setitem(choose._BACKENDS, "cpu", CudaBackend)
-            patch.setattr(graphs, "Graphs", CheckedReplays)
-            patch.setattr(CudaBackend, "total_bytes", Backend.total_bytes)
-            for name, few in (("_PROGRAMS", 16), ("_SMALLEST_BATCH", 2)):  # each takes its time
-                patch.setattr(f"afterword.model.backends.cuda.kv_cache.{name}", few)
-        yield
+        stand_in = recorded_graphs.Recorder()
+        patch.setitem(choose._BACKENDS, "cpu", CudaBackend)
+        patch.setattr(graphs, "_recorder", lambda _: stand_in)
+        patch.setattr(graphs, "_syncs_refused", recorded_graphs.launches)
+        patch.setattr(torch.cuda, "current_device", lambda: 0)
+        patch.setattr(CudaBackend, "total_bytes", Backend.total_bytes)
+        for name, few in (("_PROGRAMS", 16), ("_SMALLEST_BATCH", 2)):  # each takes its time
+            patch.setattr(f"afterword.model.backends.cuda.kv_cache.{name}", few)
+        yield stand_in
 
 
-def policies(name, lora=False, dtype=torch.float32):
+def policies(name, lora=False, dtype=torch.float32, failed=frozenset()):
     kind, options = MODELS[name]
     if not HAS_GPU and name != "window and cap":  # the interpreter is slow
         options = options | {"n_layer" if kind == "gpt2" else "num_hidden_layers": 1}
     pair = fast_and_plain(lambda: tiny.perturbed(kind, **options).to(DEVICE), lora, dtype)
-    assert type(pair[0].path.backend).__name__ == "TritonBackend"
+    assert pair[0].path.backend.failed == failed
     return pair
 
 
@@ -126,15 +115,69 @@ def test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, 
         assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)
 
 
-def test_a_wrong_kernel_is_left_to_torch_with_a_message(monkeypatch, caplog):
+FAULTS = {
+    "training attention": ("attention.TritonPackedAttention._plan_visits", None),
+    "sampling attention": ("kv_cache._Prefill._plan", None),
+    "norm": ("layers.TritonLayerKernels.norm", lambda self, inputs, *_: inputs),
+    "rotation": ("layers.TritonLayerKernels.rotate_backward", lambda self, grad, *_: grad),
+    "SwiGLU": ("layers.TritonLayerKernels.swiglu", lambda self, gate, up: gate * torch.nan),
+}
+
+
+@pytest.mark.parametrize("kernels", [["rotation"], list(FAULTS)])
+def test_a_wrong_kernel_is_left_to_torch_with_a_message(monkeypatch, caplog, kernels):
+    for target, fault in map(FAULTS.get, kernels):
+        monkeypatch.setattr(f"afterword.model.backends.cuda.{target}", fault)
+    fast, plain = policies("odd sizes", failed=set(kernels))
+    for kernel, message in zip(kernels, caplog.messages, strict=True):
+        reason = "it was" if FAULTS[kernel][1] else "TypeError"
+        assert f"kernel for {kernel} cannot be used here ({reason}" in message
+    assert_same(fast, plain, tiny.ragged_rows()[:3])
+
+
+def test_without_triton_torch_does_all_the_work(monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "afterword.model.backends.cuda.triton_backend", None)
+    fast, plain = fast_and_plain(lambda: tiny.model().to(DEVICE), False, torch.float32)
+    assert type(fast.path.backend) is CudaBackend and "Triton cannot be used" in caplog.text
+    assert_sampler_matches(fast, plain)
+
+
+@needs_stand_in
+@pytest.mark.parametrize("change", ["address", "shape", "number"])
+def test_the_stand_in_fails_a_replay_whose_launches_have_changed(recorder, change):
     from afterword.model.backends.cuda.layers import TritonLayerKernels
 
-    monkeypatch.setattr(TritonLayerKernels, "rotate_backward", lambda self, grad, *_: grad)
-    fast, plain = fast_and_plain(lambda: tiny.model().to(DEVICE), False, torch.float32)
-    assert type(fast.path.backend) is CudaBackend
-    assert "the gradient of the rotation was" in caplog.text
-    assert_same(fast, plain, tiny.ragged_rows())
-    assert_sampler_matches(fast, plain)
+    held = {"address": torch.ones(4, 16), "shape": 2, "number": 1e-6}
+    norm, weight = TritonLayerKernels(torch.float32).norm, torch.ones(16)
+    replay = recorder.record(lambda: norm(held["address"][: held["shape"]], weight, held["number"]))
+    held["address"].neg_()
+    assert (replay() < 0).all()
+    held[change] = held[change] * 2
+    with pytest.raises(AssertionError, match="has changed"):
+        replay()
+
+
+@needs_stand_in
+def test_a_graph_that_outlived_its_buffers_would_be_found(llamas, monkeypatch):
+    from afterword.model.backends.cuda.kv_cache import TritonKVCache
+
+    monkeypatch.setattr(TritonKVCache, "forget_plans", lambda _: None)
+    with pytest.raises(AssertionError, match="has changed"):
+        test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, monkeypatch)
+
+
+@needs_stand_in
+@pytest.mark.parametrize("reason", ["recording one failed", "a replay differed"])
+def test_a_graph_that_fails_is_given_up_with_a_message(recorder, monkeypatch, caplog, reason):
+    def record(step):
+        if "recording" in reason:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return lambda: -step()
+
+    monkeypatch.setattr(recorder, "record", record)
+    result, replay = (own := graphs.Graphs()).run(lambda: torch.ones(2))
+    assert result.tolist() == [1, 1] and replay is None and not own.is_possible
+    assert reason in caplog.text
 
 
 def test_kernels_compile_in_bfloat16_for_ampere_and_hopper():
@@ -190,11 +233,12 @@ def test_a_hook_still_runs_at_every_token(llamas):
     assert len(calls) == max(len(row.response_ids) for row in rows) > 4
 
 
-@needs_gpu
 def test_a_model_that_waits_for_the_gpu_decodes_without_graphs(caplog):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     fast, plain = fast_and_plain(
-        lambda: tiny.model(rope_parameters=rope).cuda(), False, torch.float32
+        lambda: tiny.model(rope_parameters=rope, num_hidden_layers=1).to(DEVICE),
+        False,
+        torch.float32,
     )
-    assert_sampler_matches(fast, plain)
+    assert_sampler_matches(fast, plain, tokens=2)
     assert caplog.text.count("without CUDA graphs") == 1

@@ -9,11 +9,13 @@ from afterword.errors import UsageError
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.reference.backend import Backend
+from afterword.model.failures import first_line
 from afterword.settings.model import Precision
 
 log = logging.getLogger(__name__)
 
 _BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
+_ACCELERATORS = ("cuda", "mps")  # that `auto` takes
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -24,33 +26,33 @@ def backend_for_model(device: torch.device, model: Any, dtype: torch.dtype) -> B
     """Return the device's fastest back end whose kernels are right for this model."""
     if not isinstance(fallback := backend_for(device), CudaBackend):
         return fallback
-    # Triton may be missing, and can fail in any way on a GPU or a shape that it has not met.
     try:
-        from afterword.model.backends.cuda.probe import check_kernels
+        from afterword.model.backends.cuda.probe import Shapes, failed_kernels
         from afterword.model.backends.cuda.triton_backend import TritonBackend
-
-        backend = TritonBackend(device)
-        with backend.full_precision():
-            check_kernels(backend, model.config.get_text_config(), dtype)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+    except (ImportError, AttributeError) as error:  # Triton is missing, or too old
         log.warning(
-            "The Triton kernels cannot be used here (%s: %s). torch does their work, with the "
-            "same results, but several times slower.",
-            type(error).__name__,
+            "Triton cannot be used here (%s). torch does its kernels' work, with the same results "
+            "but more slowly.",
+            first_line(error),
+        )
+        return fallback
+    backend = TritonBackend(device)
+    failures = failed_kernels(backend, Shapes.of(model), dtype)
+    for kernel, reason in failures.items():
+        log.warning(
+            "The Triton kernel for %s cannot be used here (%s). torch does its work, with the "
+            "same results but more slowly.",
+            kernel,
             reason,
         )
-        log.debug("The kernels' probe failed.", exc_info=True)
-        return fallback
+    backend.failed = set(failures)
     return backend
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         found = torch.accelerator.current_accelerator(check_available=True)
-        name = found.type if found and found.type in ("cuda", "mps") else "cpu"
+        name = found.type if found and found.type in _ACCELERATORS else "cpu"
     if not torch.get_device_module(name).is_available():
         raise UsageError(f"device is {name!r}, but torch finds none here. Use 'auto' or 'cpu'.")
     return torch.device(name)

@@ -38,20 +38,25 @@ def kernel_constants(
     }
 
 
+def sink_arguments(sinks: Tensor | None, unread: Tensor) -> tuple[Tensor, dict[str, Any]]:
+    """Return a kernel's arguments for the sinks. Without any, it is given some other tensor."""
+    return unread if sinks is None else sinks, {"HAS_SINKS": sinks is not None}
+
+
 class TritonPackedAttention(PackedAttention):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._visits: dict[tuple[int, int | None], tuple[Visits, Visits]] = {}
 
     def _attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        if layer.sinks is not None:  # the kernels have no gradient for them
-            return super()._attend(layer, query, key, value)
         query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
         constants = kernel_constants(layer, query, key, value)
         if (shape := (constants["TILE"], layer.window)) not in self._visits:
             self._visits[shape] = self._plan_visits(*shape)
         layout = self._ends_on_device, self.positions, len(query), layer.scale
-        return _Attend.apply(query, key, value, *self._visits[shape], layout, constants)[None]
+        return _Attend.apply(
+            query, key, value, layer.sinks, self._visits[shape], layout, constants
+        )[None]
 
     @cached_property
     def _ends(self) -> np.ndarray:
@@ -94,35 +99,34 @@ class _Attend(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        by_query: Visits,
-        by_key: Visits,
+        sinks: Tensor | None,
+        visits: tuple[Visits, Visits],
         layout: tuple[Any, ...],
         constants: dict[str, Any],
     ) -> Tensor:
-        tokens, heads, _ = query.shape
+        (tokens, heads, _), (by_query, _) = query.shape, visits
         output = query.new_empty(tokens, heads, value.shape[-1])
         logsumexp = query.new_empty(heads, tokens, dtype=torch.float32)
-        ctx.grid, ctx.plan = (
-            (len(by_query.starts) - 1, heads),
-            (by_query, by_key, layout, constants),
-        )
+        ctx.grid, ctx.plan = (len(by_query.starts) - 1, heads), (*visits, layout, constants)
         tensors = query, key, value, output, logsumexp
-        kernels.forward[ctx.grid](*tensors, *by_query, *layout, **constants)
-        ctx.save_for_backward(*tensors)
+        pointer, more = sink_arguments(sinks, query)
+        kernels.forward[ctx.grid](*tensors, pointer, *by_query, *layout, **constants, **more)
+        ctx.save_for_backward(*tensors, sinks)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, output, logsumexp = ctx.saved_tensors
+        *inputs, output, logsumexp, sinks = ctx.saved_tensors
         (query, key, _), (by_query, by_key, layout, constants) = inputs, ctx.plan
-        shared = logsumexp, grad.contiguous(), torch.empty_like(logsumexp)
-        grad_query, by_head = (
-            torch.empty_like(query),
-            [torch.empty_like(x) for x in (query, output)],
-        )
+        grad_query, deltas = torch.empty_like(query), torch.empty_like(logsumexp)
+        shared = logsumexp, grad.contiguous(), deltas
+        by_head = [torch.empty_like(x) for x in (query, output)]
         kernels.backward_queries[ctx.grid](
             *inputs, output, *shared, grad_query, *by_query, *layout, **constants
         )
         kernels.backward_keys[ctx.grid](*inputs, *shared, *by_head, *by_key, *layout, **constants)
         grad_key, grad_value = (x.unflatten(1, (key.shape[1], -1)).sum(2) for x in by_head)
-        return grad_query, grad_key, grad_value, *[None] * 4
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:  # a sink is a key whose value is zero
+            grad_sinks = -((sinks[:, None] - logsumexp).exp() * deltas).sum(1)
+        return grad_query, grad_key, grad_value, grad_sinks, *[None] * 3

@@ -87,14 +87,17 @@ def _grad_products(scores, weights, grad_weights, delta, scale, CAP: tl.constexp
 
 @triton.jit(do_not_specialize=["tokens"])
 def forward(
-    query, key, value, output, logsumexp, starts, tiles, ends, positions, tokens, scale,
+    query, key, value, output, logsumexp, sinks, starts, tiles, ends, positions, tokens, scale,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr,
+    HAS_SINKS: tl.constexpr,
 ):  # fmt: skip
     own, head = tl.program_id(0), tl.program_id(1)
     i, key_head = own * TILE + tl.arange(0, TILE), head // (HEADS // KEY_HEADS)
     q = _load_tile(query, i, head, tokens, HEADS, KEY_WIDTH)
     top, total = tl.full([TILE], MASKED, tl.float32), tl.zeros([TILE], tl.float32)
+    if HAS_SINKS:
+        top, total = total + tl.load(sinks + head).to(tl.float32), total + 1
     weighted = tl.zeros([TILE, padded_width(VALUE_WIDTH)], tl.float32)
     for place in range(tl.load(starts + own), tl.load(starts + own + 1)):
         j = tl.load(tiles + place) * TILE + tl.arange(0, TILE)

@@ -1,8 +1,6 @@
 """What a CUDA device changes even where the Triton kernels cannot run."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -26,16 +24,6 @@ class CudaBackend(Backend):
     def join_processes(self) -> str:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         return "cpu:gloo,cuda:nccl"
-
-    @contextmanager
-    def full_precision(self) -> Iterator[None]:
-        """Switch off TF32, which many GPU images switch on."""
-        options = torch.backends.cuda.matmul
-        earlier, options.fp32_precision = options.fp32_precision, "ieee"
-        try:
-            yield
-        finally:
-            options.fp32_precision = earlier
 
     def add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
         if total.dtype == weight.dtype:

@@ -10,7 +10,12 @@ from warnings import catch_warnings
 import torch
 from torch import Tensor
 
+from afterword.errors import is_out_of_memory
+from afterword.model.failures import first_line
+
 log = logging.getLogger(__name__)
+
+_TOLERANCE = 3e-2  # a graph may choose other matmul kernels, which round otherwise in bfloat16
 
 Step = Callable[[], Tensor]  # reads fixed buffers, and may be run twice on the same contents
 
@@ -20,6 +25,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self.is_possible = True
+        self._is_probed = False
 
     def run(self, step: Step) -> tuple[Tensor, Step | None]:
         """Run a step. Return its result, and a replay of it if that is possible.
@@ -32,13 +38,25 @@ class Graphs:
         except RuntimeError as error:
             if "synchronizing CUDA operation" not in str(error):
                 raise
-            self.is_possible = False
-            log.warning(
-                "This model reads from the GPU within its forward pass, as experts and dynamic "
-                "rotary scaling may, so it decodes without CUDA graphs, several times slower."
-            )
+            self._give_up("it reads from the GPU within its forward pass, as experts may")
             return step(), None
-        return result, _recorder(torch.cuda.current_device()).record(step)
+        try:
+            replay = _recorder(torch.cuda.current_device()).record(step)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self._give_up(f"recording one failed ({first_line(error)})")
+            return result, None
+        if not self._is_probed:
+            self._is_probed = True
+            if not (replay() - result).norm() <= _TOLERANCE * result.norm():
+                self._give_up("a replay differed from the plain step")
+                return step(), None  # which writes the cache again
+        return result, replay
+
+    def _give_up(self, reason: str) -> None:
+        self.is_possible = False
+        log.warning("This model decodes without CUDA graphs, and more slowly, as %s.", reason)
 
 
 class _Recorder:

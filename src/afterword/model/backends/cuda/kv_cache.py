@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from afterword.model.attention import Attention, AttentionLayer
 from afterword.model.backends.cuda import paged_kernels as kernels
-from afterword.model.backends.cuda.attention import kernel_constants
+from afterword.model.backends.cuda.attention import kernel_constants, sink_arguments
 from afterword.model.backends.cuda.graphs import Graphs, Step
 from afterword.model.backends.cuda.layers import by_token
 from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
@@ -60,7 +59,7 @@ class TritonKVCache(KVCache):
             **kernel_constants(layer, query, key, value),
         )
         output = query.new_empty(size, 1, heads, width)
-        sinks, constants = _sinks(layer, parts)
+        sinks, constants = sink_arguments(layer.sinks, parts)
         kernels.merge_splits[size, heads](
             parts, logsumexps, sinks, output, splits, WIDTH=width, **constants
         )
@@ -80,7 +79,7 @@ class _Prefill(Prefill):
         if (size := constants["TILE"]) not in self._tiles:
             self._tiles[size] = upload(self._plan(size), query.device, np.int32)
         output = query.new_empty(1, *query.shape[:2], values.shape[-1])
-        (sinks, more), tiles = _sinks(layer, query), self._tiles[size]
+        (sinks, more), tiles = sink_arguments(layer.sinks, query), self._tiles[size]
         kernels.prefill[len(tiles), query.shape[1]](
             query, keys, values, sinks, output, self._slots, tiles, layer.scale, **constants, **more
         )
@@ -95,9 +94,3 @@ class _Prefill(Prefill):
             for chunk, query, slot in zip(self.chunks, queries, slots, strict=False)
             for position in range(chunk.start, chunk.stop, size)
         ]
-
-
-def _sinks(layer: AttentionLayer, unread: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """Return a kernel's arguments for the sinks. Without any, it is given some other tensor."""
-    has_sinks = layer.sinks is not None
-    return unread if layer.sinks is None else layer.sinks, {"HAS_SINKS": has_sinks}

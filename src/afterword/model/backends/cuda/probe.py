@@ -1,50 +1,176 @@
-"""Compare the Triton kernels with the reference, in the precision and at the sizes to be used."""
+"""Compare each Triton kernel with the reference, in the precision and at the sizes to be used."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
-from afterword.model.attention import AttentionLayer
+from afterword.errors import is_out_of_memory
+from afterword.model.attention import AttentionLayer, sliding_windows
 from afterword.model.backends.cuda.layers import TritonLayerKernels
 from afterword.model.backends.reference.backend import Backend
+from afterword.model.failures import first_line
 from afterword.model.packing import PackedBatch
 from afterword.model.sequences import CachedSequence, Chunk
 
-_TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # of the difference's relative norm
+log = logging.getLogger(__name__)
 
-Comparison = tuple[str, Tensor, Tensor]  # what is compared; the kernel's; the reference's
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2}  # of the difference's relative norm
 
-
-class WrongKernel(Exception):
-    """A kernel does not give the reference's values or gradients."""
+Pairs = Iterator[tuple[Tensor, Tensor]]  # a kernel's results and gradients, and the reference's
 
 
-def check_kernels(backend: Backend, config: Any, dtype: torch.dtype) -> None:
-    for name, ours, theirs in comparisons(backend, config, dtype):
-        gap = float((ours.float() - theirs).norm() / theirs.norm())
-        if not gap <= _TOLERANCES[dtype]:
-            raise WrongKernel(f"{name} was {gap:.1g} away from the reference")
+class Shapes(NamedTuple):
+    """What the kernels are compiled for."""
+
+    heads: int
+    key_heads: int
+    width: int  # of a head
+    cap: float | None = None
+    windows: Sequence[int | None] = (None,)
+    has_sinks: bool = False
+
+    @classmethod
+    def of(cls, model: Any) -> "Shapes":
+        config = model.config.get_text_config()
+        heads = config.num_attention_heads
+        return cls(
+            heads,
+            getattr(config, "num_key_value_heads", None) or heads,
+            getattr(config, "head_dim", None) or config.hidden_size // heads,
+            getattr(config, "attn_logit_softcapping", None),
+            list(dict.fromkeys(sliding_windows(config))),
+            any(hasattr(module, "sinks") for module in model.modules()),
+        )
 
 
-def comparisons(backend: Backend, config: Any, dtype: torch.dtype) -> Iterator[Comparison]:
-    heads = config.num_attention_heads
-    key_heads = getattr(config, "num_key_value_heads", None) or heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    generator = torch.Generator().manual_seed(0)
+def failed_kernels(backend: Backend, shapes: Shapes, dtype: torch.dtype) -> dict[str, str]:
+    """Return each kernel that cannot be used, with the reason."""
+    failures = {}
+    for kernel in KERNELS:
+        # Triton can fail in any way on a GPU or a shape that it has not met.
+        try:
+            gap = largest_gap(kernel, backend, shapes, dtype)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            log.debug("The probe of %s failed.", kernel, exc_info=True)
+            failures[kernel] = first_line(error)
+            continue
+        if not gap <= TOLERANCES[dtype]:
+            failures[kernel] = f"it was {gap:.1g} away from the reference"
+    return failures
 
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(backend.device, dtype)
 
-    layer = AttentionLayer(nn.Identity(), width**-0.5, None, None)
-    sizes = [(count, width) for count in (heads, key_heads, key_heads)]
-    yield from _packed_attention(backend, layer, sizes, draw)
-    yield from _decoding(backend, layer, sizes, draw)
-    yield from _layers(TritonLayerKernels(dtype), heads, width + width % 2, draw)
+def largest_gap(kernel: str, backend: Backend, shapes: Shapes, dtype: torch.dtype) -> float:
+    """Measure a kernel's values and gradients against the reference's, which is float32."""
+    with backend.full_precision():
+        pairs = KERNELS[kernel](_Trial(backend, shapes, dtype, torch.Generator().manual_seed(0)))
+        return float(torch.stack([(x.float() - y).norm() / y.norm() for x, y in pairs]).max())
+
+
+@dataclass
+class _Trial:
+    """Runs the kernels, and the reference, on random numbers."""
+
+    backend: Backend
+    shapes: Shapes
+    dtype: torch.dtype
+    generator: torch.Generator
+
+    def training_attention(self) -> Pairs:
+        prompts = [(0,) * 40 + (token,) * 7 for token in (1, 1, 2)]
+        batch = PackedBatch([(prompt, (3,) * 14) for prompt in prompts])
+        for layer in self._layers():
+            inputs = self._heads(1, len(batch.ids)) + ([] if layer.sinks is None else [layer.sinks])
+            grad = self._draw(1, len(batch.ids), self.shapes.heads, self.shapes.width)
+            ours, theirs = (
+                partial(_attend, each.packed_attention(batch), layer)
+                for each in (self.backend, Backend(self.backend.device))
+            )
+            yield from _compared(_with_gradients(ours, inputs, grad), theirs, inputs, grad)
+
+    def sampling_attention(self) -> Pairs:
+        for layer in self._layers():
+            passes = [self._heads(1, 73), self._heads(2, 1), self._heads(2, 1)]
+            exact = [[part.float() for part in inputs] for inputs in passes]
+            reference = Backend(self.backend.device)
+            results = _decoded(self.backend, layer, passes), _decoded(reference, layer, exact)
+            yield from zip(*results, strict=True)
+
+    def norm(self) -> Pairs:
+        kernels, (x, grad) = TritonLayerKernels(self.dtype), self._vectors(2)
+        weight = self._draw(x.shape[-1]).float()
+        ours = [kernels.norm(x, weight, 1e-6), *kernels.norm_backward(x, weight, grad, 1e-6)]
+        return _compared(
+            ours, lambda x, w: nn.functional.rms_norm(x, w.shape, w, 1e-6), [x, weight], grad
+        )
+
+    def rotation(self) -> Pairs:
+        kernels, (x, grad, *angles) = TritonLayerKernels(self.dtype), self._vectors(4)
+        cos, sin = (part[:, :, 0].float().contiguous() for part in angles)
+        ours = [kernels.rotate(x, cos, sin), kernels.rotate_backward(grad, cos, sin, x.dtype)]
+        return _compared(
+            ours, lambda x: x * cos[:, :, None] + llama.rotate_half(x) * sin[:, :, None], [x], grad
+        )
+
+    def swiglu(self) -> Pairs:
+        kernels, (gate, up, grad) = TritonLayerKernels(self.dtype), self._vectors(3)
+        ours = [kernels.swiglu(gate, up), *kernels.swiglu_backward(gate, up, grad)]
+        return _compared(ours, lambda gate, up: nn.functional.silu(gate) * up, [gate, up], grad)
+
+    def _layers(self) -> Iterator[AttentionLayer]:
+        shapes = self.shapes
+        sinks = self._draw(shapes.heads).float() if shapes.has_sinks else None
+        for window in shapes.windows:
+            yield AttentionLayer(nn.Identity(), shapes.width**-0.5, shapes.cap, window, sinks)
+
+    def _heads(self, rows: int, tokens: int) -> list[Tensor]:
+        """Draw queries, keys and values."""
+        heads, key_heads, width, *_ = self.shapes
+        return [self._draw(rows, count, tokens, width) for count in (heads, key_heads, key_heads)]
+
+    def _vectors(self, count: int) -> list[Tensor]:
+        heads, _, width, *_ = self.shapes
+        return [self._draw(1, 5, heads, width + width % 2) for _ in range(count)]
+
+    def _draw(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.backend.device, self.dtype)
+
+
+KERNELS: dict[str, Callable[[_Trial], Pairs]] = {
+    "training attention": _Trial.training_attention,
+    "sampling attention": _Trial.sampling_attention,
+    "norm": _Trial.norm,
+    "rotation": _Trial.rotation,
+    "SwiGLU": _Trial.swiglu,
+}
+
+
+def _attend(attention: Any, layer: AttentionLayer, *inputs: Tensor) -> Tensor:
+    """Attend with queries, keys, values and, if there is a fourth input, those sinks."""
+    return attention.attend(replace(layer, sinks=next(iter(inputs[3:]), None)), *inputs[:3])
+
+
+def _decoded(backend: Backend, layer: AttentionLayer, passes: list[list[Tensor]]) -> list[Tensor]:
+    """Prefill two sequences, of 70 tokens and of 3, and decode them. Returns each pass's result."""
+    (cache := backend.kv_cache()).reserve(sum(x.shape[0] * x.shape[2] for x, _, _ in passes))
+    slots = iter(reversed(range(cache.slots)))
+    sequences = [CachedSequence([0] * n, list(islice(slots, n))) for n in (70, 3)]
+    attention = cache.prefill([Chunk(x, 0, len(x.ids), []) for x in sequences])
+    results = [attention.attend(layer, *passes[0])]
+    for inputs in passes[1:]:
+        for sequence in sequences:
+            sequence.slots.append(next(slots))
+        attend = partial(cache.attend, layer, *inputs)
+        results.append(cache.decode(lambda *_, run=attend: run(), sequences, False))
+    return results
 
 
 def _with_gradients(function: Any, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
@@ -55,66 +181,5 @@ def _with_gradients(function: Any, inputs: list[Tensor], grad: Tensor) -> list[T
         return [result.detach(), *torch.autograd.grad(result, leaves, grad.to(result.dtype))]
 
 
-def _compared(
-    name: str, ours: list[Tensor], reference: Any, inputs: list[Tensor], grad: Tensor
-) -> Iterator[Comparison]:
-    theirs = _with_gradients(reference, [part.float() for part in inputs], grad)
-    names = [name, *[f"the gradient of {name}"] * len(inputs)]
-    return zip(names, ours, theirs, strict=True)
-
-
-def _packed_attention(
-    backend: Backend, layer: AttentionLayer, sizes: list[tuple[int, int]], draw: Any
-) -> Iterator[Comparison]:
-    prompts = [(0,) * 20 + (token,) * 7 for token in (1, 1, 2)]
-    batch = PackedBatch([(prompt, (3,) * 14) for prompt in prompts])
-    inputs = [draw(1, count, len(batch.ids), width) for count, width in sizes]
-    grad = draw(1, len(batch.ids), *sizes[0])
-    ours, theirs = (
-        partial(each.packed_attention(batch).attend, layer)
-        for each in (backend, Backend(backend.device))
-    )
-    return _compared("attention", _with_gradients(ours, inputs, grad), theirs, inputs, grad)
-
-
-def _decoding(
-    backend: Backend, layer: AttentionLayer, sizes: list[tuple[int, int]], draw: Any
-) -> Iterator[Comparison]:
-    lengths, steps = (70, 3), 2
-    prefill = [draw(1, count, sum(lengths), width) for count, width in sizes]
-    tokens = [[draw(2, count, 1, width) for count, width in sizes] for _ in range(steps)]
-    results = []
-    for each, cast in ((backend, Tensor.detach), (Backend(backend.device), Tensor.float)):
-        (cache := each.kv_cache()).reserve(sum(lengths) + 2 * steps)
-        slots = iter(reversed(range(cache.slots)))
-        sequences = [CachedSequence([0] * n, list(islice(slots, n))) for n in lengths]
-        attention = cache.prefill([Chunk(x, 0, len(x.ids), []) for x in sequences])
-        read = attention.attend(layer, *map(cast, prefill))
-        for inputs in tokens:
-            for sequence in sequences:
-                sequence.slots.append(next(slots))
-            attend = partial(cache.attend, layer, *map(cast, inputs))
-            decoded = cache.decode(lambda *_, run=attend: run(), sequences, False)
-        results.append((read, decoded))
-    return zip(("prefill's attention", "decoding's attention"), *results, strict=True)
-
-
-def _layers(kernels: TritonLayerKernels, heads: int, width: int, draw: Any) -> Iterator[Comparison]:
-    x, up, grad = (draw(1, 5, heads, width) for _ in range(3))
-    weight, cos, sin = draw(width).float(), *(draw(1, 5, width).float() for _ in range(2))
-
-    def norm(x: Tensor, weight: Tensor) -> Tensor:
-        return nn.functional.rms_norm(x, [width], weight, 1e-6)
-
-    def rotate(x: Tensor) -> Tensor:
-        return x * cos[:, :, None] + llama.rotate_half(x) * sin[:, :, None]
-
-    def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-        return nn.functional.silu(gate) * up
-
-    ours = [kernels.norm(x, weight, 1e-6), *kernels.norm_backward(x, weight, grad, 1e-6)]
-    yield from _compared("the norm", ours, norm, [x, weight], grad)
-    ours = [kernels.rotate(x, cos, sin), kernels.rotate_backward(grad, cos, sin, x.dtype)]
-    yield from _compared("the rotation", ours, rotate, [x], grad)
-    ours = [kernels.swiglu(x, up), *kernels.swiglu_backward(x, up, grad)]
-    yield from _compared("SwiGLU", ours, swiglu, [x, up], grad)
+def _compared(ours: list[Tensor], reference: Any, inputs: list[Tensor], grad: Tensor) -> Pairs:
+    return zip(ours, _with_gradients(reference, [x.float() for x in inputs], grad), strict=True)

@@ -21,12 +21,17 @@ class TritonBackend(CudaBackend):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.graphs = Graphs()
+        self.failed: set[str] = set()  # kernels, by the probe's names, whose work torch does
 
     def packed_attention(self, batch: PackedBatch) -> Attention:
+        if "training attention" in self.failed:
+            return super().packed_attention(batch)
         return TritonPackedAttention(batch, self.device)
 
     def kv_cache(self) -> KVCache:
+        if "sampling attention" in self.failed:
+            return super().kv_cache()
         return TritonKVCache(self.device, self.decode_sequences, self.graphs)
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
-        return fused_patches(model, TritonLayerKernels(dtype))
+        return fused_patches(model, TritonLayerKernels(dtype), self.failed)

@@ -1,15 +1,25 @@
 """Attention over a packed batch, by torch's own attention and masks."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from afterword.model.attention import AttentionLayer, NoFastPath
+from afterword.model.backends.transfers import upload
 from afterword.model.packing import Block, PackedBatch
 
 MASKED = -1e30  # added to a masked score; finite, so that a fully masked query is not NaN
+MOST_SCORES = 2**21  # of one head at one time
+# Not cuDNN's, which takes up to a second to plan each shape, and most of ours are new.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+MaskOf = Callable[[int, int], Tensor]  # of the queries start:stop, over the keys up to their last
 
 
 class PackedAttention:
@@ -18,7 +28,7 @@ class PackedAttention:
     def __init__(self, batch: PackedBatch, device: torch.device) -> None:
         self.batch, self.blocks = batch, batch.blocks
         self.lengths = [block.length for block in batch.blocks]
-        self.positions = torch.tensor(batch.positions, device=device)
+        self.positions = upload(batch.positions, device)
         self._masks: dict[tuple[int, int | None], Tensor] = {}  # shared by all layers
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -42,31 +52,78 @@ class PackedAttention:
     ) -> Tensor:
         own, total = query.shape[2], key.shape[2]
         window = layer.window if layer.window and layer.window < total else None
-        if layer.needs_scores:
-            mask = self._mask(block, window, query.dtype)
-            return eager_attention(layer, query, key, value, mask)
-        options: dict[str, Any] = {"scale": layer.scale, "enable_gqa": True}
-        if len(block.segment_lengths) == 1 and window is None and total <= 2 * own:
-            # Dummy queries for a short context cost less than a mask that grows as length squared.
+        is_causal = len(block.segment_lengths) == 1 and window is None
+        if is_causal and not layer.needs_scores and total <= 2 * own:
+            # Dummy queries for a short context cost less than a mask.
             query = F.pad(query, (0, 0, total - own, 0))
-            output = F.scaled_dot_product_attention(query, key, value, is_causal=True, **options)
-            return output[:, :, total - own :]
-        mask = self._mask(block, window, query.dtype)
-        return F.scaled_dot_product_attention(query, key, value, mask, **options)
+            return _fused_attention(layer, query, key, value, None)[:, :, total - own :]
+        mask_of = partial(self._mask, block, window, query.dtype)
+        return masked_attention(layer, query, key, value, mask_of)
 
-    def _mask(self, block: Block, window: int | None, dtype: torch.dtype) -> Tensor:
-        if (block.start, window) not in self._masks:
-            own = self.positions[block.start : block.start + block.length]
-            context = torch.arange(sum(self.lengths[i] for i in block.context), device=own.device)
-            lengths = torch.tensor(block.segment_lengths)
-            segment = torch.repeat_interleave(lengths).to(own.device)
-            distance = own[:, None] - torch.cat([context, own])
-            visible = F.pad(segment[:, None] == segment, (len(context), 0), value=True)
-            visible &= distance >= 0
-            if window is not None:
-                visible &= distance < window
-            self._masks[block.start, window] = torch.where(visible, 0.0, MASKED).to(dtype)
-        return self._masks[block.start, window]
+    def _mask(
+        self, block: Block, window: int | None, dtype: torch.dtype, start: int, stop: int
+    ) -> Tensor:
+        is_whole = stop - start == block.length  # and so small enough to keep
+        if is_whole and (block.start, window) in self._masks:
+            return self._masks[block.start, window]
+        own = self.positions[block.start : block.start + stop]
+        context = torch.arange(sum(self.lengths[i] for i in block.context), device=own.device)
+        lengths = block.segment_lengths
+        segment = upload(np.repeat(range(len(lengths)), lengths)[:stop], own.device)
+        related = F.pad(segment[start:, None] == segment, (len(context), 0), value=True)
+        mask = causal_mask(own[start:], torch.cat([context, own]), window, dtype, related)
+        if is_whole:
+            self._masks[block.start, window] = mask
+        return mask
+
+
+def causal_mask(
+    queries: Tensor,
+    keys: Tensor,
+    window: int | None,
+    dtype: torch.dtype,
+    related: Tensor | None = None,
+) -> Tensor:
+    """Hide, by positions, the keys that come after their query or lie too far before it."""
+    visible = keys <= queries[:, None]
+    if window is not None:
+        visible &= keys > queries[:, None] - window
+    return torch.where(visible if related is None else visible & related, 0.0, MASKED).to(dtype)
+
+
+def masked_attention(
+    layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask_of: MaskOf
+) -> Tensor:
+    """Attend in tiles of queries, which stand at the end of the keys. All are [B, heads, T, d].
+
+    The backward pass makes scores and a tile's mask again, so memory is linear in the tokens.
+    """
+    own, total = query.shape[2], key.shape[2]
+    size = max(1, MOST_SCORES // total)
+    attend = eager_attention if layer.needs_scores else _fused_attention
+
+    def tile(start: int, queries: Tensor) -> Tensor:
+        stop = start + queries.shape[2]
+        keys, values = (part[:, :, : total - own + stop] for part in (key, value))
+        return attend(layer, queries, keys, values, mask_of(start, stop))
+
+    run: Callable[[int, Tensor], Tensor] = tile
+    if torch.is_grad_enabled() and (layer.needs_scores or own > size):
+        run = partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
+    return torch.cat([run(size * i, part) for i, part in enumerate(query.split(size, 2))], dim=2)
+
+
+def _fused_attention(
+    layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
+    """Run torch's attention, which is causal without a mask."""
+    # On CUDA, `enable_gqa` with a mask or in float32 would choose the kernel that holds all scores.
+    group = query.shape[1] // key.shape[1]
+    key, value = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
+    with sdpa_kernel(_KERNELS):
+        return F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=layer.scale
+        )
 
 
 def eager_attention(

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import psutil
 import torch
@@ -51,9 +52,16 @@ class Backend:
         """Allocate memory, for a while, as suits repeated training steps."""
         return nullcontext()
 
-    def full_precision(self) -> AbstractContextManager[None]:
-        """Switch off whatever makes float32 matmuls less exact than float32."""
-        return nullcontext()
+    @contextmanager
+    def full_precision(self) -> Iterator[None]:
+        """Switch off TF32 and its like. Many GPU images switch it on, and convolutions have it."""
+        backends: Any = torch.backends
+        switches = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul
+        with ExitStack() as stack:
+            for switch in switches:
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
+            yield
 
     def attention_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The type of queries, keys and values, where matmuls are in `dtype`."""

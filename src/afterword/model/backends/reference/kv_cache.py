@@ -1,15 +1,18 @@
 """The paged KV cache: each token's key and value lie in the slot that the scheduler gave it."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afterword.model.attention import Attention, AttentionLayer, NoFastPath
-from afterword.model.backends.reference.attention import MASKED, eager_attention
+from afterword.model.backends.reference.attention import (
+    causal_mask,
+    eager_attention,
+    masked_attention,
+)
 from afterword.model.backends.transfers import upload
 from afterword.model.sequences import CachedSequence, Chunk
 
@@ -63,12 +66,17 @@ class KVCache:
         self._load(sequences)
         return self._run(forward, self.count)
 
+    def skip_step(self) -> None:
+        """Note a decoding step without sequences, so that any that comes back is read anew."""
+        self._load([])
+
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         count = self.count
         stored = self.write(layer, self.new_slots[:count], key[:, :, 0], value[:, :, 0])
-        slots = self.table[self.rows[:count], : self.longest]
-        distance = self.positions[:count, None] - torch.arange(self.longest, device=self.device)
-        mask = _mask(distance, layer.window, query.dtype)[:, None, None]
+        now, positions = self.positions[:count], torch.arange(self.longest, device=self.device)
+        # Past its end a row repeats its last slot, as one that was never written may hold NaN.
+        slots = self.table[self.rows[:count, None], positions.minimum(now[:, None])]
+        mask = causal_mask(now, positions, layer.window, query.dtype)[:, None, None]
         key, value = (part[slots].transpose(1, 2) for part in stored)
         return eager_attention(layer, query, key, value, mask).transpose(1, 2)
 
@@ -90,9 +98,11 @@ class KVCache:
 
     def _load(self, sequences: Sequence[CachedSequence]) -> None:
         """Put a step's tokens into the buffers, with one upload unless a sequence has joined."""
-        self.count, self.longest = len(sequences), max(len(x.slots) for x in sequences)
         for gone in self._rows.keys() - set(sequences):
             self._free_rows.append(self._rows.pop(gone))
+        if not sequences:
+            return
+        self.count, self.longest = len(sequences), max(len(x.slots) for x in sequences)
         self._free_rows.sort(reverse=True)
         joined = [sequence for sequence in sequences if sequence not in self._rows]
         self._rows |= {sequence: self._free_rows.pop() for sequence in joined}
@@ -138,14 +148,8 @@ class Prefill:
         for slots, own in zip(self._seen_slots, query.split(self.lengths, dim=2), strict=True):
             key, value = (part[slots].transpose(0, 1)[None] for part in (keys, values))
             positions = torch.arange(len(slots), device=slots.device)
-            mask = _mask(positions[-own.shape[2] :, None] - positions, layer.window, own.dtype)
-            if layer.needs_scores:
-                output = eager_attention(layer, own, key, value, mask)
-            else:
-                output = F.scaled_dot_product_attention(
-                    own, key, value, mask, scale=layer.scale, enable_gqa=True
-                )
-            outputs.append(output.transpose(1, 2))
+            mask_of = partial(_chunk_mask, positions, own.shape[2], layer.window, own.dtype)
+            outputs.append(masked_attention(layer, own, key, value, mask_of).transpose(1, 2))
         return torch.cat(outputs, dim=1)
 
     @cached_property
@@ -153,7 +157,9 @@ class Prefill:
         return [upload(x.sequence.slots[: x.stop], self.cache.device) for x in self.chunks]
 
 
-def _mask(distance: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
-    """Hide the keys that come after their query, or lie too far before it."""
-    visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
-    return torch.where(visible, 0.0, MASKED).to(dtype)
+def _chunk_mask(
+    positions: Tensor, length: int, window: int | None, dtype: torch.dtype, start: int, stop: int
+) -> Tensor:
+    """Mask the queries start:stop of a chunk, which is the last `length` of the positions."""
+    keys = positions[: len(positions) - length + stop]
+    return causal_mask(keys[start - stop :], keys, window, dtype)
