@@ -11,7 +11,7 @@ from afterword.errors import UsageError, suggestion
 from afterword.settings.base import ADVICE, OTHER_NAMES, Settings
 from afterword.settings.online import OnlineSettings
 
-_FIRST = "Model, Data, Chat template, Prompts, Reward, Agent, Run, Online training, Sampling"
+_FIRST = "Model, Data, Chat template, Prompts, Reward, Judge, Agent, Run, Online training, Sampling"
 
 
 class Parser(argparse.ArgumentParser):

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.rewards.reward import Batch
+from afterword.rewards.reward import Batch, RewardError
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import describe
 
@@ -18,6 +18,8 @@ def calling(name: str) -> Iterator[None]:
     try:
         with contained():
             yield
+    except RewardError:
+        raise
     except Exception as error:
         raise UsageError(
             f"The reward {name} raised {describe(error)}. Mend it, or return None for "

@@ -87,14 +87,14 @@ def _trl_arguments(batch: Batch, columns: list[str], named: list[str]) -> dict[s
     offered: dict[str, Any] = {name: [c.row.get(name) for c in completions] for name in columns}
     offered |= {
         "prompts": [c.row["prompt"] for c in completions],
-        "completions": [_as_reply(c, has_thinking=True) for c in completions],
+        "completions": [as_reply(c, has_thinking=True) for c in completions],
         "completion_ids": [list(c.ids) for c in completions],
         "trainer_state": _trainer_state(batch),
         "log_metric": log_metric,
         "log_extra": lambda column, values: batch.logged.update({column: list(values)}),
     }
     if _WITHOUT_THINKING in named:
-        offered[_WITHOUT_THINKING] = [_as_reply(c, has_thinking=False) for c in completions]
+        offered[_WITHOUT_THINKING] = [as_reply(c, has_thinking=False) for c in completions]
     return offered
 
 
@@ -110,7 +110,8 @@ def _trainer_state(batch: Batch) -> SimpleNamespace:
     )
 
 
-def _as_reply(completion: Completion, has_thinking: bool) -> str | list[dict[str, Any]]:
+def as_reply(completion: Completion, has_thinking: bool) -> str | list[dict[str, Any]]:
+    """Return a completion in its prompt's form: text, or messages."""
     text = completion.text if has_thinking else completion.answer
     if not isinstance(completion.row["prompt"], list):
         return text

@@ -4,6 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from afterword.errors import UsageError
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -40,8 +42,12 @@ class Reward:
     score: Callable[[Batch], Any | Awaitable[Any]]  # one number, or None, per completion
     per_completion: bool = False  # no score depends on another completion
     is_async: bool = False
-    is_local: bool = False  # it uses this process's models, so it never goes to a worker
+    is_local: bool = False  # it never goes to a worker: it uses this process's models, or waits
 
 
 class LocalFunction:
     """The base of a reward function that uses this process's models, so never runs in a worker."""
+
+
+class RewardError(UsageError):
+    """A built-in reward's failure, whose message already gives the cause and the cure."""

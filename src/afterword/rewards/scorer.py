@@ -18,8 +18,10 @@ from afterword.errors import UsageError
 from afterword.rewards.builtin import answer_reward, regex_reward
 from afterword.rewards.calls import calling, checked
 from afterword.rewards.functions import function_reward
+from afterword.rewards.judge import judge_reward
 from afterword.rewards.reward import Batch, LocalFunction, Reward
 from afterword.rewards.workers import Workers
+from afterword.settings.judge import rubric_file
 from afterword.settings.reward import RewardSettings
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
@@ -129,8 +131,8 @@ class Rewards:
         if self.settings.reward_workers and self._workers is None:
             if all(reward.is_local for reward in rewards):
                 raise UsageError(
-                    "reward_workers would be ignored: environments, and the rewards model: and "
-                    "memory, run in this process."
+                    "reward_workers would be ignored: environments, and the rewards model:, "
+                    "judge: and memory, run in this process."
                 )
             self._workers = Workers(self.settings.reward_workers)
         return Scorer(rewards, self.weights, self.settings.reward_timeout, self._workers)
@@ -145,12 +147,14 @@ class Rewards:
             if not colon:
                 raise UsageError(
                     f"Unknown reward {source!r}. Use math, exact, regex:PATTERN, "
-                    "model:NAME[:LABEL], FILE.py:FUNCTION or MODULE:FUNCTION."
+                    "model:NAME[:LABEL], judge:RUBRIC_FILE, FILE.py:FUNCTION or MODULE:FUNCTION."
                 )
             if kind == "regex":
                 return regex_reward(argument)
             if kind == "model":
                 return self._classifier(argument)
+            if file := rubric_file(source):
+                return judge_reward(file, table, self.settings)
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
             return self._classifier(source)
         return replace(function_reward(source, table), is_local=isinstance(source, LocalFunction))

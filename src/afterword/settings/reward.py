@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword.settings.agent import AgentSettings
-from afterword.settings.base import Column, NonEmpty, OneOrMore, Settings, Source, needs
+from afterword.settings.base import Column, NonEmpty, OneOrMore, Source, needs
+from afterword.settings.judge import JUDGE_SETTINGS, JudgeSettings, rubric_file
 
 THINK_TAGS = (
     ("<think>", "</think>"),
@@ -27,12 +28,12 @@ def _pairs(tags: Any) -> Any:
     return list(zip(flat[::2], flat[1::2], strict=True))
 
 
-class RewardSettings(Settings):
+class RewardSettings(JudgeSettings):
     """Reward"""
 
     reward: Annotated[list[Source], OneOrMore] = []
-    """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], math, exact or regex:PATTERN.
-    Repeat it for a weighted sum."""
+    """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], judge:RUBRIC_FILE, math, exact or
+    regex:PATTERN. Repeat it for a weighted sum."""
     reward_weights: Annotated[list[float], OneOrMore] | None = None
     """One weight for each reward. By default all are 1."""
     reward_timeout: PositiveFloat = 600.0
@@ -43,6 +44,11 @@ class RewardSettings(Settings):
         THINK_TAGS
     )
     """The opening and closing tags of thinking spans, in pairs."""
+
+    def unused(self) -> dict[str, str]:
+        has_judge = any(map(rubric_file, self.reward))
+        need = "the reward judge:RUBRIC_FILE, and that file"
+        return super().unused() | needs(has_judge, need, *JUDGE_SETTINGS)
 
 
 class TaskSettings(RewardSettings, AgentSettings):

@@ -1,0 +1,62 @@
+"""The settings of the reward `judge:RUBRIC_FILE`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Json, PositiveInt
+
+from afterword.errors import UsageError
+from afterword.settings.base import NonEmpty, Settings
+
+KEY_VARIABLES = ("AFTERWORD_JUDGE_API_KEY", "OPENAI_API_KEY")  # the first that is set counts
+
+
+def rubric_file(reward: Any) -> Path | None:
+    """Return the file of judge:RUBRIC_FILE; None for other rewards, even judge:FUNCTION."""
+    if not isinstance(reward, str) or not reward.startswith("judge:"):
+        return None
+    name = reward.removeprefix("judge:")
+    file = Path(name).expanduser()
+    return file if not name.isidentifier() or file.is_file() else None
+
+
+def _checked_url(url: str) -> str:
+    """Check a base URL. A UsageError's message does not repeat the value, which may hold a key."""
+    if set("@?#") & set(url):
+        raise UsageError(
+            "as it has a password or a query, which the run would store. Give the base URL alone, "
+            f"and any key in {KEY_VARIABLES[0]}"
+        )
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("give a base URL, such as http://127.0.0.1:8000/v1")
+    return url.rstrip("/").removesuffix("/chat/completions")
+
+
+def _checked_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    for name, value in fields.items():
+        if name in ("model", "messages", "stream", "n"):
+            raise ValueError(f"{name} is set by the judge itself")
+        if value is None:
+            raise ValueError(f"a config cannot store null, so give {name} a value")
+    return fields
+
+
+class JudgeSettings(Settings):
+    """Judge"""
+
+    judge_url: Annotated[str, AfterValidator(_checked_url)] | None = None
+    """The base URL of the judge's OpenAI-compatible API, as `afterword serve` prints it. Its key is
+    read from AFTERWORD_JUDGE_API_KEY, or else OPENAI_API_KEY."""
+    judge_model: NonEmpty | None = None
+    """The judge's name at that URL."""
+    judge_concurrency: PositiveInt = 16
+    """The most requests that each process has open to a judge at once."""
+    judge_kwargs: Annotated[
+        dict[str, Any] | Json[dict[str, Any]], AfterValidator(_checked_fields)
+    ] = {}
+    """More fields for each request, as JSON: {"max_tokens": 2000}. temperature is 0 if not here."""
+
+
+JUDGE_SETTINGS = tuple(JudgeSettings.model_fields)
