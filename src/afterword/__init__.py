@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
-    from afterword.inference.evaluate import evaluate, generate
+    from afterword.inference.evaluate import evaluate
+    from afterword.inference.generate import generate
     from afterword.inference.load import load
     from afterword.methods.klpo.collect import collect
     from afterword.methods.memory.conversation import MemoryModel
@@ -49,7 +50,7 @@ _HOMES = {
     "Run": "runs.callback",
     "Trajectory": "trajectory",
     "evaluate": "inference.evaluate",
-    "generate": "inference.evaluate",
+    "generate": "inference.generate",
     "load": "inference.load",
     "loss_function": "objectives",
     "thinking_weights": "rollouts.thinking",

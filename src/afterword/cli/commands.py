@@ -39,7 +39,7 @@ def evaluate(**settings: Any) -> None:
 def generate(**settings: Any) -> None:
     """Complete prompts; print JSON Lines."""
     parsed = GenerateSettings.parse(settings)
-    from afterword.inference.evaluate import stream_completions
+    from afterword.inference.generate import stream_completions
 
     for line in stream_completions(parsed):
         _print(line)

@@ -8,7 +8,7 @@ from typing import Any
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
 from afterword.inference.decoding import Decoder
-from afterword.inference.evaluate import stream_completions
+from afterword.inference.generate import stream_completions
 from afterword.inference.serving import Server
 from afterword.inference.settings import GenerateSettings, ServeSettings
 from afterword.settings.model import ModelSettings

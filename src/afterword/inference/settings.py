@@ -1,5 +1,6 @@
 """The settings of `eval`, `generate` and `serve`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, Json, PositiveInt
@@ -25,15 +26,25 @@ class DecodingSettings(GuidanceSettings):
     """Decoding"""
 
     samples: PositiveInt = 1
-    """Completions for each prompt."""
+    """Completions for each prompt. `eval` then adds pass@K for each K up to this."""
 
 
 class EvalSettings(DecodingSettings, TaskSettings, SamplingSettings, DataSettings, ModelSettings):
-    """Decoding"""
+    """Evaluation"""
 
+    against: Source = None
+    """Score this model too, in the same way, and add the difference from it, paired by prompt."""
+    save_samples: Path | None = None
+    """Write every scored sample to this JSON Lines file."""
+    pass_reward: float = 1.0
+    """For pass@K: the least reward with which a sample passes."""
     memory_control: Literal["intact", "wiped", "shuffled"] | None = None
     """For `eval` of a memory run: just before each question, leave the memory, empty it, or give
     it another episode's."""
+
+    def unused(self) -> dict[str, str]:
+        counts_passes = "samples" in self.model_fields_set
+        return super().unused() | needs(counts_passes, "samples", "pass_reward")
 
 
 class GenerateSettings(DecodingSettings, SamplingSettings, DataSettings, ModelSettings):

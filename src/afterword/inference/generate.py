@@ -1,0 +1,43 @@
+"""`generate`: complete prompts."""
+
+import logging
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from afterword._support.generators import kept_generators
+from afterword.data.prompts import with_prompts
+from afterword.data.table import read_table
+from afterword.errors import UsageError
+from afterword.inference.collecting import collectors, sample_rounds
+from afterword.inference.decoding import Decoder, check_one_guidance
+from afterword.inference.settings import GenerateSettings
+
+log = logging.getLogger(__name__)
+
+
+@kept_generators()
+def generate(**settings: Any) -> list[dict[str, Any]]:
+    """Complete `prompt`, or each row of `data`. A result has `prompt`, `completion`, `finish`."""
+    return list(stream_completions(GenerateSettings.parse(settings)))
+
+
+def stream_completions(
+    given: GenerateSettings, decoder: Decoder | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yield each prompt's completions as they are sampled."""
+    if (given.prompt is None) == (given.data is None):
+        raise UsageError("Give either --prompt or --data.")
+    source: Any = given.data if given.prompt is None else given.prompt
+    if given.prompt and isinstance(given.prompt[0], dict):  # one conversation
+        source = [given.prompt]
+    table = with_prompts(read_table(source, given.header), given)
+    check_one_guidance(given)
+    for _, collector in collectors(given, table, None, decoder or Decoder(given)):
+        is_silent = True
+        for trajectory in chain.from_iterable(sample_rounds(collector, given.seed)):
+            prompt, completion = trajectory.prompt, trajectory.completion
+            is_silent = is_silent and isinstance(prompt, str) and not completion.strip()
+            yield {"prompt": prompt, "completion": completion, "finish": trajectory.finish}
+        if is_silent and collector.thinking.tokenizer.chat_template:
+            log.warning("Every completion is empty. The model has a chat template: try --chat.")
