@@ -38,8 +38,9 @@ def explained_failures() -> Iterator[None]:
             raise
         if is_out_of_memory(error):
             raise RunError(
-                "Out of memory. Lower max_batch_tokens, which does not change the result, and "
-                "continue with --resume; or start again with --lora-rank."
+                "Out of memory. Continue with --resume and a lower max_batch_tokens or "
+                "kv_cache_gb, or with --activation-checkpointing: none changes the result. Or "
+                "start again with --lora-rank."
             ) from error
         if any(cause in text for cause in ("no space left", "quota exceeded", "file too large")):
             raise RunError(

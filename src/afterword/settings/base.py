@@ -13,6 +13,7 @@ from afterword.errors import UsageError, suggestion
 OTHER_NAMES = {
     "batch_size": "prompts_per_step",
     "beta": "kl_coef",
+    "center_rewards_coefficient": "center_coef",
     "epsilon": "clip_low",
     "epsilon_high": "clip_high",
     "eval_dataset": "eval_data",
@@ -22,6 +23,7 @@ OTHER_NAMES = {
     "load_best_model_at_end": "keep_best",
     "lora_r": "lora_rank",
     "loss_type": "algorithm",
+    "loss_weights": "dpo_loss_weights",
     "max_completion_length": "max_new_tokens",
     "max_steps": "steps",
     "num_epochs": "epochs",
@@ -33,7 +35,10 @@ OTHER_NAMES = {
     "reward_funcs": "reward",
     "save_steps": "checkpoint_every",
     "save_total_limit": "keep_checkpoints",
+    "teacher_model": "teacher",
+    "teacher_model_name_or_path": "teacher",
     "train_dataset": "data",
+    "truncation_mode": "truncate",
 }
 # Their settings that have no counterpart here, though one of ours is spelled much like them.
 ADVICE = {

@@ -13,7 +13,7 @@ from afterword._support.formats import VERSIONS, check_version
 from afterword.errors import UsageError
 
 _LIVE = "<passed from Python: "
-_PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts")
+_PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts", "teacher")
 _FUNCTIONS = ("reward", "loss", "advantage_function", "env", "tools", "agent")
 _DERIVED_NOTE = (
     "# What the run chose for the settings that were not given. --resume keeps these values, and\n"

@@ -19,6 +19,10 @@ from afterword.trajectory import Trajectory
 Update = Callable[[], AbstractContextManager[None]]
 
 
+def _no_other_model(source: Any) -> Policy:
+    raise NotImplementedError("Only a training run loads models besides its policy.")
+
+
 @dataclass
 class Context:
     """The device, processes and model loader that a method is built with."""
@@ -27,6 +31,7 @@ class Context:
     processes: Processes
     load_policy: Callable[[], Policy]  # slow: check files and functions first
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    load_frozen: Callable[[Any], Policy] = _no_other_model  # such as a teacher, by name or live
 
     @property
     def is_dry_run(self) -> bool:
