@@ -62,6 +62,7 @@ def train_method(
             displays = [] if settings.quiet else [Display()]
             callbacks = [*trackers(settings.trackers), Watchdog(), *displays, *callbacks]
         context = Context(device, processes, partial(_load_policy, request, device))
+        context.load_frozen = partial(_load_frozen, settings)
         method = build(settings, context)
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
@@ -106,6 +107,13 @@ def _load_policy(request: Request, device: torch.device) -> Policy:
     if settings.activation_checkpointing:
         policy.recomputed = blocks_of(policy.network, "activation_checkpointing")
     return policy
+
+
+def _load_frozen(settings: TrainSettings, source: Any) -> Policy:
+    """Load a model that does not train. A live one with no name has the policy's tokenizer."""
+    own = settings.model_copy(update={"model": source, "tokenizer": None})
+    is_named = isinstance(source, str) or getattr(source, "name_or_path", "")
+    return load_policy(own, load_tokenizer(own if is_named else settings))
 
 
 def _build_loop(
