@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from afterword.errors import UsageError
 from afterword.settings.base import OneOrMore, Settings, Source, needs
 from afterword.settings.data import FileSettings
-from afterword.settings.model import ModelSettings
+from afterword.settings.model import ModelSettings, SaveSettings
 
 
 class HeldOutScore(NamedTuple):
@@ -45,6 +45,9 @@ class RunSettings(Settings):
     """Also keep the checkpoint with the best held-out score, as OUT/best."""
     resume: bool = False
     """Continue the run in `out`, or start it if it has no checkpoint yet."""
+    deterministic: bool = False
+    """Use only kernels that repeat their results, so that on a GPU too a resumed run equals an
+    unbroken one bit for bit. It is slower there."""
     trackers: Annotated[list[Literal["tensorboard", "wandb", "trackio", "none"]], OneOrMore] = [
         "tensorboard"
     ]
@@ -91,7 +94,7 @@ class OptimizerSettings(Settings):
         return super().unused() | lora
 
 
-class TrainSettings(OptimizerSettings, RunSettings, FileSettings, ModelSettings):
+class TrainSettings(OptimizerSettings, RunSettings, FileSettings, SaveSettings, ModelSettings):
     """The settings that every training method starts from."""
 
     title: ClassVar[str] = ""

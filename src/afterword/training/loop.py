@@ -170,7 +170,8 @@ class Loop:
         state = self.snapshot.state | {"best": self.best.evaluation}
         state |= {"digests": self.method.source.digests, "model": self.model_identity}
         keep, add_files = self.settings.keep_checkpoints, self.method.learner.save_files
-        self.checkpoints.save(state, self._tensors(), add_files, keep)
+        spare = [self.best.step] if self.best.step else []
+        self.checkpoints.save(state, self._tensors(), add_files, keep, spare)
         self.saved_step, self.run.best = self.snapshot.step, self.best.link()
 
     def restore(self, state: dict[str, Any]) -> None:

@@ -30,8 +30,11 @@ class Context:
     device: torch.device
     processes: Processes
     load_policy: Callable[[], Policy]  # slow: check files and functions first
-    stopwatch: Stopwatch = field(default_factory=Stopwatch)
     load_frozen: Callable[[Any], Policy] = _no_other_model  # such as a teacher, by name or live
+    stopwatch: Stopwatch = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.stopwatch = Stopwatch(self.device)
 
     @property
     def is_dry_run(self) -> bool:

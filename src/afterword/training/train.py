@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from afterword._support import atomic
+from afterword._support.determinism import deterministic_kernels
 from afterword._support.generators import seed_globals
 from afterword._support.terminal import messages
 from afterword.doctor.watchdog import Watchdog
@@ -25,6 +26,7 @@ from afterword.runs.display import Display
 from afterword.runs.folder import RunFolder
 from afterword.runs.trackers import trackers
 from afterword.settings.config_file import storable
+from afterword.settings.model import ModelSettings
 from afterword.settings.run import TrainSettings, default_lr
 from afterword.training import resuming
 from afterword.training.live_model import apart_from_caller
@@ -50,6 +52,8 @@ def train_method(
         level = logging.WARNING if settings.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
         stack.enter_context(explained_failures())
+        if settings.deterministic:
+            stack.enter_context(deterministic_kernels())
         stack.enter_context(closing_workers())
         # Sharding cannot be taken back, so such a model stays as the run leaves it.
         restorable = None if settings.shard else settings.model
@@ -111,7 +115,8 @@ def _load_policy(request: Request, device: torch.device) -> Policy:
 
 def _load_frozen(settings: TrainSettings, source: Any) -> Policy:
     """Load a model that does not train. A live one with no name has the policy's tokenizer."""
-    own = settings.model_copy(update={"model": source, "tokenizer": None})
+    shared = {name: getattr(settings, name) for name in ModelSettings.model_fields}
+    own = ModelSettings(**shared | {"model": source, "tokenizer": None})
     is_named = isinstance(source, str) or getattr(source, "name_or_path", "")
     return load_policy(own, load_tokenizer(own if is_named else settings))
 
