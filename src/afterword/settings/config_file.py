@@ -11,6 +11,7 @@ import tomli_w
 
 from afterword._support.formats import VERSIONS, check_version
 from afterword.errors import UsageError
+from afterword.settings.judge import rubric_file
 
 _LIVE = "<passed from Python: "
 _PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts", "teacher")
@@ -88,7 +89,7 @@ def stored_file(name: str, value: Any) -> Path | None:
     if not isinstance(value, str) or name not in _PATHS + _FUNCTIONS:
         return None
     if name in _FUNCTIONS:
-        value = _reward_model(value) or value.rpartition(":")[0]
+        value = _reward_model(value) or str(rubric_file(value) or value.rpartition(":")[0])
     return Path(value) if Path(value).is_absolute() else None
 
 
@@ -122,6 +123,8 @@ def _storable(name: str, value: Any) -> Any:
         return [list(x) if isinstance(x, tuple) else x for x in value] if is_list else value
     if not isinstance(value, str):
         return f"{_LIVE}{getattr(value, '__name__', type(value).__name__)}>"
+    if name == "reward" and (rubric := rubric_file(value)):
+        return f"judge:{rubric.resolve()}"
     file, _, function = value.rpartition(":")
     if name in _FUNCTIONS:
         is_file = file.endswith(".py") and Path(file).expanduser().exists()
