@@ -23,6 +23,8 @@ PRESET_NAMES = (
     "ppo",
 )
 
+DPOLoss = Literal["sigmoid", "sigmoid_norm", "ipo", "sft"]
+
 Route = Literal["token", "sequence"]
 Correction = Literal["full", "moment", "stratified_safe", "mc", "topk", "binary"]
 Baseline = Literal["none", "running", "leave_one_out"]

@@ -1,23 +1,34 @@
 """`afterword data`: show a file's rows as training will read them."""
 
 import logging
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from afterword.data.chats import Chat
+from afterword.data.kinds import has_pairs
+from afterword.data.pairs import LeftOut, Pair, read_pairs
 from afterword.data.prompts import prompt_column, with_prompts
 from afterword.data.scored import Sample, has_rewards, is_scored, scored_samples
-from afterword.data.table import read_table
+from afterword.data.table import Table, read_table
+from afterword.errors import UsageError
 from afterword.methods.memory.dialogues import Dialogue, has_dialogues, read_dialogues
-from afterword.settings.data import ScoredDataSettings
+from afterword.settings.data import PreviewSettings, ScoredDataSettings
 
 log = logging.getLogger(__name__)
 
 
 def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
-    """Read the data as dialogues, scored samples or prompts, whichever it holds."""
+    """Read the data as dialogues, pairs, scored samples or prompts, whichever it holds."""
+    settings = PreviewSettings.parse(dict(settings))
     table = read_table(settings.data, settings.header)
     if has_dialogues(table):
         return list(map(_shown_dialogue, read_dialogues(table)[0]))
+    if _reads_pairs(table, settings):
+        left_out = LeftOut(table)
+        pairs = list(map(_shown_pair, read_pairs(table, settings, left_out, with_margins=True)))
+        left_out.report(most_named=None)
+        return pairs
     if is_scored(table, settings):
         return list(map(_shown, scored_samples(table, settings, has_rewards(table, settings))))
     if settings.chat or prompt_column(table, settings):
@@ -39,6 +50,26 @@ def _shown(sample: Sample) -> dict[str, Any]:
         case _:
             content = {"text": sample.content}
     return content if sample.reward is None else content | {"reward": sample.reward}
+
+
+def _reads_pairs(table: Table, settings: PreviewSettings) -> bool:
+    names_sides = settings.chosen_column is not None or settings.rejected_column is not None
+    names_samples = settings.text_column is not None or settings.reward_column is not None
+    if names_sides and names_samples:
+        raise UsageError("Name the columns of pairs or those of scored text, and not both.")
+    return names_sides or (has_pairs(table) and not names_samples)
+
+
+def _shown_pair(pair: Pair) -> dict[str, Any]:
+    """Show the prompt once, and then what each side adds to it."""
+    chosen, rejected = _shown(pair.chosen), _shown(pair.rejected)
+    if "messages" in chosen and "messages" in rejected:
+        first, second = chosen.pop("messages"), rejected["messages"]
+        shared = len(list(takewhile(bool, map(eq, first[:-1], second[:-1]))))
+        sides = {"prompt": first[:shared], "chosen": first[shared:], "rejected": second[shared:]}
+    else:
+        sides = {"chosen": chosen.pop("completion", None), "rejected": rejected.get("completion")}
+    return {"prompt": None} | sides | chosen | ({"margin": pair.margin} if pair.margin else {})
 
 
 def _shown_dialogue(dialogue: Dialogue) -> dict[str, Any]:

@@ -1,18 +1,20 @@
 """Read rows for online training: a `prompt`, and columns for the reward."""
 
 import json
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from afterword.data.cells import checked_text, plain, structured
 from afterword.data.chats import Chat, ChatReader
+from afterword.data.kinds import CHAT_COLUMNS, advice, has_pairs, required
 from afterword.data.messages import Message, checked_messages, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")  # each holds a whole chat
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -38,7 +40,9 @@ def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
     if not column and getattr(settings, "has_agent", False):  # which needs none
         rows = [row | {"prompt": json.dumps(row, default=str)} for row in table.rows]
         table, column = replace(table, rows=rows), "prompt"
-    column = column or table.require("prompt", "prompt_column")
+    column = column or required(table, None, "prompt_column", ("prompt",))
+    if has_pairs(table) and (algorithm := getattr(settings, "algorithm", None)):
+        log.warning("%s Of them, %s learns from the prompts alone.", advice(table), algorithm)
     result = PromptTable(table.name, [], [], ChatReader(table), {})
     result.doubt, result.positions = table.doubt, table.positions or table.columns
     for index, row in enumerate(table.rows):

@@ -2,31 +2,24 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from afterword.data.cells import checked_text, plain, without_nulls
 from afterword.data.chats import Chat, ChatReader
+from afterword.data.kinds import CHAT_COLUMNS, REWARD_COLUMNS, TEXT_COLUMNS, advice, required
 from afterword.data.messages import Message, checked_messages, unpacked
-from afterword.data.prompts import (
-    CHAT_COLUMNS,
-    prompt_column,
-    read_prompt,
-    with_own_system,
-    with_system,
-)
+from afterword.data.prompts import prompt_column, read_prompt, with_own_system, with_system
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.settings.data import ScoredDataSettings
+from afterword.settings.data import DataSettings, ScoredDataSettings
 
 log = logging.getLogger(__name__)
 
 _WHOLE_COLUMNS = ("text", *CHAT_COLUMNS, "input_ids")  # each holds a sample with its prompt
 _OUTPUT_COLUMNS = ("completion", "chosen", "output", "response")
-_TEXT_COLUMNS = "text completion messages input_ids conversations conversation output response"
-_REWARD_COLUMNS = "reward score label"
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -53,40 +46,60 @@ def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
     return any(map(table.find, others))
 
 
+class SampleReader:
+    """A reader of a row's samples, each joined to the row's prompt."""
+
+    def __init__(self, table: Table, settings: DataSettings, are_outputs: bool) -> None:
+        self.table, self.settings, self.chats = table, settings, ChatReader(table)
+        self.finish = table.find("finish")
+        # Another column beside Alpaca's instruction may hold the whole sample, formatted.
+        has_prompt = are_outputs or settings.prompt_column is not None or table.find("prompt")
+        self.prompt = prompt_column(table, settings) if has_prompt else None
+
+    def samples(self, index: int, columns: Sequence[str]) -> list[Sample]:
+        """Read one column of a row, or the two of a pair. The samples have no reward yet."""
+        row, where = self.table.rows[index], self.table.where(index)
+        contents = [_content(row.get(column), f"{where}: {column!r}") for column in columns]
+        shared = _shared(*contents) if len(contents) == 2 else 0
+        contents = [_untrained(x, shared) if _is_chat(x) else x for x in contents]
+        return [self._sample(index, *cell) for cell in zip(columns, contents, strict=True)]
+
+    def _sample(self, index: int, column: str, content: Any) -> Sample:
+        table, settings, prompt = self.table, self.settings, self.prompt
+        row, where, is_chat, completion = (
+            table.rows[index],
+            table.where(index),
+            _is_chat(content),
+            None,
+        )
+        is_whole = settings.prompt_column is None and column.lower() in _WHOLE_COLUMNS
+        if prompt and prompt != column and not is_whole:
+            given = settings.model_copy(update={"chat": True}) if is_chat else settings
+            before = read_prompt(table, row, prompt, given, f"{where}: {prompt!r}")
+            content, completion = _joined(before, content, bool(self.finish), where)
+        elif is_chat:
+            content = with_own_system(table, row, column, content)
+            content = with_system(content, settings.system_prompt)
+        elif content == "":
+            raise UsageError(f"{where}: {column!r} is empty. Fill it in, or remove the row.")
+        elif settings.chat and isinstance(content, str):
+            raise UsageError(f"{where} has no prompt for --chat to wrap. Give --prompt-column.")
+        content = self.chats.chat(content, index) if _is_chat(content) else content
+        return Sample(content, None, index, row.get(self.finish or "") == "length", completion)
+
+
 def scored_samples(
     table: Table, settings: ScoredDataSettings, needs_reward: bool
 ) -> Iterator[Sample]:
     """Yield each row's sample, or two samples for a chosen and rejected pair."""
-    prompt, finish = prompt_column(table, settings), table.find("finish")
-    outputs, reader = _outputs(table, settings, needs_reward), ChatReader(table)
-    if settings.prompt_column is None and not table.find("prompt"):
-        # Another column beside Alpaca's instruction may hold the whole sample, formatted.
-        prompt = prompt if next(iter(outputs)).lower() in _OUTPUT_COLUMNS else None
-    if finish and any(_turns(row) > 1 for row in table.rows):
+    outputs = _outputs(table, settings, needs_reward)
+    reader = SampleReader(table, settings, next(iter(outputs)).lower() in _OUTPUT_COLUMNS)
+    if reader.finish and any(_turns(row) > 1 for row in table.rows):
         log.warning("%s holds episodes, whose observations would be trained on too.", table.name)
     for index, row in enumerate(table.rows):
-        where = table.where(index)
-        contents = [_content(row.get(column), f"{where}: {column!r}") for column in outputs]
-        shared = _shared(*contents) if len(contents) == 2 else 0
-        for content, (column, reward_of) in zip(contents, outputs.items(), strict=True):
-            completion = None
-            if is_chat := _is_chat(content):
-                content = _untrained(content, shared)
-            is_whole = settings.prompt_column is None and column.lower() in _WHOLE_COLUMNS
-            if prompt and prompt != column and not is_whole:
-                given = settings.model_copy(update={"chat": True}) if is_chat else settings
-                before = read_prompt(table, row, prompt, given, f"{where}: {prompt!r}")
-                content, completion = _joined(before, content, bool(finish), where)
-            elif is_chat:
-                content = with_own_system(table, row, column, content)
-                content = with_system(content, settings.system_prompt)
-            elif content == "":
-                raise UsageError(f"{where}: {column!r} is empty. Fill it in, or remove the row.")
-            elif settings.chat and isinstance(content, str):
-                raise UsageError(f"{where} has no prompt for --chat to wrap. Give --prompt-column.")
-            content = reader.chat(content, index) if _is_chat(content) else content
-            cut_off = row.get(finish or "") == "length"
-            yield Sample(content, reward_of(row, where), index, cut_off, completion)
+        samples = reader.samples(index, list(outputs))
+        for sample, reward_of in zip(samples, outputs.values(), strict=True):
+            yield replace(sample, reward=reward_of(row, table.where(index)))
 
 
 def _outputs(
@@ -95,37 +108,36 @@ def _outputs(
     """Map each column that holds samples to a function that reads their score."""
     chosen, rejected = table.find("chosen"), table.find("rejected")
     if chosen and rejected and settings.text_column is None and settings.reward_column is None:
+        log.warning("%s Here each side is a sample of its own, scored +1 or -1.", advice(table))
         return {chosen: lambda *_: 1.0, rejected: lambda *_: -1.0}
-    text = _column(table, settings.text_column, "text_column", _TEXT_COLUMNS)
+    text = required(table, settings.text_column, "text_column", TEXT_COLUMNS)
     if not needs_reward:
         return {text: lambda *_: None}
-    reward = _column(table, settings.reward_column, "reward_column", _REWARD_COLUMNS)
+    reward = required(table, settings.reward_column, "reward_column", REWARD_COLUMNS)
     # In a run's own log, null means that the reward abstained; elsewhere it is a gap in the data.
     may_abstain = bool(table.find("finish"))
-    return {text: lambda row, where: _number(row.get(reward), may_abstain, f"{where}: {reward!r}")}
+
+    def score(row: dict[str, Any], where: str) -> float | None:
+        value = row.get(reward)
+        return None if value is None and may_abstain else number(value, f"{where}: {reward!r}")
+
+    return {text: score}
 
 
 def has_rewards(table: Table, settings: ScoredDataSettings) -> bool:
-    return settings.reward_column is not None or any(map(table.find, _REWARD_COLUMNS.split()))
+    return settings.reward_column is not None or any(map(table.find, REWARD_COLUMNS))
 
 
-def _column(table: Table, given: int | str | None, setting: str, usual: str) -> str:
-    if given is None:
-        given = next(filter(table.find, usual.split()), usual.split()[0])
-    return table.require(given, setting)
-
-
-def _number(value: Any, may_abstain: bool, where: str) -> float | None:
-    if value is None and may_abstain:
-        return None
+def number(value: Any, where: str) -> float:
+    """Read a cell that must hold a finite number."""
     text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
     try:
-        number = float(_TRUTH.get(text, text) if isinstance(value, str) else value)
+        result = float(_TRUTH.get(text, text) if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not math.isfinite(number):
+        result = math.nan
+    if not math.isfinite(result):
         raise UsageError(f"{where} is {value!r:.40}. It must be a number like -1.5, true or false.")
-    return number
+    return result
 
 
 def _turns(row: dict[str, Any]) -> int:

@@ -16,10 +16,12 @@ from afterword.objectives.advantages import (
     whiten,
 )
 from afterword.objectives.aggregation import aggregate, naive_microbatch_weights, token_weights
+from afterword.objectives.distillation import reverse_kl
 from afterword.objectives.ilql import ILQLTerms, ilql_terms, standardised_returns
 from afterword.objectives.kl import adapted_kl_coef, kl_estimate, kl_in_reward
 from afterword.objectives.loss import loss_function, token_losses
 from afterword.objectives.objective import Objective
+from afterword.objectives.preferences import dpo_losses, reward_model_losses
 from afterword.objectives.presets import PRESETS, Preset
 from afterword.objectives.surrogates import (
     cispo_surrogate,
@@ -41,6 +43,7 @@ __all__ = [
     "broadcast_to_tokens",
     "cispo_surrogate",
     "clipped_surrogate",
+    "dpo_losses",
     "explained_variance",
     "gae",
     "group_advantages",
@@ -55,6 +58,8 @@ __all__ = [
     "probability_ratio",
     "reinforce_pp_advantages",
     "reinforce_surrogate",
+    "reverse_kl",
+    "reward_model_losses",
     "reward_to_go",
     "rloo_advantages",
     "standardised_returns",

@@ -33,3 +33,16 @@ class ScoredDataSettings(DataSettings):
     `input_ids`, `output` or `response`."""
     reward_column: Column | None = None
     """The scores' column. By default `reward`, `score` or `label`."""
+
+
+class PairDataSettings(DataSettings):
+    """Preference pairs (dpo, reward_model)"""
+
+    chosen_column: Column | None = None
+    """The preferred replies' column. By default `chosen`."""
+    rejected_column: Column | None = None
+    """The other replies' column. By default `rejected`."""
+
+
+class PreviewSettings(ScoredDataSettings, PairDataSettings):
+    """Data"""

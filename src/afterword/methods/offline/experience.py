@@ -12,9 +12,9 @@ import torch
 
 from afterword.data.scored import Sample
 from afterword.errors import UsageError
-from afterword.methods.offline.segments import encode_samples
 from afterword.objectives import standardised_returns
 from afterword.rollouts.renderer import Renderer, Segments
+from afterword.rollouts.segments import encode_samples
 from afterword.trajectory import Row, Trajectory
 
 log = logging.getLogger(__name__)

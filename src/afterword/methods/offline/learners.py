@@ -56,7 +56,7 @@ class Supervised(Learner):
 
     def _backward(self, trajectories: list[Trajectory]) -> Metrics:
         batcher = MicroBatcher(trajectories, self.policy, self.processes)
-        actions, means = int(batcher.mask.sum()), batcher.zeros().new_zeros(len(self.names))
+        actions, means = int(batcher.mask.sum()), batcher.sums(len(self.names))
 
         def loss(part: list[int], scores: Scores) -> Tensor:
             terms = self.terms([trajectories[index] for index in part], scores)
@@ -132,7 +132,8 @@ def build_supervised(settings: SupervisedSettings, context: Context) -> Method:
 def build_ilql(settings: ILQLSettings, context: Context) -> Method:
     source = OfflineSource(settings, context, needs_reward=True)
     source.experiences.warn_if_flat()
-    learner = ILQL(source.policy, context.processes, settings)
+    with context.new_weights():
+        learner = ILQL(source.policy, context.processes, settings)
     resolved = {"target_alpha": learner.alpha, "head_width": learner.heads.sizes["inner"]}
     return _method(source, learner, resolved)
 

@@ -14,7 +14,7 @@ from afterword.methods.offline.experience import Encoding, Experiences
 from afterword.methods.offline.settings import OfflineSettings
 from afterword.rollouts.renderer import Renderer
 from afterword.rollouts.summary import mean
-from afterword.training.method import Batch, Context, Source
+from afterword.training.method import Batch, Context, Source, Workload
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ class OfflineSource(Source):
         limit = settings.max_length or codec.context_length
         encoding = Encoding(renderer, limit, settings.truncate, settings.split_token)
         self.experiences = Experiences(samples, encoding, where)
+        settings.count_steps(len(self.experiences), self.size)
+        self.workload = Workload(self.experiences.lengths(), self.size)
         self.held_out = None
         if "eval_data" in read:
             samples, where = read["eval_data"]

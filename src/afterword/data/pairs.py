@@ -1,0 +1,137 @@
+"""Read preference pairs: a chosen and a rejected reply to one prompt."""
+
+import logging
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from afterword.data.chats import Chat
+from afterword.data.kinds import required
+from afterword.data.messages import unpacked
+from afterword.data.scored import Sample, SampleReader, number
+from afterword.data.table import Table
+from afterword.errors import UsageError
+from afterword.settings.data import PairDataSettings
+
+log = logging.getLogger(__name__)
+
+EMPTY, EQUAL = "a side is empty", "the sides are equal"
+_LAST_WORD = re.compile(r"(?: |(?<=\s))\S{0,32}\Z")
+_QUESTION_COLUMNS = ("question", "query", "input", "problem", "context")
+
+
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """One row's two samples. Each has the prompt in it."""
+
+    chosen: Sample
+    rejected: Sample
+    margin: float = 0.0  # by which a reward model should prefer the chosen one
+
+
+class LeftOut:
+    """The rows of a table whose pairs cannot be learned from, by reason."""
+
+    def __init__(self, table: Table) -> None:
+        self.name, self.total = table.name, len(table.rows)
+        self.rows: dict[str, list[int]] = defaultdict(list)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+    def add(self, row: int, reason: str) -> None:
+        self.rows[reason].append(row + 1)
+
+    def report(self, most_named: int | None = 20) -> None:
+        """Count and name the rows in a warning, or in an error if no pair is left."""
+        parts = []
+        for reason, rows in self.rows.items():
+            named = sorted(rows)[:most_named]
+            more = f" and {len(rows) - len(named):,} more" if len(named) < len(rows) else ""
+            listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, named))}{more}"
+            parts.append(f"{len(rows):,} where {reason} ({listed})")
+        if len(self) == self.total:
+            raise UsageError(f"{self.name} has no pair to learn from. It has {'; '.join(parts)}.")
+        if parts:
+            counts = f"{len(self):,} of the {self.total:,} pairs"
+            log.warning("Left out %s in %s: %s.", counts, self.name, "; ".join(parts))
+
+
+def read_pairs(
+    table: Table, settings: PairDataSettings, left_out: LeftOut, with_margins: bool
+) -> Iterator[Pair]:
+    """Yield each row's pair. One with an empty side or equal sides goes to `left_out`."""
+    columns = [
+        required(table, settings.chosen_column, "chosen_column", ("chosen",)),
+        required(table, settings.rejected_column, "rejected_column", ("rejected",)),
+    ]
+    reader = SampleReader(table, settings, are_outputs=True)
+    margin = table.find("margin") if with_margins else None
+    if not reader.prompt and (question := next(filter(table.find, _QUESTION_COLUMNS), None)):
+        log.warning(
+            "%s has no column 'prompt', so %r is not read. If that holds the prompts, give "
+            "--prompt-column %s.",
+            *(table.name, question, question),
+        )
+    for index, row in enumerate(table.rows):
+        where = table.where(index)
+        cells = [unpacked(row.get(column), f"{where}: {column!r}") for column in columns]
+        if any(map(_is_blank, cells)):
+            left_out.add(index, EMPTY)
+            continue
+        chosen, rejected = _sides(reader, index, columns, cells)
+        if chosen == rejected:
+            left_out.add(index, EQUAL)
+        elif not (_has_reply(chosen) and _has_reply(rejected)):
+            left_out.add(index, EMPTY)
+        else:
+            size = number(row.get(margin), f"{where}: {margin!r}") if margin else 0.0
+            yield Pair(chosen, rejected, size)
+
+
+def _sides(reader: SampleReader, index: int, columns: list[str], cells: list[Any]) -> list[Sample]:
+    where = reader.table.where(index)
+    for column, cell in zip(columns, cells, strict=True):
+        is_chat = isinstance(cell, list | tuple) and isinstance(cell[0], dict)
+        if not (is_chat or isinstance(cell, str)):
+            raise UsageError(f"{where}: {column!r} must be text or messages; found {cell!r:.40}.")
+    sides = reader.samples(index, columns)
+    chosen, rejected = (side.content for side in sides)
+    if type(chosen) is not type(rejected):
+        raise UsageError(f"{where} has text on one side and messages on the other. Use one form.")
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        return sides
+    if reader.settings.system_prompt is not None:
+        raise UsageError(f"{where} is plain text with no prompt, so it takes no system_prompt.")
+    prompt = _common_beginning(chosen, rejected)
+    texts = zip(sides, (chosen, rejected), strict=True)
+    return [replace(side, content=[prompt, text[len(prompt) :]]) for side, text in texts]
+
+
+def _common_beginning(first: str, second: str) -> str:
+    """Find the prompt of two texts. The word in which they part belongs to the replies."""
+    common = os.path.commonprefix([first, second])  # noqa: RUF071 - these are not paths
+    if not (first[len(common) :].strip() and second[len(common) :].strip()):
+        return common  # one has no reply
+    word = _LAST_WORD.search(common, max(len(common) - 40, 0))
+    return common[: word.start()] if word else common
+
+
+def _is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, list | tuple) and not cell)
+
+
+def _has_reply(sample: Sample) -> bool:
+    if not isinstance(sample.content, Chat):
+        return bool(sample.content[1].strip())
+    replies = (
+        x for x in sample.content.messages if x["role"] == "assistant" and x.get("weight", 1)
+    )
+    return bool(sample.completion) or any(
+        x.get("content", "").strip() or "tool_calls" in x or "thinking" in x for x in replies
+    )
