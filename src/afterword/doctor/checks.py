@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from afterword.doctor import reward_checks
+from afterword.doctor import pair_checks, reward_checks
 from afterword.doctor.history import History
 from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, starting_value
 from afterword.doctor.trend import has_improved
@@ -141,4 +141,6 @@ CHECKS: dict[str, Callable[[History], Found]] = {
     "held_out_gap": reward_checks.held_out_gap,
     "weak_critic": _weak_critic,
     "no_thinking_spans": _no_thinking_spans,
+    "overfitting": pair_checks.overfitting,
+    "unlikely_chosen": pair_checks.unlikely_chosen,
 }

@@ -7,6 +7,8 @@ from afterword.doctor.history import History
 
 # Entropy that comes back after a collapse is mostly noise, so what was lost stays lost.
 _LASTING = {"entropy_collapse"}
+# A student is meant to be as terse, sharp or repetitive as its teacher, and follows no reward.
+_OF_A_STUDENT = {"reward_collapse"}
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def all_findings(history: History) -> list[Finding]:
     history = history.latest_stage()
     found = []
     for kind, check in CHECKS.items():
-        if result := check(history):
+        if (kind in _OF_A_STUDENT or not history.distills) and (result := check(history)):
             spell, message = result
             found.append(Finding(kind, spell.step, message, spell.until))
     return found

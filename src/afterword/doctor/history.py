@@ -45,8 +45,17 @@ class History:
     @property
     def samples_online(self) -> bool:
         """Whether the run samples. If not, its reward is the data's, and not the model's."""
-        is_offline = self.settings.get("algorithm") in ("ilql", "sft")
+        is_offline = self.settings.get("algorithm") in ("ilql", "sft") or self.learns_pairs
         return not is_offline and "rollouts" not in self.settings
+
+    @property
+    def learns_pairs(self) -> bool:
+        return self.settings.get("algorithm") in ("dpo", "reward_model")
+
+    @property
+    def distills(self) -> bool:
+        """Whether the loss is the KL from a teacher. Any reward is then only measured."""
+        return self.settings.get("algorithm") == "distill"
 
     @property
     def is_in_supervised_stage(self) -> bool:

@@ -2,6 +2,7 @@
 
 from afterword.doctor.findings import Finding, all_findings
 from afterword.doctor.history import History
+from afterword.doctor.pair_checks import pair_verdict
 from afterword.doctor.trend import change_in, held_out_change
 
 _STEPS_TO_SAY_NO = 12
@@ -25,17 +26,37 @@ def verdict(history: History) -> tuple[bool | None, str]:
 def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
     if fatal:
         return False, f"It is not learning. {_FATAL[fatal.kind].format(fatal.step)}"
+    if history.learns_pairs:
+        learning, evidence = pair_verdict(history)
+        if (
+            learning is None
+            and not history.evaluations
+            and history.series("passes").values.max(initial=0) > 1
+        ):
+            return None, f"{evidence} Only --eval-data can say if that holds for new pairs.".strip()
+        return _undecided(history, evidence) if learning is None else (learning, evidence.strip())
     held_out = held_out_change(history)
     training = change_in(history.series("reward/mean")) if history.samples_online else None
     changes = {"Training reward": training, "Held-out reward": held_out}
     evidence = " ".join(f"{name} went {change}." for name, change in changes.items() if change)
     if held_out and held_out.fell and training and training.rose:
         return False, f"It is getting worse on held-out prompts. {evidence}"
+    if history.distills and (kl := change_in(history.series("teacher/kl"))):
+        evidence = f"The KL from the teacher went {kl}. {evidence}".strip()
+        if kl.fell and held_out and held_out.fell:
+            return False, f"It is nearing its teacher, and getting worse for it. {evidence}"
+        if kl.fell:
+            return True, f"It is learning. {evidence}"
     if any(change and change.rose for change in changes.values()):
         return True, f"It is learning. {evidence}"
     if not history.samples_online and not held_out and (loss := change_in(history.series("loss"))):
         return None, f"The loss went {loss}. Only `afterword eval` can say if the model is better."
-    if len(history.lines) >= _STEPS_TO_SAY_NO or any(c and c.fell for c in changes.values()):
+    return _undecided(history, evidence, any(c and c.fell for c in changes.values()))
+
+
+def _undecided(history: History, evidence: str, fell: bool = False) -> tuple[bool | None, str]:
+    """Judge a run that has shown no gain."""
+    if len(history.lines) >= _STEPS_TO_SAY_NO or fell:
         return False, f"There is no sign that it is learning. {evidence}".strip()
     steps = f"{len(history.lines)} steps"
     if history.lines and (stage := history.lines[-1].get("stage")):

@@ -25,6 +25,13 @@ from afterword.settings.reward import THINK_TAGS
 _CURVES = {
     "reward/mean": "Reward",
     "eval/reward/mean": "Held-out reward",
+    "accuracy": "Share of pairs ranked rightly",
+    "eval/accuracy": "Held-out pairs ranked rightly",
+    "margin": "Chosen score less rejected",
+    "score/chosen": "Score of the chosen",
+    "score/rejected": "Score of the rejected",
+    "teacher/kl": "KL from the teacher, per token",
+    "eval/teacher/kl": "Held-out KL from the teacher",
     "kl": "KL from the start, per token",
     "entropy": "Entropy",
     "length/mean": "Completion length",

@@ -68,9 +68,9 @@ def abstentions(history: History) -> Found:
 
 def tied_groups(history: History) -> Found:
     """Find steps in which most groups have a single reward, and so give no gradient."""
-    # Groups that tie because the task has been solved are no fault.
+    # Ties are no fault once the task is solved, nor where a teacher still grades each token.
     bad = latest_spell(history, "groups/tied", lambda x: x > 0.8)
-    if not bad or has_improved(history):
+    if not bad or has_improved(history) or "teacher" in history.settings:
         return None
     return bad, (
         f"In {bad.value:.0%} of groups every completion has the same reward, so they give no "

@@ -61,25 +61,29 @@ def change_in(series: Series) -> Change | None:
     return Change(float(first.mean()), float(last.mean()), margin)
 
 
-def held_out_change(history: History) -> Change | None:
+def held_out_change(
+    history: History, name: str = "reward/mean", interval: str = "reward/interval"
+) -> Change | None:
     """Compare the last evaluation with the first.
 
     Treating them as independent errs on the wide side.
     """
-    scored = [line for line in history.evaluations if line.get("reward/interval")]
+    scored = [line for line in history.evaluations if line.get(interval)]
     if len(scored) < 2:
-        return change_in(history.series("eval/reward/mean"))
-    return _between(scored[0], scored[-1])
+        return change_in(history.series(f"eval/{name}"))
+    return _between(scored[0], scored[-1], name, interval)
 
 
-def _between(before: dict[str, Any], after: dict[str, Any]) -> Change:
-    low, high = sorted((before, after), key=lambda line: line["reward/mean"])
+def _between(
+    before: dict[str, Any],
+    after: dict[str, Any],
+    name: str = "reward/mean",
+    interval: str = "reward/interval",
+) -> Change:
+    low, high = sorted((before, after), key=lambda line: line[name])
     # The intervals may be lopsided, and it is the sides facing each other that decide.
-    margin = math.hypot(
-        low["reward/interval"][1] - low["reward/mean"],
-        high["reward/mean"] - high["reward/interval"][0],
-    )
-    return Change(before["reward/mean"], after["reward/mean"], margin)
+    margin = math.hypot(low[interval][1] - low[name], high[name] - high[interval][0])
+    return Change(before[name], after[name], margin)
 
 
 def collapse_in(series: Series) -> Collapse | None:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from afterword._support.choices import PRESET_NAMES
 from afterword.errors import UsageError, suggestion
+from afterword.methods.distillation.settings import DistillSettings
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.memory.settings import MemorySettings
 from afterword.methods.offline.settings import ILQLSettings, SupervisedSettings
 from afterword.methods.policy_gradient.settings import PolicyGradientSettings
+from afterword.methods.preferences.settings import DPOSettings, RewardModelSettings
 from afterword.settings.run import TrainSettings
 
 
@@ -27,6 +29,11 @@ ALGORITHMS = {
     "klpo": Algorithm(KLPOSettings, "afterword.methods.klpo.method:build"),
     "ilql": Algorithm(ILQLSettings, "afterword.methods.offline.learners:build_ilql"),
     "sft": Algorithm(SupervisedSettings, "afterword.methods.offline.learners:build_supervised"),
+    "dpo": Algorithm(DPOSettings, "afterword.methods.preferences.dpo:build"),
+    "reward_model": Algorithm(
+        RewardModelSettings, "afterword.methods.preferences.reward_model:build"
+    ),
+    "distill": Algorithm(DistillSettings, "afterword.methods.distillation.method:build"),
     "memory": Algorithm(MemorySettings, "afterword.methods.memory.method:build"),
 }
 

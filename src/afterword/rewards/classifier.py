@@ -8,11 +8,12 @@ import torch
 import transformers
 
 from afterword._support.pretrained import from_pretrained
+from afterword.data.cells import structured, without_nulls
 from afterword.data.chats import Chat, tool_schemas
 from afterword.data.messages import normalised
-from afterword.data.template import ChatTemplate
 from afterword.errors import UsageError, suggestion
 from afterword.model.backends.choose import backend_for
+from afterword.rewards.classifier_tokens import ClassifierTokens, form_of, with_reply
 from afterword.rewards.reward import Batch, Completion
 
 log = logging.getLogger(__name__)
@@ -31,17 +32,19 @@ class Classifier:
             name, _, label = source.rpartition(":")
             if not name or Path(source).exists():
                 name, label = source, ""
-            self.model = _load(name, device)
+            folder = classifier_folder(name)
+            self.model = load_classifier(folder, backend_for(device).reward_dtype, device).to(
+                device
+            )
         else:  # the caller's own, which stays on its device
-            self.model, name, label = source, source.config.name_or_path, ""
+            self.model, label = source, ""
+            name = folder = source.config.name_or_path
         self.name = Path(name).name or type(source).__name__
-        self.tokenizer = _tokenizer(name, self.name)
-        self.template = ChatTemplate(self.tokenizer)
         config = self.model.config
         self.label = self._label(label, config.id2label)
-        positions = getattr(config, "max_position_embeddings", None) or 2**30
-        self.limit = min(self.tokenizer.model_max_length, positions)
-        self._has_cut = False
+        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.tokens = ClassifierTokens(_tokenizer(folder, self.name), positions)
+        self._warnings: set[str] = set()
 
     def __call__(self, batch: Batch) -> list[float]:
         modes = [(module, module.training) for module in self.model.modules()]
@@ -69,21 +72,32 @@ class Classifier:
         return scores
 
     def _ids(self, completion: Completion) -> list[int]:
-        prompt, special = completion.row["prompt"], True
-        if isinstance(prompt, str):
-            text = prompt + completion.text
-        elif self.tokenizer.chat_template:
-            text, special = self.template.render(_chat(completion), "finished"), False
-        else:
-            text = "\n".join(message.get("content", "") for message in _chat(completion).messages)
-        self.tokenizer.truncation_side = "left"
-        ids = self.tokenizer(
-            text, add_special_tokens=special, truncation=True, max_length=self.limit
-        )["input_ids"]
-        if len(ids) == self.limit and not self._has_cut:
-            self._has_cut = True
-            log.warning("%s reads %d tokens; longer texts lose their start.", self.name, self.limit)
+        prompt, record = completion.row["prompt"], self.tokens.record
+        content = prompt + completion.text if isinstance(prompt, str) else self._chat(completion)
+        ids, was_cut = self.tokens.encode(content)
+        if was_cut:
+            lost = "start" if self.tokens.side == "left" else "end"
+            self._warn(f"reads {self.tokens.limit} tokens; longer texts lose their {lost}.")
+        if record and form_of(content) not in record["forms"]:
+            self._warn(
+                f"was trained on {record['forms'][0]} alone, and is given {form_of(content)}, so "
+                "its scores may mean little. Give --chat to both runs, or to neither."
+            )
         return ids
+
+    def _chat(self, completion: Completion) -> Chat:
+        """Build a chat of the prompt's messages and tools, with the completion as its reply."""
+        row, where = completion.row, completion.where
+        tools = tool_schemas(row.get("tools"), where)
+        arguments = {"tools": tools} if tools else {}
+        if self.tokens.record:  # it was trained with its rows' own
+            arguments |= without_nulls(structured(row.get("chat_template_kwargs"), where) or {})
+        return with_reply(Chat(normalised(row["prompt"], where), arguments, where), completion.text)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            log.warning("%s %s", self.name, message)
 
     def _scores(self, logits: torch.Tensor) -> torch.Tensor:
         if self.label is None:
@@ -108,16 +122,37 @@ class Classifier:
         )
 
 
-def _load(name: str, device: torch.device) -> Any:
-    model, loading = from_pretrained(
-        transformers.AutoModelForSequenceClassification,
-        name,
-        dtype=backend_for(device).reward_dtype,
-        output_loading_info=True,
+def classifier_folder(name: str) -> str:
+    """Return a run's model folder; any other name stays as it is."""
+    folder = Path(name).expanduser()
+    if (folder / "config.toml").exists() and not (folder / "config.json").exists():
+        if not (folder / "model").is_dir():
+            raise UsageError(f"The run in {name} has no model yet. Finish it with train --resume.")
+        folder /= "model"
+    return str(folder) if folder.exists() else name
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def load_classifier(name: str, dtype: torch.dtype | str, device: torch.device) -> Any:
+    """Load a sequence classifier on the CPU; or for the meta device, only its shapes.
+
+    One whose head would be random is refused.
+    """
+    auto_class = transformers.AutoModelForSequenceClassification
+    if device.type != "meta":
+        model, loading = from_pretrained(auto_class, name, dtype=dtype, output_loading_info=True)
+        if not loading["missing_keys"]:
+            return model
+    elif is_classifier(config := from_pretrained(transformers.AutoConfig, name)):
+        with device:
+            return auto_class.from_config(config, dtype=config.dtype if dtype == "auto" else dtype)
+    raise UsageError(
+        f"{name} has no trained scoring head. Name a classifier instead, or train one with "
+        "--algorithm reward_model."
     )
-    if loading["missing_keys"]:
-        raise UsageError(f"{name} has no trained scoring head. Name a classifier instead.")
-    return model.to(device)
 
 
 def _tokenizer(source: str, name: str) -> Any:
@@ -129,12 +164,3 @@ def _tokenizer(source: str, name: str) -> Any:
             "tokenizer in one folder, and give the reward as model:FOLDER."
         )
     return tokenizer
-
-
-def _chat(completion: Completion) -> Chat:
-    """Build a chat of the prompt's messages and tools, with the completion as the last reply."""
-    messages = normalised(completion.row["prompt"], completion.where)
-    prefill = messages.pop().get("content", "") if messages[-1]["role"] == "assistant" else ""
-    messages.append({"role": "assistant", "content": prefill + completion.text})
-    tools = tool_schemas(completion.row.get("tools"), completion.where)
-    return Chat(messages, {"tools": tools} if tools else {}, completion.where)

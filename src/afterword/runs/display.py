@@ -9,6 +9,13 @@ from afterword._support.terminal import console, one_line, progress_bar, say
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
 
+_HELD_OUT = {
+    "reward/mean": "reward",
+    "accuracy": "accuracy",
+    "teacher/kl": "teacher KL",
+    "loss": "loss",
+}
+
 
 class Display(Callback):
     """The callback that prints progress, samples and evaluations."""
@@ -26,12 +33,19 @@ class Display(Callback):
             first = trajectories[0]
             prompt = first.prompt if isinstance(first.prompt, str) else first.prompt[-1]["content"]
             shown = f"{one_line(str(prompt), 80)} ▸ {one_line(first.completion, 200)}"
-            say(f"  sample, reward {_number(first.reward)}: {shown}", "dim")
+            is_scored = first.reward is not None or first.reward_parts
+            reward = f", reward {_number(first.reward)}" if is_scored else ""
+            say(f"  sample{reward}: {shown}", "dim")
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
-        names = {"reward/mean": "reward", "kl": "KL", "entropy": "entropy"}
+        names = {
+            "reward/mean": "reward",
+            "kl": "KL",
+            "teacher/kl": "teacher KL",
+            "entropy": "entropy",
+        }
         if metrics["tokens/sampled"] is None:
-            names = {"loss": "loss"}
+            names = {"loss": "loss", "accuracy": "accuracy", "margin": "margin"}
         values = {label: metrics.get(key) for key, label in names.items()}
         status = "  ".join(f"{label} {_number(x)}" for label, x in values.items() if x is not None)
         self.bar.update(self.task, completed=run.step, status=status)
@@ -43,10 +57,12 @@ class Display(Callback):
     def on_evaluation(
         self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
     ) -> None:
-        name = "reward/mean" if "reward/mean" in metrics else "loss"
-        line = f"Held-out {name.partition('/')[0]} at step {run.step}: {_number(metrics[name])}"
-        if interval := metrics.get("reward/interval"):
+        name = next((x for x in _HELD_OUT if x in metrics), "loss")
+        line = f"Held-out {_HELD_OUT[name]} at step {run.step}: {_number(metrics.get(name))}"
+        if interval := metrics.get(f"{name.partition('/')[0]}/interval"):
             line += f" (95% interval {interval[0]:.3f} to {interval[1]:.3f})"
+        others = (x for x in _HELD_OUT if x != name and metrics.get(x) is not None)
+        line += "".join(f", {_HELD_OUT[x]} {_number(metrics[x])}" for x in others)
         say(line, "bold")
 
     def on_end(self, run: Run) -> None:

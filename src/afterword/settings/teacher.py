@@ -2,6 +2,7 @@
 
 from pydantic import PositiveFloat
 
+from afterword.errors import UsageError
 from afterword.settings.base import Settings, Source, needs
 
 
@@ -12,6 +13,12 @@ class TeacherSettings(Settings):
     """A model with the same tokenizer, which grades each token that the policy samples."""
     teacher_coef: PositiveFloat = 1.0
     """Beside a reward, the weight of the KL from the teacher."""
+
+    def check_has_reward(self, has_reward: bool) -> None:
+        if self.teacher is not None and not has_reward:
+            raise UsageError(
+                "reward is missing. To learn from the teacher alone, give --algorithm distill."
+            )
 
     def unused(self) -> dict[str, str]:
         return super().unused() | needs(self.teacher is not None, "a teacher", "teacher_coef")

@@ -23,6 +23,7 @@ from afterword.rollouts.thinking import Thinking
 from afterword.training.method import Context, Learner, Update
 from afterword.training.micro_batches import MicroBatcher
 from afterword.training.reference_kl import ReferenceKL
+from afterword.training.teacher import Teacher
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,7 @@ class KLPO(Learner):
         self.reference = policy.frozen_copy() if settings.kl_coef else None
         self.buffer = Buffer(settings.buffer_size, settings.max_age, settings.max_reuse)
         self.running_mean: float | None = None
+        self.teacher: Teacher | None = None
 
     def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         settings, history = self.settings, []
@@ -69,6 +71,8 @@ class KLPO(Learner):
             with update():
                 loss.backward()
             history.append(loss.metrics(is_fresh=number == 0 and settings.rollouts is None))
+            if self.teacher and loss.teacher_logprobs is not None:
+                history[-1] |= self.teacher.metrics(loss.teacher_logprobs, loss.batcher)
             for entry in entries:
                 entry.uses += 1
             kls = zip(entries, loss.rollout_kls(), strict=True)
@@ -79,6 +83,8 @@ class KLPO(Learner):
         if history:
             replay = [name for name in history[0] if name.startswith(("replay/", "loss"))]
             metrics |= history[0] | {name: mean(x[name] for x in history) for name in replay}
+        if history and self.teacher:
+            metrics["tokens/teacher"] = sum(x["tokens/teacher"] for x in history)
         metrics["replay/size"] = len(self.buffer.entries)
         self._forget_layers(trajectories)
         return metrics
@@ -93,10 +99,12 @@ class KLPO(Learner):
         return restore
 
     def state(self) -> dict[str, Any]:
-        return {"running_mean": self.running_mean}
+        return {"running_mean": self.running_mean} | (self.teacher.state() if self.teacher else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.running_mean = state["running_mean"]
+        if self.teacher:
+            self.teacher.restore(state)
 
     def save_files(self, folder: Path) -> None:
         if entries := self.buffer.entries:
@@ -136,7 +144,10 @@ class KLPO(Learner):
         batcher = MicroBatcher([entry.rollout for entry in entries], self.policy, self.processes)
         weight = self.settings.think_kl_weight
         kl = ReferenceKL(self.reference, batcher, self.thinking, weight) if self.reference else None
-        return KLPOLoss(entries, batcher, self.estimator, self.settings, self._layer, kl, seed)
+        graded = self.teacher.logprobs(batcher) if self.teacher else None
+        return KLPOLoss(
+            entries, batcher, self.estimator, self.settings, self._layer, kl, seed, graded
+        )
 
     def _layer(self, fingerprint: str) -> OutputLayer:
         if fingerprint not in self.layers and self.load_layer:

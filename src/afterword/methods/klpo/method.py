@@ -1,5 +1,6 @@
 """KLPO: from settings to a source, which samples or reads a store, and a learner."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from afterword.methods.klpo.store import Store
 from afterword.training.method import Context, Method
 from afterword.training.online import OnlineSource, Prompting
 from afterword.training.reference_kl import check_thinking_has_kl
+from afterword.training.teacher import Teacher
 
 
 def build(settings: KLPOSettings, context: Context) -> Method:
@@ -27,6 +29,7 @@ def build(settings: KLPOSettings, context: Context) -> Method:
 
 
 def _online(settings: KLPOSettings, context: Context) -> Method:
+    settings.check_has_reward(bool(settings.reward or settings.env or settings.has_agent))
     prompting = Prompting(settings, context)
     policy, reused = prompting.policy, settings.updates_per_batch > 1
     recording = records.Recording(policy, settings, records.has_frozen_head(policy), reused)
@@ -34,6 +37,7 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
     learner = KLPO(
         policy, settings, context, prompting.thinking, recording.estimator, recording.layers
     )
+    _add_teacher(learner, prompting, context)
     resolved = {"record": recording.kind, **_resolved(recording.estimator)}
     return Method(policy, source, learner, prompting.evaluation(), resolved)
 
@@ -54,9 +58,11 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
             "budget and head_size would be ignored: the store's ids are already drawn."
         )
     layers = {}
-    if estimator.correction == "moment":
+    if estimator.correction == "moment" and not context.is_dry_run:
         layer = records.output_layer(policy, as_sampled=False)
-        layers[layer.fingerprint] = layer
+        # Under shard the model is still on the CPU.
+        moved = {name: x.to(context.device) for name, x in layer.tensors.items()}
+        layers[layer.fingerprint] = replace(layer, **moved)
         for head, name in source.heads.items():
             if head != layer.fingerprint:
                 raise UsageError(
@@ -65,11 +71,18 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
                 )
     load = partial(store.head, device=context.device)
     learner = KLPO(policy, settings, context, prompting.thinking, estimator, layers, load)
+    _add_teacher(learner, prompting, context)
     source.digests |= prompting.digests
     resolved = _resolved(estimator)
     if first.record.kind == "sparse":  # its ids are already drawn
         resolved.pop("budget", None)
     return Method(policy, source, learner, prompting.evaluation(), resolved)
+
+
+def _add_teacher(learner: KLPO, prompting: Prompting, context: Context) -> None:
+    if learner.settings.teacher is not None:
+        learner.teacher = Teacher(learner.settings.teacher, prompting, context)
+        learner.models = [learner.teacher.policy]
 
 
 def _resolved(estimator: Estimator) -> dict[str, Any]:

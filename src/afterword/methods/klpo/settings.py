@@ -8,6 +8,7 @@ from afterword._support import choices
 from afterword.settings.base import Settings, Source, needs
 from afterword.settings.model import ModelSettings
 from afterword.settings.online import OnlineSettings, PromptSettings
+from afterword.settings.teacher import TeacherSettings
 
 
 class RecordSettings(Settings):
@@ -26,7 +27,7 @@ class RecordSettings(Settings):
     """What is kept of the sampler's distribution. By default the smallest that stays unbiased."""
 
 
-class KLPOSettings(RecordSettings, OnlineSettings):
+class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """KLPO"""
 
     title = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"

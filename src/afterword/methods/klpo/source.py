@@ -11,7 +11,7 @@ from afterword.errors import UsageError
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.store import Store
 from afterword.rollouts.summary import summarise
-from afterword.training.method import Batch, Source
+from afterword.training.method import Batch, Source, Workload
 from afterword.trajectory import Trajectory
 
 
@@ -20,17 +20,20 @@ class StoreSource(Source):
 
     def __init__(self, store: Store, settings: KLPOSettings) -> None:
         self.shards, self.counts, self.heads = store.shards(), [], dict[str, str]()
-        digest = hashlib.sha256()
+        digest, lengths = hashlib.sha256(), []
         for shard in self.shards:
             rollouts = store.read(shard)  # damage is refused now, not in the middle of the run
             self.counts.append(len(rollouts))
             for rollout in rollouts:
+                lengths.append(sum(len(x.prompt_ids + x.response_ids) for x in rollout.rows))
                 digest.update(rollout.digest.encode())
                 self.heads.setdefault(rollout.record.head if rollout.record else "", rollout.name)
         self.total = sum(self.counts)
         if not self.total:
             raise UsageError(f"The store {store.path} has no rollouts.")
         self.size = min(settings.prompts_per_step * settings.group_size, self.total)
+        settings.count_steps(self.total, self.size)
+        self.workload = Workload(lengths, self.size)
         passes = settings.steps * self.size / self.total
         if passes > settings.max_reuse:
             raise UsageError(

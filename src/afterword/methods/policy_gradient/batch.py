@@ -22,6 +22,7 @@ class BatchTables:
         self.old_logprobs, self.known = batcher.zeros(), set[int]()  # and whose are known
         self.values: Tensor | None = None
         self.returns: Tensor | None = None
+        self.teacher_metrics: Metrics = {}
 
     def measure(self, indices: Iterable[int], critic: nn.Module | None = None) -> None:
         """Compute the old log-probs of these trajectories and, given a critic, their values."""
@@ -33,7 +34,7 @@ class BatchTables:
             self.known.update(indices)
 
     def metrics(self) -> Metrics:
-        metrics: Metrics = {}
+        metrics = dict(self.teacher_metrics)
         if known := sorted(self.known):
             gaps = (self.old_logprobs - self.sampler_logprobs)[known][self.mask[known]].abs()
             metrics |= {"mismatch/max": float(gaps.max()), "mismatch/mean": float(gaps.mean())}

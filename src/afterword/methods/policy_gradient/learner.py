@@ -21,6 +21,7 @@ from afterword.rollouts.thinking import Thinking
 from afterword.training.method import Context, Learner, Update
 from afterword.training.micro_batches import MicroBatcher
 from afterword.training.reference_kl import ReferenceKL
+from afterword.training.teacher import Teacher
 from afterword.trajectory import Trajectory
 from afterword.user_code.functions import Signature
 
@@ -57,6 +58,11 @@ class PolicyGradient(Learner):
         if objective.kl_coef or wants_reference:
             self.reference = policy.frozen_copy()
         self.critic: nn.Module | None = None
+        self.teacher: Teacher | None = None
+
+    def learn_from(self, teacher: Teacher, coef: float) -> None:
+        """Add `coef` times the teacher's log-prob less the sampler's to each token's advantage."""
+        self.teacher, self.teacher_coef, self.models = teacher, coef, [teacher.policy]
 
     def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
         metrics: Metrics = dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
@@ -101,6 +107,12 @@ class PolicyGradient(Learner):
         )
         batch.advantages = advantages.to(penalties)
         batch.returns = None if returns is None else returns.to(penalties)
+        if self.teacher:  # after any whitening, and with no credit for later tokens
+            graded = self.teacher.logprobs(batcher)
+            batch.advantages = batch.advantages + self.teacher_coef * (
+                graded - batch.sampler_logprobs
+            )
+            batch.teacher_metrics = self.teacher.metrics(graded, batcher)
 
         # With no other term in the loss, an advantage of zero gives a gradient of zero.
         kl_is_loss = objective.kl_coef and not kl_is_reward
@@ -125,10 +137,12 @@ class PolicyGradient(Learner):
         return token_advantages(self.objective, rewards, groups, mask, penalties, values)
 
     def state(self) -> dict[str, Any]:
-        return {"kl_coef": self.objective.kl_coef}
+        return {"kl_coef": self.objective.kl_coef} | (self.teacher.state() if self.teacher else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.objective = replace(self.objective, kl_coef=state["kl_coef"])
+        if self.teacher:
+            self.teacher.restore(state)
 
     def _minibatches(self, trajectories: list[Trajectory], step: int) -> Iterator[list[int]]:
         """Yield each minibatch's indices.

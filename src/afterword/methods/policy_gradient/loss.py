@@ -40,7 +40,7 @@ class PolicyLoss:
             mask, objective.aggregation, norm_len=objective.norm_len, dtype=batcher.dtype
         )
         trained = [index for index in indices if self.batch.needs_gradient[index]]
-        self.logprobs, self.totals = batcher.zeros(), batcher.zeros().new_zeros(2)
+        self.logprobs, self.totals = batcher.zeros(), batcher.sums(2)
         own = self._own_loss(indices, is_first) if self.own_loss else None
         forward = partial(batcher.policy, entropy=bool(objective.entropy_coef))
         batcher.backward(trained, partial(self._loss, own), forward)

@@ -17,6 +17,7 @@ from afterword.objectives.presets import preset
 from afterword.training.method import Context, Method
 from afterword.training.online import OnlineSource, Prompting
 from afterword.training.reference_kl import check_thinking_has_kl
+from afterword.training.teacher import Teacher
 from afterword.user_code.functions import Signature, load_function, name_of
 
 _REPLACED_BY = {
@@ -30,6 +31,7 @@ _REPLACED_BY = {
 def build(settings: PolicyGradientSettings, context: Context) -> Method:
     objective, resolved = resolve_objective(settings, preset(settings.algorithm).objective)
     _check(settings, objective)
+    settings.check_has_reward(bool(settings.reward or settings.env or settings.has_agent))
     loss = own_loss(settings, objective)
     advantages = _load_own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
     prompting = Prompting(settings, context)
@@ -37,6 +39,8 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     learner = PolicyGradient(
         prompting.policy, objective, settings, prompting.thinking, context, loss, advantages
     )
+    if settings.teacher is not None:
+        learner.learn_from(Teacher(settings.teacher, prompting, context), settings.teacher_coef)
     if objective.advantage == "gae":
         learner.heads = learner.critic = Critic(width := prompting.policy.width)
         # Adam moves every weight by about lr, and so the value by about lr x width.

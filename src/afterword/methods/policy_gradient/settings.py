@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from afterword._support import choices
 from afterword.settings.base import Settings, Source
 from afterword.settings.online import OnlineSettings, RLSettings
+from afterword.settings.teacher import TeacherSettings
 
 Bound = PositiveFloat | Literal["none"] | None  # "none" switches off what the preset has on
 
@@ -69,7 +70,7 @@ class UpdateSettings(ObjectiveSettings, RLSettings):
         return self.minibatches * self.update_epochs
 
 
-class PolicyGradientSettings(UpdateSettings, OnlineSettings):
+class PolicyGradientSettings(TeacherSettings, UpdateSettings, OnlineSettings):
     """Policy gradient"""
 
     advantage: choices.Advantage | None = None

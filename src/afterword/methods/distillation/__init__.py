@@ -1,0 +1,1 @@
+"""On-policy distillation: the policy samples, and learns a teacher's distribution there."""

@@ -1,0 +1,90 @@
+"""The full reverse KL from a teacher, with a chunk of each model's logits at a time.
+
+The loss is a plain sum, so its gradient is made in the same sweep, and no logit is computed twice.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from afterword.model.fast import FastPath
+from afterword.model.head import Head
+from afterword.model.paths import Outputs
+from afterword.model.policy import Policy
+from afterword.objectives import reverse_kl
+from afterword.objectives.distillation import LOWEST_LOGPROB
+
+Logits = Callable[[slice], Tensor]  # of some of a pass's actions
+
+
+def summed_kl(policy: Policy, outputs: Outputs, teacher: Logits, temperature: float) -> Tensor:
+    """Add up KL(policy || teacher) over a pass's actions. Call it within `fixed_weights`."""
+    if not isinstance(policy.path, FastPath):  # its logits all exist already
+        with torch.no_grad():
+            teacher_logits = teacher(slice(None)) / temperature
+        return reverse_kl(outputs.logits(slice(None)) / temperature, teacher_logits).sum()
+    assert outputs.hidden is not None
+    head = policy.path.head
+    tensors = outputs.hidden.to(head.dtype), head.layer.weight, head.layer.bias
+    return _SummedKL.apply(*tensors, head, teacher, temperature, torch.is_grad_enabled())
+
+
+class _SummedKL(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        master_weight: Tensor,
+        master_bias: Tensor | None,
+        head: Head,
+        teacher: Logits,
+        temperature: float,
+        with_gradient: bool,
+    ) -> Tensor:
+        inputs = zip((hidden, master_weight, master_bias), ctx.needs_input_grad, strict=False)
+        ctx.grads = [
+            torch.zeros_like(x) if x is not None and with_gradient and is_needed else None
+            for x, is_needed in inputs
+        ]
+        (grad_hidden, grad_weight, grad_bias), backend = ctx.grads, head.backend
+        kls = hidden.new_empty(len(hidden), dtype=head.precise)
+        for chunk in head.chunks(len(hidden)):
+            raw, targets = backend.matmul(hidden[chunk], head.weight, head.bias), teacher(chunk)
+            for tile in head.tiles(raw):
+                kls[chunk][tile] = _tile_kl(
+                    raw[tile], targets[tile], head, temperature, with_gradient
+                )
+            del targets
+            if grad_hidden is not None:
+                grad_hidden[chunk] = backend.matmul(raw, head.weight.t())
+            if grad_weight is not None:
+                backend.add_matmul(grad_weight[: head.vocabulary], raw.t(), hidden[chunk].t())
+            if grad_bias is not None:
+                grad_bias[: head.vocabulary] += raw.sum(0)
+            del raw  # or it would still be held while the next is made
+        return kls.sum()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(x if x is None else x.mul_(upstream) for x in grads), *[None] * 4
+
+
+def _tile_kl(
+    raw: Tensor, targets: Tensor, head: Head, temperature: float, with_gradient: bool
+) -> Tensor:
+    """Compute some tokens' KL, and overwrite their raw logits with its gradient."""
+    logits = head.shaped(raw, temperature)
+    logprobs = logits.log_softmax(-1).clamp_(min=LOWEST_LOGPROB)
+    targets = (targets if temperature == 1 else targets / temperature).log_softmax(-1)
+    probabilities = logprobs.exp()
+    terms = logprobs.sub_(targets.clamp_(min=LOWEST_LOGPROB)).mul_(probabilities)
+    kls = terms.sum(-1)
+    if with_gradient:
+        grad = terms.addcmul_(probabilities, kls[:, None], value=-1)  # p (log p - log t - KL)
+        if head.shape.cap is not None:
+            grad *= 1 - (logits * (temperature / head.shape.cap)).square()
+        torch.mul(grad, head.shape.scale / temperature, out=raw)
+    return kls

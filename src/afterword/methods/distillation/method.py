@@ -1,0 +1,119 @@
+"""On-policy distillation: its source, its learner and its evaluation."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from afterword.methods.distillation.head_kl import summed_kl
+from afterword.methods.distillation.settings import DistillSettings
+from afterword.model.paths import Outputs
+from afterword.model.policy import Policy
+from afterword.rollouts.summary import Metrics
+from afterword.training.method import Batch, Context, Learner, Method, Update
+from afterword.training.micro_batches import MicroBatcher
+from afterword.training.online import Evaluation, OnlineSource, Prompting
+from afterword.training.teacher import Teacher, tokens_read
+from afterword.trajectory import Trajectory
+
+
+class Distillation(Learner):
+    """A learner that minimises KL(policy || teacher), averaged over the sampled positions."""
+
+    def __init__(
+        self, policy: Policy, teacher: Teacher, settings: DistillSettings, context: Context
+    ) -> None:
+        self.policy, self.teacher, self.models = policy, teacher, [teacher.policy]
+        self.settings, self.processes = settings, context.processes
+
+    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+        if not (trajectories := _finished(trajectories)):
+            return {"loss": None, "teacher/kl": None, "tokens/trained": 0}
+        with update():
+            kl, actions = self._backward(trajectories)
+        return {"loss": kl, "teacher/kl": kl, "tokens/trained": actions} | tokens_read(trajectories)
+
+    def evaluate(self, sample: Evaluation) -> tuple[Metrics, list[Trajectory]]:
+        """Sample the held-out prompts, and measure the KL from the teacher there."""
+        metrics, trajectories = sample()
+        kl = None
+        if finished := _finished(trajectories):
+            with torch.no_grad(), self.policy.fixed_weights():
+                kl, _ = self._backward(finished)
+        return _measured(metrics, self.settings) | {"teacher/kl": kl}, trajectories
+
+    def extra_bytes(self, actions: int) -> int:
+        """Count a chunk of the teacher's logits. The policy's own are in the plan already."""
+        logits = actions * self.policy.codec.vocabulary
+        return 4 * min(logits, self.policy.path.backend.matmul_logits)
+
+    def state(self) -> dict[str, Any]:
+        return self.teacher.state()
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.teacher.restore(state)
+
+    def _backward(self, trajectories: list[Trajectory]) -> tuple[float, int]:
+        """Add the mean KL's gradient, unless autograd is off. Return it, and the actions' count."""
+        teacher, batcher = self.teacher, MicroBatcher(trajectories, self.policy, self.processes)
+        actions, total = int(batcher.mask.sum()), batcher.sums(1)
+        teacher.check_can_read(trajectories)
+
+        def forward(part: list[Trajectory]) -> tuple[Outputs, Outputs]:
+            # The teacher goes first, so that its activations are gone before the policy's are made.
+            with torch.no_grad(), teacher.stopwatch("teacher"):
+                graded = teacher.policy.outputs(part)
+            return self.policy.outputs(part), graded
+
+        def teacher_logits(graded: Outputs, span: slice) -> Tensor:
+            with teacher.stopwatch("teacher"):
+                return graded.logits(span)
+
+        def loss(_: list[int], both: tuple[Outputs, Outputs]) -> Tensor:
+            logits = partial(teacher_logits, both[1])
+            value = summed_kl(self.policy, both[0], logits, self.settings.temperature) / actions
+            total.add_(value.detach())
+            return value
+
+        with teacher.policy.fixed_weights():
+            batcher.backward(range(len(trajectories)), loss, forward)
+        self.processes.sum([total])
+        return total.item(), actions
+
+
+class DistillSource(OnlineSource):
+    """A source of samples that need no reward."""
+
+    settings: DistillSettings
+
+    def batch(self, step: int) -> Batch:
+        batch = super().batch(step)
+        return replace(batch, metrics=_measured(batch.metrics, self.settings))
+
+
+def _finished(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Leave out the episodes that failed."""
+    return [x for x in trajectories if "failure" not in x.notes and x.action_ids]
+
+
+def _measured(metrics: Metrics, settings: DistillSettings) -> Metrics:
+    """Drop the metrics of a reward, if there is none."""
+    of_reward = ("reward/", "groups/", "length/correlation")
+    return {k: x for k, x in metrics.items() if settings.is_scored or not k.startswith(of_reward)}
+
+
+def build(settings: DistillSettings, context: Context) -> Method:
+    prompting = Prompting(settings, context)
+    teacher = Teacher(settings.teacher, prompting, context)
+    source = DistillSource(settings, prompting)
+    if settings.is_scored:
+        source.description += " The reward is only measured: the loss is the KL from the teacher."
+    learner, sample = (
+        Distillation(prompting.policy, teacher, settings, context),
+        prompting.evaluation(),
+    )
+    return Method(
+        prompting.policy, source, learner, sample and partial(learner.evaluate, sample), {}
+    )

@@ -1,0 +1,99 @@
+"""Train a reward model: a language model's body, with one score at the last token."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from afterword._support.processes import Processes
+from afterword.errors import UsageError
+from afterword.methods.preferences.encoding import ScoreEncoder
+from afterword.methods.preferences.learner import PairLearner, pairs_of
+from afterword.methods.preferences.settings import RewardModelSettings
+from afterword.methods.preferences.source import PairSource, length_limit, read_files
+from afterword.model.loading import load_tokenizer
+from afterword.model.paths import Outputs
+from afterword.model.policy import Policy
+from afterword.objectives import reward_model_losses
+from afterword.rewards.classifier import classifier_folder, is_classifier, load_classifier
+from afterword.runs.classifier import ScoreHead, as_classifier, as_language_model
+from afterword.training.method import Context, Method
+from afterword.trajectory import Trajectory
+
+_NEW_HEAD_LR = 10  # times lr: it starts at 0, and must grow before the body can matter
+
+
+class RewardModel(PairLearner):
+    """A learner that scores a side from its last hidden state. It computes no logits."""
+
+    heads: ScoreHead
+
+    def __init__(
+        self, policy: Policy, processes: Processes, head: ScoreHead, center_coef: float
+    ) -> None:
+        super().__init__(policy, processes)
+        self.heads, self.center_coef = head, center_coef
+
+    def backward(self, sides: list[Trajectory], is_held_out: bool) -> Tensor:
+        batcher, weight = self.batcher(sides), self.heads.score.weight
+        margins = weight.new_tensor([side.notes["margin"] for side in sides[::2]])
+        table = weight.new_zeros(len(margins), len(self.names))
+
+        def loss(part: list[int], outputs: Outputs) -> Tensor:
+            assert outputs.hidden is not None
+            pairs = pairs_of(part)
+            scores = self.heads.score(outputs.hidden.to(weight.dtype)).view(-1, 2)
+            losses = reward_model_losses(scores, margins[pairs], center_coef=self.center_coef)
+            table[pairs] = torch.column_stack([losses, scores]).detach()
+            return losses.sum() / len(margins)
+
+        batcher.backward(range(len(sides)), loss, self.policy.outputs)
+        return table
+
+
+def build(settings: RewardModelSettings, context: Context) -> Method:
+    files = read_files(settings, with_margins=True)
+    policy, earlier_head = _load(settings, context)
+    codec, head = policy.codec, earlier_head or ScoreHead(policy.width)
+    encoder = ScoreEncoder(codec, settings, length_limit(settings, codec), files["data"].pairs)
+    _prepare(policy.network, head, codec.tokenizer)
+    source = PairSource(settings, files, encoder, codec)
+    learner = RewardModel(policy, context.processes, head, settings.center_coef)
+    learner.head_lr = None if earlier_head else _NEW_HEAD_LR * (settings.lr or 0.0)
+    evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
+    return Method(policy, source, learner, evaluate, {})
+
+
+def _prepare(network: Any, head: ScoreHead, tokenizer: Any) -> None:
+    """Refuse now a model that could not be saved as a classifier, and freeze its unused head."""
+    if not isinstance(network, transformers.PreTrainedModel):
+        raise UsageError("A reward model is saved as a classifier: give a transformers model.")
+    as_classifier(network, head, tokenizer)
+    unused = network.get_output_embeddings()
+    if unused.weight is not network.get_input_embeddings().weight:
+        unused.requires_grad_(False)
+
+
+def _load(settings: RewardModelSettings, context: Context) -> tuple[Policy, ScoreHead | None]:
+    """Load the policy; and its head too, if the model is a reward model already."""
+    if (classifier := _classifier(settings.model, context.device)) is None:
+        return context.load_policy(), None
+    given, tokenizer = (settings.model, settings.tokenizer), load_tokenizer(settings)
+    (settings.model, head), settings.tokenizer = as_language_model(classifier), tokenizer
+    try:
+        return context.load_policy(), head
+    finally:
+        settings.model, settings.tokenizer = given
+
+
+def _classifier(source: Any, device: torch.device) -> Any:
+    """Return the sequence classifier that `source` is or names; None for any other model."""
+    if not isinstance(source, str):
+        return source if type(source).__name__.endswith("ForSequenceClassification") else None
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder := classifier_folder(source))
+    except (OSError, ValueError):  # an adapter, a checkpoint, or a fault that loading explains
+        return None
+    return load_classifier(folder, torch.float32, device) if is_classifier(config) else None

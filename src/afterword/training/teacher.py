@@ -1,0 +1,98 @@
+"""A teacher: another model, with the same vocabulary, that grades the policy's samples."""
+
+import copy
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from afterword.errors import UsageError
+from afterword.model.codec import Codec
+from afterword.model.policy import Policy
+from afterword.rollouts.summary import Metrics
+from afterword.settings.online import OnlineSettings
+from afterword.training.method import Context
+from afterword.training.micro_batches import MicroBatcher
+from afterword.training.online import Prompting
+from afterword.training.resuming import model_identity
+from afterword.trajectory import Trajectory, rows_of
+
+
+class Teacher:
+    """A frozen model that reads the policy's own ids. Each process holds all of it."""
+
+    def __init__(self, source: Any, prompting: Prompting, context: Context) -> None:
+        self.name = source if isinstance(source, str) else type(source).__name__
+        self.stopwatch, student = context.stopwatch, prompting.policy
+        if isinstance(source, nn.Module):
+            source = _frozen_view(source, student)
+        self.policy = context.load_frozen(source).requires_grad_(False)
+        self._check_vocabulary(student.codec)
+        settings: OnlineSettings = prompting.settings
+        prompts = (x.ids for collector in prompting.collectors.values() for x in collector.prompts)
+        self._check_length(max(map(len, prompts), default=-math.inf) + settings.max_new_tokens)
+        self._identity = None if context.is_dry_run else model_identity(self.policy)
+
+    def logprobs(self, batcher: MicroBatcher) -> Tensor:
+        """Compute the teacher's [B, T] log-probs of a batch's actions."""
+        self.check_can_read(batcher.trajectories)
+        with self.stopwatch("teacher"):
+            return batcher.measure(self.policy, range(len(batcher.trajectories)))[0]
+
+    def metrics(self, logprobs: Tensor, batcher: MicroBatcher) -> Metrics:
+        """Estimate KL(sampler || teacher) per token, from those log-probs."""
+        gaps = batcher.table(lambda trajectory: trajectory.sampler_logprobs) - logprobs
+        return {"teacher/kl": float(gaps[batcher.mask].mean()), **tokens_read(batcher.trajectories)}
+
+    def check_can_read(self, trajectories: list[Trajectory]) -> None:
+        self._check_length(max(len(x.prompt_ids + x.response_ids) for x in rows_of(trajectories)))
+
+    def state(self) -> dict[str, Any]:
+        return {"teacher": self._identity}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state.get("teacher") != self._identity:
+            raise UsageError(
+                f"Cannot resume: {self.name} is not the teacher that this run began with. "
+                "Restore it, or start a new run in another --out."
+            )
+
+    def _check_vocabulary(self, student: Codec) -> None:
+        codec = self.policy.codec
+        ours, theirs = student.tokenizer.get_vocab(), codec.tokenizer.get_vocab()
+        if student.vocabulary != codec.vocabulary:
+            found = f"it has {codec.vocabulary:,} tokens, and the model {student.vocabulary:,}"
+        elif others := [
+            (i, x) for x, i in ours.items() if i < codec.vocabulary and theirs.get(x) != i
+        ]:
+            found = "id {} is {!r:.40} for the model, and not for the teacher".format(*min(others))
+        else:
+            return
+        raise UsageError(
+            f"The teacher {self.name} has another vocabulary: {found}. Choose a teacher with the "
+            "model's tokenizer; or generate replies with this one, and train with --algorithm sft."
+        )
+
+    def _check_length(self, tokens: float) -> None:
+        if tokens > (limit := self.policy.codec.context_length or math.inf):
+            raise UsageError(
+                f"The teacher {self.name} reads {limit} tokens at most, and a sample can have "
+                f"{tokens}. Lower max_new_tokens, max_prompt_tokens or max_episode_tokens."
+            )
+
+
+def tokens_read(trajectories: list[Trajectory]) -> Metrics:
+    """Count what a teacher reads of a batch, with each distinct prompt once."""
+    rows = rows_of(trajectories)
+    prompts = sum(map(len, {row.prompt_ids for row in rows}))
+    return {"tokens/teacher": prompts + sum(len(row.response_ids) - 1 for row in rows)}
+
+
+def _frozen_view(model: nn.Module, student: Policy) -> nn.Module:
+    """Copy a caller's model, so that it stays as it is. Only weights that train take new memory."""
+    trained = {id(p) for p in student.parameters() if p.requires_grad}
+    views = {
+        id(p): nn.Parameter(p.detach().clone() if id(p) in trained else p.detach(), False)
+        for p in model.parameters()
+    }
+    return copy.deepcopy(model, views)

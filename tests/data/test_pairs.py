@@ -1,0 +1,135 @@
+"""Reading preference pairs, and what a file of another kind is told."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tiny
+from chats import reply, user
+from hypothesis import given
+from hypothesis import strategies as st
+
+from afterword import UsageError
+from afterword.data.pairs import LeftOut, read_pairs
+from afterword.data.table import Table
+from afterword.settings.data import PairDataSettings
+
+PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
+
+
+@pytest.fixture
+def preview(cli):
+    def run(rows, *flags):
+        Path("pairs.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        status, out, err = cli("data", "pairs.jsonl", *flags)
+        return status, [json.loads(line) for line in out.splitlines()], " ".join(err.split())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("row", "flags", "expected"),
+    [
+        (PAIR | {"margin": "0.5"}, [], PAIR | {"margin": 0.5}),
+        (PAIR, ["--chat"], [[user("a")], [reply("b")], [reply("c")]]),
+        (PAIR | {"prompt": [user("a")]}, [], [[user("a")], [reply("b")], [reply("c")]]),
+        ({"chosen": "It is great", "rejected": "It is grim"}, [], ["It is", " great", " grim"]),
+        ({"chosen": "Q: a\nYes", "rejected": "Q: a\nYet"}, [], ["Q: a\n", "Yes", "Yet"]),
+        ({"chosen": "这部电影很好", "rejected": "这部电影很差"}, [], ["这部电影很", "好", "差"]),
+        ({"chosen": "Fine", "rejected": "Bad"}, [], ["", "Fine", "Bad"]),
+        (
+            {"chosen": [user("a"), reply("b")], "rejected": [user("a"), reply("c")]},
+            [],
+            [[user("a")], [reply("b")], [reply("c")]],
+        ),
+        (  # as UltraFeedback has it: the prompt, and then again on each side
+            PAIR | {"chosen": [user("a"), reply("b")], "rejected": [user("a"), reply("c")]},
+            [],
+            [[user("a")], [reply("b")], [reply("c")]],
+        ),
+        (
+            PAIR | {"prompt": [user("a"), reply("So")]},
+            [],
+            [[user("a"), reply("So", weight=0)], "b", "c"],
+        ),
+    ],
+)
+def test_the_forms_of_a_pair(preview, row, flags, expected):
+    if isinstance(expected, list):
+        expected = dict(zip(PAIR, expected, strict=True))
+    assert preview([row], *flags) == (0, [expected], "")
+
+
+@given(*[st.text("ab \n", max_size=8)] * 3)
+def test_a_common_beginning_loses_no_text(start, first, second):
+    row = {"chosen": start + first + "x", "rejected": start + second + "y"}
+    table = Table("pairs", [row])
+    (pair,) = read_pairs(table, PairDataSettings(data=None), LeftOut(table), with_margins=False)
+    assert pair.chosen.content[0] == pair.rejected.content[0]
+    assert ["".join(side.content) for side in (pair.chosen, pair.rejected)] == [*row.values()]
+    assert len(pair.chosen.content[0]) >= start.rfind(" ")
+
+
+def test_bad_pairs_are_counted_and_named(preview):
+    empties = ["", " \n", None, [], [reply(" ")]]
+    rows = [PAIR, PAIR | {"chosen": "c"}, *(PAIR | {"chosen": x} for x in empties)]
+    rows[-1]["rejected"] = [reply("c")]
+    status, shown, err = preview(rows)
+    assert (status, shown) == (0, [PAIR]) and "Left out 6 of the 7 pairs" in err
+    assert (
+        "1 where the sides are equal (row 2); 5 where a side is empty (rows 3, 4, 5, 6, 7)" in err
+    )
+    status, _, err = preview([{"chosen": "Q: a A: ", "rejected": "Q: a A: b"}])
+    assert status == 2 and "no pair to learn from. It has 1 where a side is empty (row 1)" in err
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (PAIR | {"chosen": [1, 2]}, "Row 1 of pairs.jsonl: 'chosen' must be text or messages"),
+        (PAIR | {"chosen": [reply("b")]}, "text on one side and messages on the other"),
+        (PAIR | {"margin": "wide"}, "Row 1 of pairs.jsonl: 'margin' is 'wide'"),
+        (PAIR | {"prompt": ""}, "Row 1 of pairs.jsonl: 'prompt' is empty"),
+    ],
+)
+def test_a_malformed_pair_is_refused(preview, row, message):
+    status, _, err = preview([row])
+    assert status == 2 and message in err
+
+
+def test_a_question_is_not_dropped_in_silence(preview):
+    rows = [{"question": "a", "chosen": "b", "rejected": "c"}]
+    assert "--prompt-column question" in preview(rows)[2]
+    assert preview(rows, "--prompt-column", "question") == (0, [PAIR], "")
+
+
+OFFLINE = {"reward": None, "group_size": None, "max_new_tokens": None}
+SCORED = {"prompt": "a", "completion": "b", "reward": 1}
+
+
+@pytest.mark.parametrize(
+    ("settings", "row", "suited"),
+    [
+        ({"algorithm": "dpo", **OFFLINE}, SCORED, "ilql"),
+        ({"algorithm": "dpo", **OFFLINE}, {"messages": [user("a"), reply("b")]}, "sft"),
+        ({"algorithm": "reward_model", **OFFLINE}, {"prompt": "a"}, "dapo with a --reward"),
+        ({"algorithm": "ilql", **OFFLINE}, {"text": "a"}, "sft"),
+        ({"algorithm": "sft", **OFFLINE}, {"prompt": "a"}, "dapo with a --reward"),
+        ({"algorithm": "grpo"}, {"chosen": "ab", "rejected": "ac"}, "dpo"),
+        ({"algorithm": "klpo"}, {"text": "ab", "label": 1}, "ilql"),
+    ],
+)
+def test_a_file_of_another_kind_is_refused_with_its_method(train, settings, row, suited):
+    with pytest.raises(UsageError, match=re.escape(f"the method for that is --algorithm {suited}")):
+        train(data=[row], **settings)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"algorithm": "sft", **OFFLINE}, {"algorithm": "ilql", **OFFLINE}, {}]
+)
+def test_pairs_still_train_other_methods_with_a_warning(tmp_path, capsys, settings):
+    tiny.train(tmp_path, data=[PAIR], steps=1, **settings)
+    assert "--algorithm dpo or --algorithm reward_model" in " ".join(
+        capsys.readouterr().err.split()
+    )
