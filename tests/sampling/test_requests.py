@@ -1,6 +1,7 @@
 """The sampler's interface: requests that come and go while others run."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from afterword import RunError, UsageError
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.policy import Policy
+from afterword.sampling import arrivals as arrivals_module
 from afterword.sampling import runner
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
@@ -173,28 +175,24 @@ def test_a_failure_leaves_nobody_waiting_and_the_sampler_usable():
     assert len(sampler.sample([Request((8, 9), (0,))], Sampling(4))[0].response_ids) == 4
 
 
-def test_requests_that_another_thread_submits_in_quick_succession_share_one_pass(monkeypatch):
-    policy, passes = new_policy(), []
-    sampler, coming = PolicySampler(policy), [Request((n, 9), (n,)) for n in range(7, 12)]
-    sampler.sample(coming[:1], Sampling(1))  # which times a pass
+def test_a_burst_from_another_thread_is_held_until_it_ends_and_read_in_one_pass(monkeypatch):
+    policy, passes, now = new_policy(), [], [0.0]
     policy.model.get_input_embeddings().register_forward_hook(lambda *x: passes.append(x[1][0]))
+    monkeypatch.setattr(arrivals_module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    sampler, agents = PolicySampler(policy), [Future() for _ in range(12)]
+    sampler._arrivals.note_pass(1)
+    monkeypatch.setattr(sampler._arrivals, "note_pass", lambda _: None)
 
-    class Clock:
-        """Stands still while there is another request to come."""
+    def prompts_read(pauses):
+        """Submit a request before each pause, and count those that each pass reads."""
+        passes.clear()
+        with ThreadPoolExecutor(1) as thread, sampler.serving():
+            for number, pause in enumerate(pauses):
+                thread.submit(sampler.submit, Request((7 + number,), (0,)), Sampling(1)).result()
+                now[0] += pause
+                sampler.wait(agents, seconds=0)
+        return [ids.numel() for ids in passes]
 
-        now = 0.0
-
-        def monotonic(self):
-            return self.now
-
-        def sleep(self, seconds):
-            if coming:
-                thread.submit(sampler.submit, coming.pop(), Sampling(1)).result()
-            else:
-                self.now += seconds
-
-    monkeypatch.setattr("afterword.sampling.sampler.time", clock := Clock())
-    with ThreadPoolExecutor(1) as thread, sampler.serving():
-        clock.sleep(0)
-        sampler.wait([], seconds=0)
-    assert [ids.numel() for ids in passes] == [10]
+    assert prompts_read([1, 1, 2, 2]) == [3, 1]
+    assert prompts_read([0] * 12) == [12]  # every agent has called
+    assert prompts_read([1] * 8) == [8]  # the first has waited long enough

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from afterword.errors import UsageError
 
 
-def check_installed() -> None:
-    """Refuse to go on without the libraries that `server` imports."""
-    if not all(map(find_spec, ("starlette", "uvicorn"))):
-        raise UsageError("Agents and serving need a server: pip install 'afterword[agents]'.")
+def check_installed(*others: str) -> None:
+    """Refuse to go on without the libraries that `server` imports, or these others of its extra."""
+    if not all(map(find_spec, ("starlette", "uvicorn", *others))):
+        raise UsageError("Agents and serving need an extra: pip install 'afterword[agents]'.")

@@ -1,7 +1,5 @@
 """Sample from a policy in this process, with continuous batching."""
 
-import math
-import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
@@ -13,6 +11,7 @@ from weakref import WeakSet
 from afterword.errors import UsageError
 from afterword.model.paths import LayerHook
 from afterword.model.policy import Policy
+from afterword.sampling.arrivals import Arrivals
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.runner import Runner
 from afterword.sampling.sequence import SampledSequence
@@ -24,18 +23,15 @@ class PolicySampler:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self._arrivals: SimpleQueue[SampledSequence] = SimpleQueue()
+        self._arrivals = Arrivals()
         self._news: SimpleQueue[Any] = SimpleQueue()  # wakes `wait`: what is done, or None
         self._watched: WeakSet[Future[Any]] = WeakSet()
         self._sequences: dict[Future[Trajectory], SampledSequence] = {}  # in the scheduler
         self._runner: Runner | None = None
         self._is_serving = self._keeps_responses = False
         self._hook: LayerHook | None = None
-        self._submitted = 0, -math.inf  # the latest request's thread and time
-        self._pass_seconds = math.inf  # the quickest step's: about what any pass costs at least
 
     def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
-        self._submitted = threading.get_ident(), time.monotonic()
         return self._queue(SampledSequence(request, sampling))
 
     @contextmanager
@@ -66,15 +62,18 @@ class PolicySampler:
         has_news, is_patched = True, False
         with ExitStack() as stack:
             while not (has_news and any(future.done() for future in futures)):
-                self._let_arrivals_gather()
-                self._admit_arrivals()
+                # Each future may be an agent's, which has one call at a time.
+                held = self._arrivals.seconds_to_hold(len(futures) - len(self._sequences))
+                if not held:
+                    self._admit_arrivals()
                 if self._sequences:
                     if not is_patched:  # many a wait has nothing to sample, and patching is slow
                         stack.enter_context(self.policy.fixed_weights(sampling=True))
                         is_patched = True
                     self._step()
                 left = None if deadline is None else max(0, deadline - time.monotonic())
-                has_news = self._read_news(0 if self._sequences else left)
+                idle = min((x for x in (left, held or None) if x is not None), default=None)
+                has_news = self._read_news(0 if self._sequences else idle)
                 if left == 0:
                     return
 
@@ -108,27 +107,18 @@ class PolicySampler:
                 UsageError(f"{problem}, and the model's context holds {context:,}. {cure}")
             )
         else:
-            self._arrivals.put(sequence)
+            self._arrivals.add(sequence)
             self._news.put(None)
         return sequence.future
 
-    def _let_arrivals_gather(self) -> None:
-        """Wait while other threads submit in quick succession, so that one pass reads them all."""
-        full = self.policy.path.backend.decode_sequences
-        while 0 < self._arrivals.qsize() < full and self._pass_seconds < math.inf:
-            thread, submitted = self._submitted
-            left = submitted + self._pass_seconds / 2 - time.monotonic()
-            if thread == threading.get_ident() or left <= 0:
-                return
-            time.sleep(left)
-
     def _admit_arrivals(self) -> None:
-        while not self._arrivals.empty():
+        if self._arrivals:
             self._runner = self._runner or Runner(self.policy)
-            if not (sequence := self._arrivals.get()).future.cancelled():
-                self._sequences[sequence.future] = sequence
-                self._runner.scheduler.waiting.append(sequence)
-                self._watch(sequence.future)
+            for sequence in self._arrivals.take():
+                if not sequence.future.cancelled():
+                    self._sequences[sequence.future] = sequence
+                    self._runner.scheduler.waiting.append(sequence)
+                    self._watch(sequence.future)
 
     def _step(self) -> None:
         assert self._runner
@@ -138,7 +128,7 @@ class PolicySampler:
         except BaseException:
             self._cancel_all()  # the cache has slots that were never written
             raise
-        self._pass_seconds = min(self._pass_seconds, time.monotonic() - began)
+        self._arrivals.note_pass(time.monotonic() - began)
 
     def _watch(self, future: Future[Any]) -> None:
         if future not in self._watched:
@@ -160,7 +150,5 @@ class PolicySampler:
     def _cancel_all(self) -> None:
         """Leave no caller waiting for a sampler that has failed."""
         futures, self._sequences, self._runner = list(self._sequences), {}, None
-        while not self._arrivals.empty():
-            futures.append(self._arrivals.get().future)
-        for future in futures:
+        for future in futures + [sequence.future for sequence in self._arrivals.take()]:
             future.cancel()
