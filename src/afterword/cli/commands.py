@@ -11,7 +11,7 @@ import afterword
 from afterword.errors import UsageError
 from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
 from afterword.methods.memory.settings import ChatSettings
-from afterword.settings.data import ScoredDataSettings
+from afterword.settings.data import PreviewSettings
 
 
 def demo(name: str, out: str | None, seed: int) -> None:
@@ -81,7 +81,7 @@ def data(file: str | None, **settings: Any) -> None:
     """Print a file's rows as training will read them."""
     from afterword.cli.preview import preview
 
-    for row in preview(ScoredDataSettings.parse({"data": file} | settings)):
+    for row in preview(PreviewSettings.parse({"data": file} | settings)):
         _print(row)
 
 

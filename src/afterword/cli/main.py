@@ -14,7 +14,7 @@ from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSe
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.memory.settings import ChatSettings
 from afterword.methods.registry import ALGORITHMS
-from afterword.settings.data import ScoredDataSettings
+from afterword.settings.data import PreviewSettings
 
 
 def build_parser() -> Parser:
@@ -65,7 +65,7 @@ def build_parser() -> Parser:
 
     data = add("data", commands.data, "FILE [settings]")
     data.add_argument("file", nargs="?", metavar="FILE", help="The same as --data.")
-    add_flags(data, ScoredDataSettings)
+    add_flags(data, PreviewSettings)
 
     doctor = add("doctor", commands.doctor, "DIR [DIR ...] [--json]")
     doctor.add_argument("runs", nargs="+", metavar="DIR", help="A run's folder, ours or TRL's.")

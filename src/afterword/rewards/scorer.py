@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from afterword.data.kinds import advice
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rewards.builtin import answer_reward, regex_reward
@@ -123,10 +124,8 @@ class Rewards:
         others = (getattr(self.settings, x, None) for x in ("env", "agent", "agent_command"))
         is_needed = getattr(self.settings, "needs_reward", True)
         if is_needed and not self.settings.reward and all(other is None for other in others):
-            raise UsageError(
-                "reward is missing: give --reward, --env or --agent. For text that is already "
-                "scored, give --algorithm ilql."
-            )
+            hint = advice(table) or "For text that is already scored, give --algorithm ilql."
+            raise UsageError(f"reward is missing: give --reward, --env or --agent. {hint.strip()}")
         rewards = [self._reward(source, table) for source in self.settings.reward]
         if self.settings.reward_workers and self._workers is None:
             if all(reward.is_local for reward in rewards):
