@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import tiny
 import torch
+import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from afterword._support.processes import Processes
 from afterword.model import decoder
 from afterword.model.backends import choose
 from afterword.model.backends.reference import kv_cache
@@ -38,15 +40,28 @@ def test_large_biases_leave_the_sampler_close_to_the_trainer_in_bfloat16(off_the
     assert sampler_gap(policy) < 0.02
 
 
-def test_a_fault_that_shows_only_in_bfloat16_is_found(off_the_cpu_path, monkeypatch, caplog):
-    def rounding_scores(layer, query, key, value, mask):
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
-        return (query @ key.mT * layer.scale + mask).softmax(-1) @ value
+def rounding_scores(layer, query, key, value, mask):
+    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+    return (query @ key.mT * layer.scale + mask).softmax(-1) @ value
 
+
+def test_a_fault_that_shows_only_in_bfloat16_is_found(off_the_cpu_path, monkeypatch, caplog):
     monkeypatch.setattr(kv_cache, "eager_attention", rounding_scores)
     assert isinstance(Policy(tiny.with_large_biases(), tiny.tokenizer()).path, FastPath)
     policy = Policy(tiny.with_large_biases(), tiny.tokenizer(), torch.bfloat16)
     assert not isinstance(policy.path, FastPath) and "in bfloat16 the fast path's" in caplog.text
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_sharded_model_is_probed_on_its_device(monkeypatch, request, is_faulty):
+    policy = Policy(tiny.with_large_biases(), tiny.tokenizer(), torch.bfloat16)
+    monkeypatch.setitem(choose._BACKENDS, "cpu", Backend)
+    if is_faulty:
+        monkeypatch.setattr(kv_cache, "eager_attention", rounding_scores)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(dist.destroy_process_group)
+    policy.shard(torch.device("cpu"), Processes(), gather=True)
+    assert isinstance(policy.path, FastPath) != is_faulty
 
 
 class TF32(TorchDispatchMode):

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from afterword.model.attention import NoFastPath
 from afterword.model.backends.transfers import upload
 from afterword.model.paths import CacheBytes, Decoder, ForwardPath, score_actions
 from afterword.model.sequences import CachedSequence, Chunk
@@ -43,16 +42,17 @@ def read(path: ForwardPath, rows: list[Trajectory], keep: bool) -> Reading:
     return Reading(torch.stack([scored, decoded]), float(logits.std()), decoder.cache_bytes())
 
 
-def check_exact(reading: Reading, expected: Tensor) -> None:
-    """Refuse a float32 reading that differs, as there a gap is a fault and not rounding."""
+def exact_fault(reading: Reading, expected: Tensor) -> str | None:
+    """Say how a float32 reading differs, if it does. There a gap is a fault and not rounding."""
     gap = float((reading.logprobs - expected).abs().max())
     # An untrained model's logits hardly vary, so its tolerance must be small too.
     if not gap <= 5e-6 + 3e-4 * reading.spread:
-        raise NoFastPath(f"the fast path's log-probs were {gap:.1g} away from its own")
+        return f"the fast path's log-probs were {gap:.1g} away from its own"
+    return None
 
 
-def check_rounded(reading: Reading, expected: Tensor, own: Tensor) -> None:
-    """Refuse a bfloat16 reading that loses far more than `own`, the model's forward, does.
+def rounded_fault(reading: Reading, expected: Tensor, own: Tensor) -> str | None:
+    """Say if a bfloat16 reading loses far more than `own`, the model's forward, does.
 
     The trainer and the sampler round alike, so they must be closer still to each other.
     """
@@ -62,9 +62,8 @@ def check_rounded(reading: Reading, expected: Tensor, own: Tensor) -> None:
         (_typical_gap(scored, decoded), 1, "its sampler's"),
     ):
         if not gap <= times * usual + 0.1 * reading.spread:
-            raise NoFastPath(
-                f"in bfloat16 the fast path's log-probs were {gap:.1g} away from {name}"
-            )
+            return f"in bfloat16 the fast path's log-probs were {gap:.1g} away from {name}"
+    return None
 
 
 def _typical_gap(left: Tensor, right: Tensor) -> float:

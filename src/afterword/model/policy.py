@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from afterword._support.processes import Processes
 from afterword.errors import UsageError
-from afterword.model.backends.choose import backend_for, backend_for_model
+from afterword.model.backends.choose import backend_for
 from afterword.model.codec import Codec
 from afterword.model.fast import FastPath
 from afterword.model.packing import micro_batches
@@ -114,10 +114,11 @@ class Policy(nn.Module):
     def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
         from afterword.model.sharding import Shards
 
-        self.path.backend = backend_for(device)
-        if isinstance(self.path, FastPath):
-            self.path.backend = backend_for_model(device, self.network, self.dtype)
         self.shards = Shards(self.model, self.network, device, processes, gather)
+        self.path.backend = backend_for(device)
+        if isinstance(self.path, FastPath):  # which so far was probed only on the CPU
+            with self.shards.whole(sampling=False):
+                self.path = choose_path(self.network, self.codec.vocabulary, self.dtype, processes)
 
     def micro_batches(self, trajectories: Sequence[Trajectory]) -> list[list[int]]:
         """Split trajectories, by index, into passes that fit `max_batch_tokens`."""

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from afterword._support.processes import Processes
 from afterword.model.attention import NoFastPath, sliding_windows
 from afterword.model.backends.choose import backend_for_model
-from afterword.model.comparison import check_exact, check_rounded, probe_rows, read
+from afterword.model.comparison import exact_fault, probe_rows, read, rounded_fault
 from afterword.model.failures import reason_for
 from afterword.model.fast import FastPath
 from afterword.model.head import HeadShape
@@ -28,21 +29,26 @@ _PROBE_WINDOW = 4
 
 
 @torch.no_grad()
-def choose_path(model: Any, vocabulary: int, dtype: torch.dtype) -> ForwardPath:
-    """Probe the fast path, and then the model's own cache. Running out of memory is raised."""
+def choose_path(
+    model: Any, vocabulary: int, dtype: torch.dtype, sharers: Processes | None = None
+) -> ForwardPath:
+    """Probe the fast path, and then the model's own cache. Running out of memory is raised.
+
+    `sharers` are the processes among which the model is sharded. All must call this together.
+    """
     exact = torch.promote_types(next(model.parameters()).dtype, torch.float32)
     oracle = PlainPath(model, vocabulary, exact, own_cache=False)
     rows = probe_rows(vocabulary)
     with oracle.backend.full_precision():
         # Third-party model code can fail in any way on a layout that it has never met.
         try:
-            return _fast_path(oracle, rows, dtype)
+            return _fast_path(oracle, rows, dtype, sharers)
         except Exception as error:
             reason = reason_for(error)
             log.debug("The fast path's probe failed.", exc_info=True)
         try:
             cached = read(PlainPath(model, vocabulary, oracle.dtype, True), rows[:2], keep=False)
-            check_exact(cached, score_actions(oracle, rows[:2]).logprobs)
+            _refuse(exact_fault(cached, score_actions(oracle, rows[:2]).logprobs), sharers)
             own_cache = True
         except Exception as error:
             log.debug("The model's own cache is not used, as %s.", reason_for(error), exc_info=True)
@@ -57,7 +63,9 @@ def choose_path(model: Any, vocabulary: int, dtype: torch.dtype) -> ForwardPath:
     return PlainPath(model, vocabulary, dtype, own_cache)
 
 
-def _fast_path(oracle: PlainPath, rows: list[Trajectory], dtype: torch.dtype) -> FastPath:
+def _fast_path(
+    oracle: PlainPath, rows: list[Trajectory], dtype: torch.dtype, sharers: Processes | None
+) -> FastPath:
     """Compare the fast path with the oracle in float32, and then in the precision to be used."""
     model, vocabulary = oracle.model, oracle.vocabulary
     if not isinstance(model, PreTrainedModel):
@@ -65,18 +73,25 @@ def _fast_path(oracle: PlainPath, rows: list[Trajectory], dtype: torch.dtype) ->
     shape, config = _head_shape(model, oracle), model.config.get_text_config()
     sliding_windows(config)  # may refuse, before kernels compile
     backend = backend_for_model(oracle.device, model, dtype)
-    keep = not backend.merges_weights  # a merged copy of the weights might not fit
+    keep = not (backend.merges_weights or sharers)  # a whole copy of the weights might not fit
     with _short_window(config):
         reading = read(FastPath(model, backend, shape, vocabulary, oracle.dtype), rows, keep)
-        check_exact(reading, score_actions(oracle, rows).logprobs)
+        _refuse(exact_fault(reading, score_actions(oracle, rows).logprobs), sharers)
     path = FastPath(model, backend, shape, vocabulary, dtype)
     if dtype == torch.bfloat16:
         if shape.cap is None:
             path.shape = replace(shape, level=_likely_logit(path, rows[0].prompt_ids[:4]))
         reading, own = read(path, rows, keep), PlainPath(model, vocabulary, dtype, own_cache=False)
-        check_rounded(reading, *(score_actions(each, rows).logprobs for each in (oracle, own)))
+        logprobs = (score_actions(each, rows).logprobs for each in (oracle, own))
+        _refuse(rounded_fault(reading, *logprobs), sharers)
     path.cache_bytes = reading.cache_bytes
     return path
+
+
+def _refuse(fault: str | None, sharers: Processes | None) -> None:
+    """Raise a fault that any process has found, since they must all go on to the same passes."""
+    if faults := (sharers or Processes()).gather([fault] if fault else []):
+        raise NoFastPath(faults[0])
 
 
 def _likely_logit(path: FastPath, ids: tuple[int, ...]) -> float:
