@@ -93,7 +93,7 @@ class MemoryModel:
         turn = self._memory_policy.exchange(query, answer, system, "This turn", {})
         ((ids, answer_ids),) = self._memory_policy.ids([turn])
         room += len(answer_ids)
-        if len(ids) + room > (context := self._memory_policy.context_length):
+        if len(ids) + room > (context := self._memory_policy.policy.codec.context_limit()):
             raise UsageError(
                 f"This turn needs {len(ids)} tokens and {room} for its answer, and the model's "
                 f"context is {context}. Shorten it, or lower max_new_tokens."

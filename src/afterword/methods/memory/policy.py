@@ -46,7 +46,6 @@ class MemoryPolicy:
         self.policy, self.memory = policy, memory.to(policy.device)
         self.renderer = Renderer(policy.codec, template_arguments)
         self.layers = attached_layers(policy.network, memory.shape.banks)
-        self.context_length = policy.codec.context_length or 2**62
         self._features: dict[Ids, Tensor] = {}
         self._kept: dict[Ids, Tensor] = {}
 

@@ -42,7 +42,7 @@ def encode_scripts(
         modes = {scored[0]: "negative"} | {scored[-1]: "long-range"} if long_range else {}
         script = [Line(x, *next(ids), modes.get(x.index, "standard")) for x in dialogue.turns]
         for line in script:
-            _check_length(line, memory_policy.context_length, settings)
+            _check_length(line, memory_policy.policy.codec.context_limit(), settings)
         scripts.append(script)
     return scripts
 
