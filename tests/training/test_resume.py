@@ -94,7 +94,7 @@ def test_a_signal_saves_and_exits(tmp_path, unbroken, number, error):
 
 
 def test_a_full_disk_leaves_the_one_old_checkpoint(tmp_path, unbroken, monkeypatch):
-    write = checkpoints._write_tensors
+    write = checkpoints.write_tensors
 
     def failing(tensors, folder, processes):
         write(tensors, folder, processes)
@@ -102,7 +102,7 @@ def test_a_full_disk_leaves_the_one_old_checkpoint(tmp_path, unbroken, monkeypat
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="disk is full"):
-        patch.setattr(checkpoints, "_write_tensors", failing)
+        patch.setattr(checkpoints, "write_tensors", failing)
         small_runs.train("grpo", tmp_path, keep_checkpoints=1)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-000001"]
     assert len(small_runs.train("grpo", tmp_path, resume=True).watch.batches) == 3
@@ -148,7 +148,8 @@ def test_resume_needs_only_the_folder(cli, model_folder):
     )
     assert cli("train", "--out", "run", "--resume", "--steps", 2)[0] == 0
     assert [line["step"] for line in tiny.lines("run/metrics.jsonl")] == [1, 2]
-    assert {path.suffix for path in Path("run/checkpoints").glob("*/*")} == {
+    assert {path.suffix for path in Path("run/checkpoints").rglob("*.*")} == {
+        ".jinja",
         ".json",
         ".safetensors",
     }

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from afterword.model.recompute import Recompute, recompute_of
+from afterword.model.storage import is_compact, widened
 
 Multiplier = Callable[[Tensor, Tensor | None], Tensor]  # from inputs and a bias, by one weight
 
@@ -49,35 +50,36 @@ class Linear:
         self, layer: nn.Module, backend: Matmuls, cast: Cast, sampling: bool, keep: bool
     ) -> None:
         self.layer, self.backend, self.cast = layer, backend, cast
-        self.sampling, self.keep = sampling, keep
+        # A copy of a compact layer's weight would take the memory that it is meant to save.
+        self.sampling, self.keep = sampling, keep and not is_compact(layer)
         self.transposed = isinstance(layer, Conv1D)
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if self.sampling and self.keep and not torch.is_grad_enabled():
             multiply, bias = self.for_sampling
             return multiply(self.cast(inputs), bias)
-        weight, bias = self._kept if self.keep else self._working_copy()
+        weight, bias = self._kept if self.keep else (self._working_weight, self._working_bias())
         if not torch.is_grad_enabled():
-            return self.backend.matmul(self.cast(inputs), weight, bias)
+            return self.backend.matmul(self.cast(inputs), _made(weight), bias)
         masters = self.layer.weight, self.layer.bias
         options = self.backend, self.transposed, recompute_of(inputs)
         return WorkingMatmul.apply(self.cast(inputs), *masters, weight, bias, *options)
 
     @cached_property
     def _kept(self) -> tuple[Tensor, Tensor | None]:
-        return self._working_copy()
+        return self._working_weight(), self._working_bias()
 
     @cached_property
     def for_sampling(self) -> tuple[Multiplier, Tensor | None]:
-        weight, bias = self._working_copy()
-        return self.backend.sampling_weight(weight), bias
+        return self.backend.sampling_weight(self._working_weight()), self._working_bias()
 
-    def _working_copy(self) -> tuple[Tensor, Tensor | None]:
-        weight, bias = self.layer.weight, self.layer.bias
-        assert isinstance(weight, Tensor) and isinstance(bias, Tensor | None)
-        weight = weight.detach().to(self.cast.dtype)
-        bias = None if bias is None else bias.detach().to(self.cast.dtype)
-        return weight.t() if self.transposed else weight, bias
+    def _working_weight(self) -> Tensor:
+        weight = widened(self.layer, "weight", self.cast.dtype)
+        return weight.t() if self.transposed else weight
+
+    def _working_bias(self) -> Tensor | None:
+        bias = self.layer.bias
+        return bias.detach().to(self.cast.dtype) if isinstance(bias, Tensor) else None
 
 
 class MergedLinear:
@@ -106,14 +108,17 @@ def mergeable(module: nn.Module) -> list[Any]:
     for names in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
         layers: list[Any] = [children.get(name) for name in names]
         layers = [getattr(layer, "base_layer", layer) for layer in layers]  # under LoRA
-        is_plain = all(type(layer) is nn.Linear for layer in layers)
+        is_plain = all(type(layer) is nn.Linear and not is_compact(layer) for layer in layers)
         if is_plain and len({(x.in_features, x.bias is None) for x in layers}) == 1:
             return layers
     return []
 
 
 class WorkingMatmul(torch.autograd.Function):
-    """Computes with the working copy, and sends the gradient to the master weights."""
+    """Computes with the working copy, and sends the gradient to the master weights.
+
+    A copy that is given as a function is made again in the backward pass, and is not kept.
+    """
 
     @staticmethod
     def forward(
@@ -121,28 +126,33 @@ class WorkingMatmul(torch.autograd.Function):
         inputs: Tensor,
         master_weight: Tensor,
         master_bias: Tensor | None,
-        weight: Tensor,
+        weight: Tensor | Callable[[], Tensor],
         bias: Tensor | None,
         backend: Matmuls,
         transposed: bool,
         recompute: Recompute | None,
     ) -> Tensor:
         ctx.recompute, sources = recompute or (Tensor.detach, (inputs,))
-        ctx.save_for_backward(weight, *(sources if master_weight.requires_grad else ()))
+        kept, ctx.make = (weight, None) if isinstance(weight, Tensor) else (None, weight)
+        ctx.save_for_backward(kept, *(sources if master_weight.requires_grad else ()))
         ctx.backend, ctx.transposed = backend, transposed
-        return backend.matmul(inputs, weight, bias)
+        return backend.matmul(inputs, _made(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *sources = ctx.saved_tensors
         grad_inputs = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
-            grad_inputs = ctx.backend.matmul(grad, weight.t())
+            grad_inputs = ctx.backend.matmul(grad, _made(ctx.make or weight).t())
         grad = grad.flatten(0, -2)
         if ctx.needs_input_grad[1]:
-            inputs = ctx.recompute(*sources).to(weight.dtype).flatten(0, -2)
+            inputs = ctx.recompute(*sources).to(grad.dtype).flatten(0, -2)
             left, right = (inputs, grad) if ctx.transposed else (grad, inputs)
             grad_weight = ctx.backend.matmul(left.t(), right.t())
         if ctx.needs_input_grad[2]:
             grad_bias = grad.sum(0)
         return grad_inputs, grad_weight, grad_bias, *[None] * 5
+
+
+def _made(weight: Tensor | Callable[[], Tensor]) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight()

@@ -1,6 +1,5 @@
 """Weights divided among the processes, by torch's FSDP2."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +12,8 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from afterword._support.processes import Processes
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
-from afterword.model.blocks import blocks_of
+from afterword.model.blocks import blocks_of, towers_of
+from afterword.model.holding import settle
 
 
 class Shards:
@@ -28,23 +28,24 @@ class Shards:
         gather: bool | None,
     ) -> None:
         self.model, self.network, self.processes, self.device = model, network, processes, device
-        empty = {
-            id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
-        }
-        self._skeleton = copy.deepcopy(model, empty)
-        size = sum(p.numel() * p.element_size() for p in model.parameters())
         # Named, since the default mesh would move to CUDA wherever there is one.
         mesh = init_device_mesh(device.type, (processes.size,))
         if isinstance(network, FSDPModule):
             raise UsageError("The model is sharded already. Pass it whole.")
         self.blocks = blocks_of(network, "shard")
-        for module in (*self.blocks, network):
+        # Each tower is a unit of its own, which text does not gather.
+        towers = [
+            x for x in towers_of(network).values() if type(x).forward is not nn.Module.forward
+        ]
+        for module in (*self.blocks, *towers, network):
+            settle(module, device)  # only now, so that one block at a time is whole
             fully_shard(module, mesh=mesh, reshard_after_forward=module is not network)
             # The loss has a global denominator already, so gradients are added, not averaged.
             module.set_gradient_divide_factor(1)
             module.set_force_sum_reduction_for_comms(True)
         model.to(device)
-        self._gather, self._size = gather, size
+        self._gather = gather
+        self._size = sum(p.numel() * p.element_size() for p in model.parameters())
         self._one_token()  # FSDP sets itself up in its first pass, which all must make together
         self.release()
 
@@ -67,15 +68,6 @@ class Shards:
             block.set_reshard_after_forward(True, recurse=False)
         for module in (self.network, *self.blocks):
             module.reshard()
-
-    def gathered_model(self) -> Any:
-        """Gather an ordinary model on the first process's CPU. Every process must call this."""
-        pairs = zip(self._skeleton.parameters(), self.model.parameters(), strict=True)
-        for empty, sharded in pairs:
-            whole = sharded.detach().full_tensor()
-            if self.processes.is_first:
-                torch.utils.swap_tensors(empty, nn.Parameter(whole.cpu(), empty.requires_grad))
-        return self._skeleton if self.processes.is_first else self.model
 
     def _fits(self) -> bool:
         if self._gather is not None:

@@ -1,7 +1,6 @@
 """Checkpoints: safetensors files and one JSON file, in a folder that appears only when whole."""
 
 import json
-import warnings
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -14,9 +13,11 @@ from afterword._support import atomic
 from afterword._support.formats import VERSIONS, check_version
 from afterword._support.processes import Processes
 from afterword.errors import UsageError
+from afterword.runs.checkpoint_files import StoredTensors, write_tensors
 from afterword.runs.folder import saved_steps
 
 Files = Callable[[Path], None]
+ABOUT = "about"  # the folder of the config, the tokenizer and the like
 
 
 @dataclass
@@ -36,18 +37,8 @@ class Checkpoints:
 
     def state(self) -> dict[str, Any] | None:
         """Read the newest checkpoint's JSON, and verify its files' checksums; None if none."""
-        if (newest := self.newest()) is None:
-            return None
-        try:
-            state = json.loads((newest / "state.json").read_text(encoding="utf-8"))
-        except (OSError, ValueError) as error:
-            raise _damaged(newest, error) from None
-        check_version("checkpoint", state.get("format_version"), newest)
-        expected = state.get("checksums", {})  # format 1 has none
-        for name, checksum in self._checksums(newest, list(expected)).items():
-            if checksum != expected[name]:
-                raise _damaged(newest, f"{name} does not match its checksum")
-        return state
+        newest = self.newest()
+        return read_state(newest, self.processes) if newest else None
 
     def save(
         self,
@@ -68,14 +59,15 @@ class Checkpoints:
             built.mkdir(parents=True)
         self.processes.wait()
         try:
-            _write_tensors(tensors, built, self.processes)
+            write_tensors(tensors, built, self.processes)
+            self.processes.wait()
             names = []
             if self.processes.is_first:
                 add_files(built)
                 if self.describe:
                     self.describe(built)
                 names = [x.relative_to(built).as_posix() for x in built.rglob("*") if x.is_file()]
-            checksums = self._checksums(built, self.processes.gather(sorted(names)))
+            checksums = _checksums(built, self.processes.gather(sorted(names)), self.processes)
             if self.processes.is_first:
                 state = {"format_version": VERSIONS["checkpoint"], **state, "checksums": checksums}
                 (built / "state.json").write_text(json.dumps(state), encoding="utf-8")
@@ -90,21 +82,39 @@ class Checkpoints:
 
     def load(self, tensors: dict[str, Tensor], read_files: Files) -> None:
         """Fill `tensors` in place from the newest checkpoint, however it was sharded."""
-        import torch.distributed.checkpoint as dcp
-
         newest = self.newest()
         assert newest is not None
         read_files(newest)
         try:
-            with warnings.catch_warnings(action="ignore"):
-                reader = dcp.HuggingFaceStorageReader(str(newest))
-                dcp.load(tensors, storage_reader=reader, no_dist=self.processes.size == 1)
-        except dcp.CheckpointException as error:
-            raise _damaged(newest, _cause(error)) from None
+            StoredTensors(newest).fill(tensors, self.processes)
+        except ValueError as error:
+            raise damaged(newest, error) from None
 
-    def _checksums(self, folder: Path, names: list[str]) -> dict[str, int | None]:
-        own = self.processes.shares(names)[self.processes.rank]
-        return dict(self.processes.gather([(name, _crc32(folder / name)) for name in own]))
+
+def read_state(checkpoint: Path, processes: Processes) -> dict[str, Any]:
+    """Read a checkpoint's JSON, and verify its files' checksums."""
+    try:
+        state = json.loads((checkpoint / "state.json").read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise damaged(checkpoint, error) from None
+    check_version("checkpoint", state.get("format_version"), checkpoint)
+    expected = state.get("checksums", {})  # format 1 has none
+    for name, checksum in _checksums(checkpoint, list(expected), processes).items():
+        if checksum != expected[name]:
+            raise damaged(checkpoint, f"{name} does not match its checksum")
+    return state
+
+
+def damaged(checkpoint: Path, error: object) -> UsageError:
+    return UsageError(
+        f"The checkpoint {checkpoint} is damaged or is for another model ({error}). "
+        "Remove it to resume from the one before."
+    )
+
+
+def _checksums(folder: Path, names: list[str], processes: Processes) -> dict[str, int | None]:
+    own = processes.shares(names)[processes.rank]
+    return dict(processes.gather([(name, _crc32(folder / name)) for name in own]))
 
 
 def _crc32(path: Path) -> int | None:
@@ -119,28 +129,6 @@ def _crc32(path: Path) -> int | None:
 
 def _is_all_ours(checkpoint: Path) -> bool:
     """Check that a checkpoint holds no user's files, which would keep it from being deleted."""
-    ours = ("state.json", "buffer", "shard-*.safetensors", ".*")
+    ours: tuple[str, ...] = ("state.json", "buffer", ABOUT, "shard-*.safetensors", ".*")
+    ours += ("q_heads.safetensors", "memory.safetensors")
     return all(any(map(path.match, ours)) for path in checkpoint.glob("*"))
-
-
-def _write_tensors(tensors: dict[str, Tensor], folder: Path, processes: Processes) -> None:
-    import torch.distributed.checkpoint as dcp  # slow to import
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            # torch's default writer keeps its index in a pickle.
-            writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-            dcp.save(tensors, storage_writer=writer, no_dist=processes.size == 1)
-    except dcp.CheckpointException as error:
-        raise _cause(error) from None
-
-
-def _cause(error: Any) -> BaseException:
-    return next(iter(error.failures.values()))[0]
-
-
-def _damaged(checkpoint: Path | None, error: object) -> UsageError:
-    return UsageError(
-        f"The checkpoint {checkpoint} is damaged or is for another model ({error}). "
-        "Remove it to resume from the one before."
-    )

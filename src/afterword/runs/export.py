@@ -1,51 +1,51 @@
-"""Export the trained model in the form that plain transformers loads."""
+"""Write a model's weights as transformers reads them, and put an export in place."""
 
-import copy
+import json
 import logging
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
-from torch import nn
+from torch import Tensor
 
 from afterword._support import atomic
-from afterword._support.pretrained import no_progress_bars
-from afterword.runs.classifier import ScoreHead, add_score_to_adapter, as_classifier
 
 log = logging.getLogger(__name__)
 
+FILE_BYTES = 2**30  # a file is written once so much has gathered
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
 
 
-@no_progress_bars()
-def export_model(
-    model: Any, tokenizer: Any, folder: Path, keep_adapter: bool, head: ScoreHead | None = None
-) -> Any:
-    """Write `model/`, and `adapter/` after LoRA. Returns the model, merged unless asked not to."""
-    merged = model
-    if hasattr(model, "merge_and_unload"):
-        model.save_pretrained(atomic.partial(folder / "adapter"))
-        tokenizer.save_pretrained(atomic.partial(folder / "adapter"))
-        if head:
-            add_score_to_adapter(atomic.partial(folder / "adapter"), head)
-        _publish(folder / "adapter")
-        merged = _merged(copy.deepcopy(model) if keep_adapter else model)
-    if head:
-        merged = as_classifier(merged, head, tokenizer)
-    target = atomic.partial(folder / "model")
-    tokenizer.save_pretrained(target)
-    if hasattr(merged, "save_pretrained"):
-        _make_savable(merged)
-        merged.save_pretrained(target)
-    else:
-        safetensors.torch.save_model(merged, str(target / "model.safetensors"))
-    _publish(folder / "model")
-    return model if keep_adapter else merged
+def write_weights(groups: Iterable[dict[str, Tensor]], folder: Path) -> None:
+    """Write tensors as they come: to model.safetensors, or to several files and their index."""
+    files: list[dict[str, int]] = []  # the size of each tensor in each
+    held: dict[str, Tensor] = {}
+
+    def flush() -> None:
+        safetensors.torch.save_file(held, folder / f".{len(files)}", {"format": "pt"})
+        files.append({name: tensor.nbytes for name, tensor in held.items()})
+        held.clear()
+
+    for group in groups:
+        held |= {name: tensor.contiguous() for name, tensor in group.items()}
+        if sum(tensor.nbytes for tensor in held.values()) >= FILE_BYTES:
+            flush()
+    if held or not files:
+        flush()
+    places: dict[str, str] = {}
+    for index, sizes in enumerate(files):
+        number = f"-{index + 1:05d}-of-{len(files):05d}" if len(files) > 1 else ""
+        (folder / f".{index}").rename(folder / f"model{number}.safetensors")
+        places |= dict.fromkeys(sizes, f"model{number}.safetensors")
+    if len(files) > 1:
+        total = sum(size for sizes in files for size in sizes.values())
+        text = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        (folder / _WEIGHTS[2]).write_text(text, encoding="utf-8")
 
 
-def _publish(target: Path) -> None:
+def publish(target: Path) -> None:
     """Replace an earlier export, and keep whatever the user has added to it."""
     built = atomic.partial(target)
     if target.is_symlink():
@@ -63,29 +63,3 @@ def _publish(target: Path) -> None:
             else:
                 shutil.copy2(old, built / old.name, follow_symlinks=False)
     atomic.publish(target)
-
-
-def _merged(model: Any) -> Any:
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if hasattr(embeddings, "base_layer") or hasattr(head, "base_layer"):
-        # Merged into tied weights, an adapter on one of the two would change both.
-        layer = getattr(head, "base_layer", head)
-        layer.weight = nn.Parameter(layer.weight.detach().clone())
-    model = model.merge_and_unload().requires_grad_(True)
-    if model.get_input_embeddings().weight is not model.get_output_embeddings().weight:
-        model.config.tie_word_embeddings = False
-    return model
-
-
-def _make_savable(model: Any) -> None:
-    """Reset a generation config that transformers loads but refuses to save.
-
-    Otherwise the trained model would be lost to it.
-    """
-    config = getattr(model, "generation_config", None)
-    try:
-        if config is not None:
-            config.validate(strict=True)
-    except ValueError:
-        tokens = ("bos_token_id", "eos_token_id")
-        model.generation_config = type(config)(**{name: getattr(config, name) for name in tokens})

@@ -1,13 +1,10 @@
 """Restore a resumed run's settings, and refuse changes to its settings, model or data."""
 
 import logging
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from afterword.data.legacy import is_legacy_digest
 from afterword.errors import UsageError
@@ -21,7 +18,8 @@ log = logging.getLogger(__name__)
 _MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
 trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
 gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
-agent_timeout max_agents save_precision judge_url judge_concurrency epochs dry_run device_memory"""
+agent_timeout max_agents save_precision judge_url judge_concurrency epochs dry_run device_memory
+deterministic"""
 
 _FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
 
@@ -90,19 +88,17 @@ def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
 
 
 def model_identity(policy: Policy) -> dict[str, Any]:
-    """Checksum what a checkpoint does not hold: the frozen weights and the tokenizer."""
-    checksum = 0
-    for parameter in policy.parameters():
-        if not parameter.requires_grad:
-            values = parameter.detach().cpu().flatten().contiguous()
-            checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
-    return {"frozen weights": checksum, "tokenizer": policy.codec.identity()["tokenizer"]}
+    """Return checksums of what a checkpoint does not hold: the frozen weights and the tokenizer."""
+    return {
+        "frozen weights": policy.origin.checksum,
+        "tokenizer": policy.codec.identity()["tokenizer"],
+    }
 
 
 def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name: str) -> None:
     """Refuse to resume from a base model other than the one that the run began with."""
     for part, checksum in state.get("model", {}).items():  # format 1 has none
-        if identity[part] != checksum:
+        if checksum and identity[part] != checksum:  # 0: none was frozen, towers included
             raise _refusal(
                 f"the model {name} is not the base model that this run began with; "
                 f"it differs in its {part}. Restore it"

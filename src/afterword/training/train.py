@@ -17,7 +17,8 @@ from afterword.doctor.watchdog import Watchdog
 from afterword.errors import UsageError, explained_failures
 from afterword.model.backends.choose import choose_device, choose_precision
 from afterword.model.blocks import blocks_of
-from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.loading import choose_frozen_precision, load_policy, load_tokenizer
+from afterword.model.lora import lora_options
 from afterword.model.policy import Policy
 from afterword.rewards.workers import closing_workers
 from afterword.runs.callback import Callback, Run
@@ -35,7 +36,7 @@ from afterword.training.method import Context, Method
 from afterword.training.optimizer import Optimizer
 from afterword.training.resuming import Request
 from afterword.training.torchrun import joined
-from afterword.training.way_out import run_to_end
+from afterword.training.way_out import describer, run_to_end
 
 log = logging.getLogger(__name__)
 
@@ -88,6 +89,7 @@ def _fill_in(settings: TrainSettings, device: torch.device) -> None:
     # Absolute, since users' code may change the working directory.
     settings.out = str(Path(settings.out).expanduser().absolute())
     settings.precision = choose_precision(settings.precision, device)
+    settings.frozen_precision = choose_frozen_precision(settings, device)
     if settings.lr is None:
         settings.lr = default_lr(settings.lora_rank)
     if settings.lora_alpha is None:
@@ -99,12 +101,7 @@ def _load_policy(request: Request, device: torch.device) -> Policy:
     seed_globals(settings.seed, device, 0, 0)  # every process starts from the same weights
     lora = None
     if settings.lora_rank:
-        targets = settings.lora_targets
-        lora = {
-            "r": settings.lora_rank,
-            "lora_alpha": settings.lora_alpha,
-            "target_modules": "all-linear" if targets == ["all-linear"] else targets,
-        }
+        lora = lora_options(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
     if settings.shard:  # a model that does not fit one device reaches it a shard at a time
         settings = settings.model_copy(update={"device": "cpu"})
     policy = load_policy(settings, load_tokenizer(settings), lora, is_resume=bool(request.stored))
@@ -139,7 +136,7 @@ def _build_loop(
     optimizer = Optimizer(parts, settings, context.processes)
 
     run = Run(folder.path, config, policy.model, policy.codec.tokenizer)
-    checkpoints = Checkpoints(folder.path, context.processes)
+    checkpoints = Checkpoints(folder.path, context.processes, describer(method))
     return Loop(settings, context, method, optimizer, run, folder, checkpoints, callbacks, identity)
 
 

@@ -6,13 +6,30 @@ import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
+from torch import nn
+
+from afterword._support import atomic
 from afterword._support.processes import OtherProcessFailed, Processes
 from afterword.errors import RunError, UsageError
+from afterword.model.merging import merged_in_place
+from afterword.model.saving import (
+    classifier_of,
+    describe_model,
+    held_precision,
+    save_adapter,
+    save_model,
+)
+from afterword.model.sources import open_model
+from afterword.model.storage import is_foreign
+from afterword.runs.checkpoints import ABOUT, Files
 from afterword.runs.classifier import ScoreHead
-from afterword.runs.export import export_model
+from afterword.runs.export import publish
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
+from afterword.training.method import Method
 from afterword.user_code.functions import describe
 
 log = logging.getLogger(__name__)
@@ -31,22 +48,63 @@ def run_to_end(loop: Loop) -> None:
             _export(loop)
 
 
+def describer(method: Method) -> Files:
+    """Return what adds to a checkpoint the files that make it a model."""
+
+    def describe(folder: Path) -> None:
+        policy = method.policy
+        describe_model(policy.model, policy.codec.tokenizer, folder / ABOUT, policy.origin)
+        method.learner.export(folder)
+
+    return describe
+
+
 def _export(loop: Loop, has_failed: bool = False) -> None:
-    run, settings = loop.run, loop.settings
-    loop.has_exported = True
-    if shards := loop.method.policy.shards:
-        run.model = shards.gathered_model()
-    if loop.context.processes.is_first:
-        loop.method.learner.export(run.folder)
-        # An adapter that the user brought stays theirs; one that we added is merged, but a run
-        # that has failed does not change a live model.
-        is_live = not isinstance(settings.model, str)
-        keep_adapter = not settings.lora_rank or (has_failed and is_live)
-        heads = loop.method.learner.heads
-        head = heads if isinstance(heads, ScoreHead) else None
-        run.model = export_model(run.model, run.tokenizer, run.folder, keep_adapter, head)
+    run, policy, learner = loop.run, loop.method.policy, loop.method.learner
+    loop.has_exported, is_first = True, loop.context.processes.is_first
+    head = learner.heads if isinstance(learner.heads, ScoreHead) else None
+    if is_first:
+        learner.export(run.folder)
+    if is_first or policy.shards:  # all must take part in gathering each layer
+        if policy.model is not policy.network:
+            with _published(run.folder / "adapter", is_first) as folder:
+                save_adapter(policy.model, run.tokenizer, folder, policy.origin, head)
+        precision = loop.settings.save_precision or held_precision(policy.model)
+        with _published(run.folder / "model", is_first) as folder:
+            save_model(policy.model, run.tokenizer, folder, policy.origin, precision, head)
+    if is_first:
         loop.folder.note_model(run.step)
+        run.model = _left_to_caller(loop, has_failed)
+        if head and not hasattr(run.model, "peft_config"):
+            run.model = classifier_of(run.model, head, run.tokenizer)
     loop.context.processes.wait()
+
+
+@contextmanager
+def _published(target: Path, writes: bool) -> Iterator[Path | None]:
+    yield atomic.partial(target) if writes else None
+    if writes:
+        publish(target)
+
+
+def _left_to_caller(loop: Loop, has_failed: bool) -> Any:
+    """Return the model that the run leaves in memory."""
+    policy, settings = loop.method.policy, loop.settings
+    if policy.shards:
+        # Mapped from its files it takes no memory, but experts would be stacked in memory.
+        has_experts = any(name.endswith(".experts") for name, _ in policy.model.named_modules())
+        if has_experts or not (loop.run.folder / "model" / "config.json").exists():
+            return policy.model
+        return open_model(str(loop.run.folder), as_stored=True).model
+    model, is_live = policy.origin.live or policy.model, not isinstance(settings.model, str)
+    if policy.origin.live:  # what trained has moved to the device, and the rest has not
+        nn.Module.to(model, next(x.device for x in model.parameters() if not x.requires_grad))
+    # An adapter that the user brought stays theirs, and a run that has failed changes no live
+    # model. One that we added is merged, unless the base is quantised or is ours and compact.
+    is_compact = any(map(is_foreign, model.parameters())) or held_precision(model) != "fp32"
+    if not settings.lora_rank or (has_failed and is_live) or is_compact:
+        return model
+    return merged_in_place(model)
 
 
 @contextmanager
