@@ -13,14 +13,13 @@ from afterword.data.scored import Sample, has_rewards, is_scored, scored_samples
 from afterword.data.table import Table, read_table
 from afterword.errors import UsageError
 from afterword.methods.memory.dialogues import Dialogue, has_dialogues, read_dialogues
-from afterword.settings.data import PreviewSettings, ScoredDataSettings
+from afterword.settings.data import PreviewSettings
 
 log = logging.getLogger(__name__)
 
 
-def preview(settings: ScoredDataSettings) -> list[dict[str, Any]]:
+def preview(settings: PreviewSettings) -> list[dict[str, Any]]:
     """Read the data as dialogues, pairs, scored samples or prompts, whichever it holds."""
-    settings = PreviewSettings.parse(dict(settings))
     table = read_table(settings.data, settings.header)
     if has_dialogues(table):
         return list(map(_shown_dialogue, read_dialogues(table)[0]))

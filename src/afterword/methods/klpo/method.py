@@ -61,7 +61,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     if estimator.correction == "moment" and not context.is_dry_run:
         layer = records.output_layer(policy, as_sampled=False)
         # Under shard the model is still on the CPU.
-        moved = {name: x.to(context.device) for name, x in layer.tensors.items()}
+        moved: dict[str, Any] = {name: x.to(context.device) for name, x in layer.tensors.items()}
         layers[layer.fingerprint] = replace(layer, **moved)
         for head, name in source.heads.items():
             if head != layer.fingerprint:
