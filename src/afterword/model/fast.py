@@ -23,6 +23,7 @@ from afterword.model.attention import (
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.transfers import upload
 from afterword.model.decoder import PagedDecoder
+from afterword.model.experts import expert_patches
 from afterword.model.head import Head, HeadShape
 from afterword.model.linear import Cast, Linear, MergedLinear, is_linear, mergeable
 from afterword.model.long_rope import LongRope
@@ -144,6 +145,7 @@ class FastPath:
             *(Patch(module, "forward", forward) for module, forward in found.items()),
             # GPT-2 looks for padding, which we never use, and would wait for a GPU to do so.
             Patch(self.model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None),
+            *expert_patches(self.model, self.dtype, sampling, keep),
             *backend.patches(self.model, self.dtype, sampling and keep),
         ]
 

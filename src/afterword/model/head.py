@@ -97,7 +97,7 @@ class Head:
 
     def _working_weight(self) -> Tensor:
         weight = self.layer.weight.detach()[: self.vocabulary]
-        if weight.dtype == self.dtype or self.shape.cap is not None:
+        if weight.itemsize <= self.dtype.itemsize or self.shape.cap is not None:
             return weight.to(self.dtype)
         # GPT-2's logits sit near -100, where bfloat16 moves in steps of 0.5. Centre them first.
         centre = weight[:: max(1, len(weight) // 1024)].mean(0)

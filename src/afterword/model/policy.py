@@ -1,6 +1,5 @@
 """A causal language model that scores trajectories, on whichever path suits it."""
 
-import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,6 +14,8 @@ from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
 from afterword.model.codec import Codec
 from afterword.model.fast import FastPath
+from afterword.model.holding import frozen_copy
+from afterword.model.origin import Origin
 from afterword.model.packing import micro_batches
 from afterword.model.patching import patched
 from afterword.model.paths import ForwardPath, LayerHook, Outputs, Scores, score_actions
@@ -42,7 +43,7 @@ class Policy(nn.Module):
         self.dtype = dtype  # of matmuls
         self.version = 0
         self.shards: Any = None
-        self.origin: Any = None  # how it was loaded
+        self.origin = Origin()  # how it was loaded
         self.max_batch_tokens, self.kv_cache_bytes = max_batch_tokens, kv_cache_bytes
         self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
         self.layer_hook: Callable[[Sequence[Trajectory]], LayerHook] | None = None  # for a pass
@@ -129,5 +130,4 @@ class Policy(nn.Module):
 
     def frozen_copy(self) -> "Policy":
         """Copy the policy as it is. Weights that do not train, as under LoRA, are shared."""
-        shared = [self.codec, *(p for p in self.parameters() if not p.requires_grad)]
-        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
+        return frozen_copy(self, self.origin.precision)

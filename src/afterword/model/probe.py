@@ -111,7 +111,7 @@ def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:
         raise NoFastPath("its output head is not a plain linear layer")
 
     def logits_of(raw: Tensor) -> Tensor:
-        outputs = raw.to(head.weight)[None, :, None].repeat(1, 1, head.out_features)
+        outputs = raw.to(oracle.device, oracle.dtype)[None, :, None].repeat(1, 1, head.out_features)
         with patched(head, "forward", lambda _: outputs):
             output, _ = oracle.forward(torch.zeros(1, len(raw), dtype=torch.long), use_cache=False)
         return oracle.restricted(output.logits[0]).cpu().double()
