@@ -54,6 +54,7 @@ class Workload:
     rows: int  # in a step
     group_size: int = 1  # completions that are sampled for each
     new_tokens: int = 0  # the most that sampling adds to a row
+    actions: int | None = None  # written tokens that get logits, in all rows; by default all do
 
 
 @dataclass

@@ -1,16 +1,18 @@
 """Sample a step's groups and score held-out prompts, for every online method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
+
+from torch import nn
 
 from afterword.data.order import Order
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
-from afterword.rewards.scorer import Rewards
+from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rollouts.batches import Batches
 from afterword.rollouts.collector import Collector, episodes_of
-from afterword.rollouts.evaluation import evaluation_metrics, sample_all
+from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import Metrics, is_tied, mean, summarise
 from afterword.rollouts.thinking import Thinking
@@ -18,7 +20,7 @@ from afterword.sampling.interface import Recorder, Sampling
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.online import OnlineSettings
 from afterword.settings.run import TrainSettings
-from afterword.training.method import Batch, Context, Source
+from afterword.training.method import Batch, Context, Source, Workload
 from afterword.trajectory import Trajectory
 
 Evaluation = Callable[[], tuple[Metrics, list[Trajectory]]]
@@ -75,6 +77,26 @@ class Prompting:
         order = Order(len(collector.prompts), settings.seed, settings.shuffle)
         return Batches(collector, order, settings.overlong_buffer)
 
+    def describe(self, source: Source) -> None:
+        """Tell the plan what is sampled for a source, and which reward models score it."""
+        settings, collectors = self.settings, self.collectors
+        if "data" in collectors:
+            source.workload = self._workload("data", settings.prompts_per_step, settings.group_size)
+        if held_out := collectors.get("eval_data"):
+            samples = getattr(settings, "eval_samples", 1)
+            rows = max(1, SAMPLES_PER_ROUND // samples) * held_out.processes.size
+            rows = min(rows, len(held_out.prompts))
+            source.held_out_workload = self._workload("eval_data", rows, samples)
+        source.models = reward_models(x.scorer for x in collectors.values())
+
+    def _workload(self, role: str, rows: int, group_size: int) -> Workload:
+        settings, collector = self.settings, self.collectors[role]
+        lengths, new = [len(prompt.ids) for prompt in collector.prompts], settings.max_new_tokens
+        if collector.episodes:  # what comes between the turns is not known yet
+            limit = self.policy.codec.context_limit(settings.max_episode_tokens)
+            new = max(new, min(settings.max_turns * new, limit - max(lengths)))
+        return Workload(lengths, rows, group_size, new)
+
     def evaluation(self) -> Evaluation | None:
         """Return a function that scores the held-out prompts, or None if there are none."""
         settings, collector = self.settings, self.collectors.get("eval_data")
@@ -91,6 +113,12 @@ class Prompting:
         return evaluate
 
 
+def reward_models(scorers: Iterable[Scorer | None]) -> list[nn.Module]:
+    """Find the models that these scorers' rewards hold."""
+    held = (getattr(x.score, "model", None) for each in scorers if each for x in each.rewards)
+    return [model for model in held if isinstance(model, nn.Module)]
+
+
 class OnlineSource(Source):
     """A source that samples each batch from the current policy, and can resample tied groups."""
 
@@ -103,6 +131,7 @@ class OnlineSource(Source):
     ) -> None:
         self.settings, self.resample_tied, self.recorder = settings, resample_tied, recorder
         self.batches, self.digests, self.position = prompting.batches(), prompting.digests, 0
+        prompting.describe(self)
         self.description = (
             f"{settings.steps} steps of {settings.prompts_per_step} prompts x "
             f"{settings.group_size} samples: "
