@@ -12,6 +12,7 @@ from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from afterword.inference.evaluate import evaluate
+    from afterword.inference.export import export
     from afterword.inference.generate import generate
     from afterword.inference.load import load
     from afterword.methods.klpo.collect import collect
@@ -35,6 +36,7 @@ __all__ = [
     "UsageError",
     "collect",
     "evaluate",
+    "export",
     "generate",
     "load",
     "loss_function",
@@ -50,6 +52,7 @@ _HOMES = {
     "Run": "runs.callback",
     "Trajectory": "trajectory",
     "evaluate": "inference.evaluate",
+    "export": "inference.export",
     "generate": "inference.generate",
     "load": "inference.load",
     "loss_function": "objectives",

@@ -9,7 +9,12 @@ from typing import Any
 
 import afterword
 from afterword.errors import UsageError
-from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
+from afterword.inference.settings import (
+    EvalSettings,
+    ExportSettings,
+    GenerateSettings,
+    ServeSettings,
+)
 from afterword.methods.memory.settings import ChatSettings
 from afterword.settings.data import PreviewSettings
 
@@ -55,6 +60,16 @@ def serve(**settings: Any) -> None:
         print(server.url, flush=True)
         logging.getLogger(__name__).info("Serving %s. Ctrl-C stops.", parsed.model)
         server.run(until=Future())
+
+
+def export(name: str | None, **settings: Any) -> None:
+    """Write a run or a checkpoint as a model to ship, with its card."""
+    if name is not None and "model" in settings:
+        raise UsageError("The model is named twice. Give M or --model.")
+    parsed = ExportSettings.parse({"model": name} | settings)
+    from afterword.inference.export import write_export
+
+    write_export(parsed)
 
 
 def chat(state: str | None, **settings: Any) -> None:

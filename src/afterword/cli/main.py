@@ -10,7 +10,12 @@ from afterword.cli import commands
 from afterword.cli.flags import Parser, add_flags
 from afterword.cli.train_help import add_config_flag, short_help
 from afterword.errors import RunError, UsageError
-from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
+from afterword.inference.settings import (
+    EvalSettings,
+    ExportSettings,
+    GenerateSettings,
+    ServeSettings,
+)
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.memory.settings import ChatSettings
 from afterword.methods.registry import ALGORITHMS
@@ -54,6 +59,9 @@ def build_parser() -> Parser:
     generate = add("generate", commands.generate, "--model M (--prompt TEXT | --data F)")
     add_flags(generate, GenerateSettings)
     add_flags(add("serve", commands.serve, "--model M [--port P]"), ServeSettings)
+    export = add("export", commands.export, "M --out DIR [--adapter]")
+    export.add_argument("name", nargs="?", metavar="M", help="The same as --model.")
+    add_flags(export, ExportSettings)
 
     chat = add("chat", commands.chat, "--model RUN [--state FILE]")
     chat.add_argument("--state", metavar="FILE", help="Keeps this conversation's memory.")

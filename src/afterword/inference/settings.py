@@ -1,13 +1,13 @@
-"""The settings of `eval`, `generate` and `serve`."""
+"""The settings of `eval`, `generate`, `serve` and `export`."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, Json, PositiveInt
 
-from afterword.settings.base import NonEmpty, OneOrMore, Source, needs
+from afterword.settings.base import NonEmpty, OneOrMore, Settings, Source, needs
 from afterword.settings.data import DataSettings
-from afterword.settings.model import ModelSettings
+from afterword.settings.model import ModelSettings, SavePrecision
 from afterword.settings.reward import TaskSettings
 from afterword.settings.sampling import DrawSettings, LengthSettings, SamplingSettings
 
@@ -68,3 +68,21 @@ class ServeSettings(GuidanceSettings, LengthSettings, ModelSettings):
     """The port to listen on. 0 takes a free one."""
     api_key: NonEmpty | None = None
     """The key that calls must carry. By default AFTERWORD_API_KEY, if that is set."""
+
+
+class ExportSettings(Settings):
+    """Export"""
+
+    model: Source
+    """A run, its `best`, any of its checkpoints, or a model."""
+    out: Path
+    """The folder to write, which must be new or empty."""
+    adapter: bool = False
+    """Write a LoRA run's adapter alone, and not the merged model."""
+    save_precision: SavePrecision | None = None
+    """The precision of the merged weights."""
+    scores: Annotated[list[Path], OneOrMore] = []
+    """Files of what `afterword eval` printed for this model, to show in its card."""
+
+    def unused(self) -> dict[str, str]:
+        return needs(not self.adapter, "a merged model, not an adapter", "save_precision")
