@@ -10,7 +10,12 @@ SCORED = [
     {"prompt": p, "completion": p[::-1] + "a" * i, "reward": i % 3}
     for i, p in enumerate(tiny.PROMPTS)
 ]
+PAIRS = [
+    {"prompt": prompt, "chosen": " a" + "a" * (i % 3), "rejected": " h" + prompt[:i]}
+    for i, prompt in enumerate(tiny.PROMPTS)
+]
 _OFFLINE = {"data": SCORED, "reward": None, "group_size": None, "max_new_tokens": None}
+_PAIRS = _OFFLINE | {"data": PAIRS, "eval_data": PAIRS[:3], "eval_every": 2}
 
 
 class Forgetful:
@@ -44,6 +49,9 @@ METHODS = {
     "klpo-lora": {"algorithm": "klpo", "lora_rank": 2, "updates_per_batch": 2},
     "ilql": {"algorithm": "ilql", "target_alpha": 1.0, "target_every": 2, **_OFFLINE},
     "sft": {"algorithm": "sft", "eval_data": SCORED[:2], "eval_every": 2, **_OFFLINE},
+    "dpo": {"algorithm": "dpo", "dpo_loss": ["sigmoid", "sft"], **_PAIRS},
+    "reward_model": {"algorithm": "reward_model", "center_coef": 0.01, **_PAIRS},
+    "distill": {"algorithm": "distill", "reward": None, "eval_data": ["ba"], "eval_every": 2},
     "memory": {
         "memory": True,
         "data": tiny.EPISODES,
@@ -58,6 +66,8 @@ def train(name, out, **settings):
     model = tiny.model(tie_word_embeddings=True)
     defaults = {"model": model, "steps": 4, "checkpoint_every": 1, "lr": 2e-3}
     settings = defaults | METHODS[name] | settings
+    if name == "distill":
+        settings = {"teacher": tiny.model(seed=1)} | settings
     if name == "memory":
         rates = dict.fromkeys(["reader", "writer", "model"], settings["lr"])
         rl = {"lr": rates, "reset_ratio": 0.5, "patience": 99}

@@ -43,6 +43,8 @@ def test_snippets_run(code, model_folder, tmp_path, monkeypatch):
 FILES = {
     "questions.jsonl": [{"question": prompt, "answer": "1"} for prompt in tiny.PROMPTS],
     "scored.jsonl": small_runs.SCORED,
+    "pairs.jsonl": small_runs.PAIRS,
+    "held_out_pairs.jsonl": small_runs.PAIRS[:2],
     "episodes.jsonl": tiny.EPISODES,
     "test.jsonl": tiny.EPISODES,
 }
@@ -52,7 +54,7 @@ SHORT = ["--steps", 3, "--max-new-tokens", 4]
 def shortened(words, model):
     """The command on a tiny model, and briefly. Of two flags, the last wins."""
     words = [model if re.match("distilbert/|HuggingFaceTB/", word) else word for word in words]
-    if {"ilql", "--rollouts", "--resume"} & {*words}:
+    if {"ilql", "sft", "dpo", "reward_model", "--rollouts", "--resume"} & {*words}:
         return words + SHORT[:2]
     if words[0] in ("train", "collect"):
         return [*words, *SHORT, "--model", model]
@@ -66,7 +68,8 @@ def test_commands_run(code, cli, model_folder, monkeypatch):
     Path("reward.py").write_text("from tiny import noise as score")
     Path("examples").symlink_to(ROOT / "examples")
     monkeypatch.setattr("sys.stdin", io.StringIO("hello\n"))
-    for run in set(re.findall(r"runs/(?:first|second)", code)) if "--model" not in code else ():
+    made, named = (set(re.findall(x + "(runs/(?:first|second))", code)) for x in ("--out ", ""))
+    for run in named if "--model" not in code else named - made:
         options = {"data": "prompts.jsonl", "reward": "regex:a", "checkpoint_every": 2}
         tiny.train(run, model=model_folder, **options)
     for program, *words in map(shlex.split, code.replace("\\\n", " ").splitlines()):

@@ -19,6 +19,7 @@ CASES = {
     "one prompt": ("klpo", {"prompts_per_step": 1}),  # so the second process has no rows
     "one episode": ("klpo-env", {"prompts_per_step": 1}),
     "one dialogue": ("memory", {"prompts_per_step": 1}),
+    "one pair": ("dpo", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
     "plain path": ("grpo", {"fast_path": False}),
     "checkpointed": ("grpo", {"activation_checkpointing": True}),

@@ -10,6 +10,7 @@ import tiny
 import torch
 import transformers
 from chats import reply, user
+from small_runs import PAIRS
 
 import afterword
 from afterword import UsageError
@@ -18,10 +19,6 @@ from afterword.model.head import Head
 from afterword.rewards.classifier import Classifier
 from afterword.rewards.reward import Batch, Completion
 
-PAIRS = [
-    {"prompt": prompt, "chosen": " a" + "a" * (i % 3), "rejected": " h" + prompt[:i]}
-    for i, prompt in enumerate(tiny.PROMPTS)
-]
 BOTH = pytest.mark.parametrize("algorithm", ["dpo", "reward_model"])
 
 
