@@ -3,7 +3,12 @@
 from pathlib import Path
 
 from afterword.cli.flags import choices, description, flag, sections
-from afterword.inference.settings import EvalSettings, GenerateSettings, ServeSettings
+from afterword.inference.settings import (
+    EvalSettings,
+    ExportSettings,
+    GenerateSettings,
+    ServeSettings,
+)
 from afterword.methods.memory.settings import StageSettings
 from afterword.methods.registry import ALGORITHMS
 
@@ -28,9 +33,8 @@ def meaning(field):
 def page():
     lines = [INTRODUCTION]
     training = [algorithm.settings for algorithm in ALGORITHMS.values()]
-    for title, fields in sections(
-        [*training, GenerateSettings, EvalSettings, ServeSettings]
-    ).items():
+    others = [GenerateSettings, EvalSettings, ServeSettings, ExportSettings]
+    for title, fields in sections([*training, *others]).items():
         lines += [f"## {title}", "", "| Flag | Meaning |", "|---|---|"]
         lines += [f"| `{flag(name)}` | {meaning(field)} |" for name, field in fields.items()]
         lines.append("")
