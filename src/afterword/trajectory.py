@@ -37,9 +37,9 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplerRecord:
-    """What KLPO keeps of the sampler's distribution: tensors with one entry per action."""
+    """What is kept of the sampler's distribution: tensors with one entry per action."""
 
-    kind: str  # "moment", "sparse", "hidden" or "dense"
+    kind: str  # KLPO's "moment", "sparse", "hidden" or "dense"; or "top", for score centring
     tensors: dict[str, Tensor]
     vocabulary: int
     head: str = ""  # the fingerprint of the output head, for "moment" and "hidden"
@@ -63,7 +63,7 @@ class Trajectory:
     temperature: float = 1.0
     version: int = 0  # steps that the sampling weights had been trained for
     prefilled: int = 0  # tokens that the sampler read for it, other than by decoding
-    record: SamplerRecord | None = None  # for KLPO
+    record: SamplerRecord | None = None
 
     reward: float | None = None  # None: nothing could score it, so it is left out of the update
     reward_parts: dict[str, float | None] = field(default_factory=dict)

@@ -8,6 +8,7 @@ Surrogate = Literal["clipped", "plain", "reinforce", "cispo"]
 Level = Literal["token", "sequence"]
 KLEstimator = Literal["k1", "k2", "k3", "abs", "reverse"]
 KLPlacement = Literal["loss", "reward"]
+OffPolicy = Literal["centring", "none"]
 Aggregation = Literal["token_mean", "row_mean", "row_sum", "fixed_length"]
 
 PRESET_NAMES = (

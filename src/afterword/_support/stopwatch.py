@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -23,6 +23,13 @@ class Stopwatch:
         start = self._now()
         yield
         self._seconds[f"time/{phase}"] += self._now() - start
+
+    @contextmanager
+    def waiting(self, busy: Callable[[], float]) -> Iterator[None]:
+        """Add to the phase `wait` the time that passes without the clock `busy` advancing."""
+        start = time.perf_counter() - busy()
+        yield
+        self._seconds["time/wait"] += max(time.perf_counter() - busy() - start, 0)
 
     def read(self) -> dict[str, float]:
         """Return the seconds of each phase since the last reading, and reset them."""

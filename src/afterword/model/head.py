@@ -43,12 +43,15 @@ class Head:
     def score(
         self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        """Compute log-probs of `ids`, and entropies (zeros unless asked for), with gradient."""
+        """Compute log-probs of `ids`, and entropies (zeros unless asked for), with gradient.
+
+        `ids` is [N], or [N, k] for several at each position.
+        """
         keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
         masters = self.layer.weight, self.layer.bias
-        options = self, ids[:, None], temperature, entropy, keep
+        options = self, ids if ids.ndim == 2 else ids[:, None], temperature, entropy, keep
         picked, entropies = _Score.apply(hidden.to(self.dtype), *masters, *options)
-        return picked[:, 0], entropies
+        return picked.view(ids.shape), entropies
 
     def trainable_logits(self, hidden: Tensor) -> Tensor:
         """Compute a few tokens' logits with gradient, for a loss that needs more than `score`."""
@@ -156,7 +159,7 @@ class _Score(torch.autograd.Function):
             for tile in head.tiles(raw):  # each tile of `raw` is overwritten by its gradient
                 logits = head.shaped(raw[tile], ctx.temperature)
                 upstream = grad_picked[chunk][tile]
-                factor = -upstream
+                factor = -upstream.sum(1, keepdim=True)
                 if ctx.entropy and grad_entropy is not None:  # dH/dz = -p (log p + H)
                     surprise = logits.log_softmax(-1).add_(entropies[chunk][tile, None])
                     factor = factor - grad_entropy[chunk][tile, None] * surprise

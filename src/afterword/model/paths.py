@@ -20,7 +20,7 @@ LayerHook = Callable[[Sequence[int], Sequence[int]], AbstractContextManager[None
 class Scores(NamedTuple):
     """What the policy makes of each action, row after row."""
 
-    logprobs: Tensor  # [N]
+    logprobs: Tensor  # [N], or [N, k] if k ids were asked for at each action
     entropies: Tensor  # [N]; zeros unless asked for
     hidden: Tensor | None  # [N, width]: the head's input, where the model has a head to watch
 

@@ -70,8 +70,8 @@ class PlainPath:
 
         def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
             logprobs = (logits / temperature).log_softmax(-1)
-            picked = logprobs.gather(1, ids[:, None])[:, 0]
-            entropies = torch.zeros_like(picked)
+            picked = logprobs.gather(1, ids if ids.ndim == 2 else ids[:, None]).view(ids.shape)
+            entropies = picked.new_zeros(len(ids))
             if entropy:
                 entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
             return Scores(picked, entropies, hidden)

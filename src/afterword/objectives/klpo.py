@@ -10,9 +10,8 @@ from torch import Tensor
 
 from afterword._support.choices import Route
 from afterword.objectives._tensors import check_choice
+from afterword.objectives.centring import mean_score, tail_mass
 from afterword.objectives.support import FLOOR, Support
-
-_SMALLEST_TAIL = 1e-6
 
 
 class Terms(NamedTuple):
@@ -60,9 +59,9 @@ def sampled_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, support: Sup
 def topk_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor, support: Support) -> Terms:
     """Approximate the terms, taking q to be proportional to p beyond its K likeliest ids."""
     log_p_a, log_p = _gathered(logits, actions, support)
-    q, p = support.weights, log_p.detach().exp()
-    q_tail, p_tail = ((1 - x.sum(-1)).clamp(min=_SMALLEST_TAIL) for x in (q, p))
-    scores = log_p_a[:, None] - ((q - (q_tail / p_tail)[..., None] * p) * log_p).sum(-1)
+    q = support.weights
+    q_tail, p_tail = tail_mass(q), tail_mass(log_p.detach().exp())
+    scores = log_p_a[:, None] - mean_score(log_p, q)
     kl = (q * (support.logprobs - log_p)).sum(-1) + q_tail * (q_tail / p_tail).log()
     return Terms(scores, ((log_p_a - log_q_a)[:, None] + kl).detach(), log_p_a)
 

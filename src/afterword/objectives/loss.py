@@ -62,6 +62,20 @@ def token_losses(
         losses = losses * surrogates.importance_weights(
             old_logprobs, rollout_logprobs, mask, cap=cap, level=level, check=check
         )
+    return plus_kl(objective, losses, logprobs, ref_logprobs, mask, kl_weights, check=check)
+
+
+def plus_kl(
+    objective: Objective,
+    losses: Tensor,
+    logprobs: Tensor,
+    ref_logprobs: Tensor | None,
+    mask: Tensor,
+    kl_weights: Tensor | None,
+    *,
+    check: bool = True,
+) -> Tensor:
+    """Add the objective's KL term to per-token losses, if it has one in the loss."""
     if objective.kl_coef and objective.kl_placement == "loss":
         if ref_logprobs is None:
             raise UsageError("This loss has a KL term: pass ref_logprobs, or set kl_coef=0.")

@@ -43,6 +43,7 @@ class Reward:
     per_completion: bool = False  # no score depends on another completion
     is_async: bool = False
     is_local: bool = False  # it never goes to a worker: it uses this process's models, or waits
+    may_wait: bool = False  # for something outside this process, so a lag runs it in a thread
 
 
 class LocalFunction:

@@ -20,12 +20,14 @@ from afterword.rewards.builtin import answer_reward, regex_reward
 from afterword.rewards.calls import calling, checked
 from afterword.rewards.functions import function_reward
 from afterword.rewards.judge import judge_reward
-from afterword.rewards.reward import Batch, LocalFunction, Reward
+from afterword.rewards.reward import Batch, LocalFunction, Reward, RewardError
 from afterword.rewards.workers import Workers
 from afterword.settings.judge import rubric_file
 from afterword.settings.reward import RewardSettings
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
+
+Parts = dict[str, list[float | None]]  # each reward's scores, by its name
 
 
 class Score(NamedTuple):
@@ -54,21 +56,42 @@ class Scorer:
         self.weights, self.seconds, self.workers = weights, seconds, workers
         self._keys = {x.name: workers.load(x) for x in self.rewards if workers and not x.is_local}
 
-    def score(self, batch: Batch) -> list[Score]:
-        """Score each completion of a batch with every reward.
+    @property
+    def waiting_rewards(self) -> list[Reward]:
+        """The rewards whose time may be spent outside this process."""
+        return [x for x in self.rewards if x.may_wait or x.name in self._keys]
 
-        Without workers, async rewards run alongside each other and the plain ones after them.
-        """
+    def score(self, batch: Batch, ready: Parts | None = None) -> list[Score]:
+        """Score each completion of a batch with every reward, but for those that are `ready`."""
+        parts = dict(ready or {})
+        parts |= self._parts([x for x in self.rewards if x.name not in parts], batch)
+        parts = {reward.name: parts[reward.name] for reward in self.rewards}
+        return [self._combined(parts, batch, index) for index in range(len(batch.completions))]
+
+    def score_ahead(self, batch: Batch) -> Parts:
+        """Run the waiting rewards alone. Several threads may do so at once."""
+        try:
+            return self._parts(self.waiting_rewards, batch)
+        except UsageError as error:
+            if self.workers or isinstance(error, RewardError) or not error.__cause__:
+                raise
+            raise UsageError(
+                f"{error} With max_lag it runs in several threads; if it cannot, as when it sets "
+                "alarms, give --reward-workers."
+            ) from error.__cause__
+
+    def _parts(self, rewards: Sequence[Reward], batch: Batch) -> Parts:
+        """Without workers, async rewards run alongside each other and the plain ones after them."""
         parts = {}
         with contained():  # async rewards also run between the calls
-            started = [(time.monotonic(), self._start(reward, batch)) for reward in self.rewards]
-            for reward, (began, result) in zip(self.rewards, started, strict=True):
+            started = [(time.monotonic(), self._start(reward, batch)) for reward in rewards]
+            for reward, (began, result) in zip(rewards, started, strict=True):
                 if isinstance(result, Future):
                     with self._timed(reward), calling(reward.name):
                         result = time_limit.wait(result, began + self.seconds - time.monotonic())
                     result = checked(reward.name, result, batch)
                 parts[reward.name] = result
-        return [self._combined(parts, batch, index) for index in range(len(batch.completions))]
+        return parts
 
     def _start(self, reward: Reward, batch: Batch) -> Any:
         """Call a reward; return its checked scores, or the Future of an async one's result."""
@@ -94,7 +117,7 @@ class Scorer:
                 f"seconds. {cure}"
             ) from None
 
-    def _combined(self, parts: dict[str, list[float | None]], batch: Batch, index: int) -> Score:
+    def _combined(self, parts: Parts, batch: Batch, index: int) -> Score:
         own = {name: values[index] for name, values in parts.items()}
         terms = [w * x for w, x in zip(self.weights, own.values(), strict=True) if x is not None]
         logged = {key: values[index] for key, values in batch.logged.items() if index < len(values)}
@@ -153,10 +176,11 @@ class Rewards:
             if kind == "model":
                 return self._classifier(argument)
             if file := rubric_file(source):
-                return judge_reward(file, table, self.settings)
+                return replace(judge_reward(file, table, self.settings), may_wait=True)
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
             return self._classifier(source)
-        return replace(function_reward(source, table), is_local=isinstance(source, LocalFunction))
+        is_local = isinstance(source, LocalFunction)
+        return replace(function_reward(source, table), is_local=is_local, may_wait=not is_local)
 
 
 def _classifier(source: Any, device: Any) -> Reward:

@@ -9,6 +9,7 @@ from afterword.data.order import Order
 from afterword.errors import UsageError
 from afterword.objectives import overlong_penalty
 from afterword.rollouts.collector import Collector
+from afterword.rollouts.prompts import Prompt
 from afterword.rollouts.summary import by_group
 from afterword.trajectory import Trajectory
 
@@ -29,9 +30,17 @@ class Batches:
         self, step: int, position: int, count: int, first: int = 0
     ) -> list[list[Trajectory]]:
         """Sample `count` groups from `position` in the data, numbered in the step from `first`."""
+        prompts, seed = self.prompts_and_seed(step, position, count)
+        return self.grouped(self.collector.collect(prompts, seed, first))
+
+    def prompts_and_seed(
+        self, step: int, position: int, count: int
+    ) -> tuple[list[Prompt], tuple[int, ...]]:
         prompts = [self.collector.prompts[index] for index in self.order.take(position, count)]
-        seed = (self.order.seed, seeds.TRAINING, step)
-        trajectories = self.collector.collect(prompts, seed, first)
+        return prompts, (self.order.seed, seeds.TRAINING, step)
+
+    def grouped(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
+        """Add any overlong penalty to scored trajectories, and split them into their groups."""
         if self.overlong_buffer:
             lengths = torch.tensor(list(map(_longest_turn, trajectories)), dtype=torch.float64)
             limit = self.collector.sampling.max_new_tokens

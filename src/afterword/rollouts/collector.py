@@ -1,8 +1,10 @@
 """Sample groups of completions and score them. Each process does its share; all get the whole."""
 
+import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from afterword._support.processes import Processes
 from afterword._support.stopwatch import Stopwatch
@@ -10,7 +12,7 @@ from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
 from afterword.model.codec import Codec
 from afterword.rewards.reward import Batch, Completion
-from afterword.rewards.scorer import Scorer
+from afterword.rewards.scorer import Parts, Score, Scorer
 from afterword.rollouts.agents.agents import Agents
 from afterword.rollouts.episodes import Episodes
 from afterword.rollouts.prompts import Prompt
@@ -40,6 +42,14 @@ def episodes_of(settings: Any, table: PromptTable, codec: Codec) -> EpisodeRunne
     return Episodes.of(settings, table, codec) or Tools.of(settings, table, codec)
 
 
+class Scoring(NamedTuple):
+    """One process's sampled trajectories, on their way through the rewards."""
+
+    trajectories: list[Trajectory]
+    batch: Batch | None = None  # None if there is nothing to score
+    ready: Parts | None = None  # of the rewards that have run ahead
+
+
 @dataclass
 class Collector:
     """A sampler and a scorer for the prompts of one table."""
@@ -64,13 +74,19 @@ class Collector:
 
         A sample's random numbers depend on `seed` and on its index, and on nothing else.
         """
+        return self.finish(self.scoring(self.sample(prompts, seed, first_group)))
+
+    def sample(
+        self, prompts: Sequence[Prompt], seed: tuple[int, ...], first_group: int = 0
+    ) -> list[Trajectory]:
+        """Sample this process's share of the groups."""
         groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
         members = [(g, prompt, m) for g, prompt in groups for m in range(self.group_size)]
         requests = [
             Request(p.ids, (*seed, g * self.group_size + m), self.table.where(p.index))
             for g, p, m in members
         ]
-        with self.stopwatch("sample"):
+        with self.stopwatch("sample"), self.waiting_for_samples():
             if self.episodes is None:
                 trajectories = self.sampler.sample(requests, self.sampling)
             else:
@@ -80,24 +96,50 @@ class Collector:
             trajectory.group, trajectory.row = group, prompt.index
             if self.episodes is None:
                 trajectory.prompt = self.table.rows[prompt.index]["prompt"]
-        unfailed = [x for x in trajectories if "failure" not in x.notes]
-        if self.scorer and self.scorer.rewards and unfailed:
-            with self.stopwatch("reward"):
-                self._score(self.scorer, unfailed)
-        return self.processes.gather(trajectories)
+        return trajectories
 
-    def _score(self, scorer: Scorer, trajectories: list[Trajectory]) -> None:
-        table = self.table
-        completions = [
-            completion_of(x, table.rows[x.row], table.where(x.row), self.thinking)
-            for x in trajectories
-        ]
-        batch = Batch(completions, trajectories[0].version, self.steps, epochs=self.epochs)
-        for trajectory, score in zip(trajectories, scorer.score(batch), strict=True):
-            totals = [total for total in (trajectory.reward, score.total) if total is not None]
-            trajectory.reward = sum(totals) if totals else None
-            trajectory.reward_parts = trajectory.reward_parts | score.parts
-            trajectory.notes = trajectory.notes | score.notes
+    def scoring(self, trajectories: list[Trajectory]) -> Scoring:
+        """Prepare what the rewards will see of the trajectories that have not failed."""
+        table, unfailed = self.table, [x for x in trajectories if "failure" not in x.notes]
+        if not (self.scorer and self.scorer.rewards and unfailed):
+            return Scoring(trajectories)
+        with self.stopwatch("reward"):
+            completions = [
+                completion_of(x, table.rows[x.row], table.where(x.row), self.thinking)
+                for x in unfailed
+            ]
+        batch = Batch(completions, unfailed[0].version, self.steps, epochs=self.epochs)
+        return Scoring(trajectories, batch)
+
+    def score_ahead(self, scoring: Scoring) -> Scoring:
+        """Run the rewards that may wait. Any thread may call this."""
+        if self.scorer and scoring.batch and self.scorer.waiting_rewards:
+            return scoring._replace(ready=self.scorer.score_ahead(scoring.batch))
+        return scoring
+
+    def finish(self, scoring: Scoring) -> list[Trajectory]:
+        """Run the remaining rewards, and return every process's trajectories."""
+        if self.scorer and scoring.batch:
+            may_wait = self.scorer.waiting_rewards and scoring.ready is None
+            waiting = self.stopwatch.waiting(time.thread_time) if may_wait else nullcontext()
+            with self.stopwatch("reward"), waiting:
+                scores = self.scorer.score(scoring.batch, scoring.ready)
+            _add_scores([x for x in scoring.trajectories if "failure" not in x.notes], scores)
+        return self.processes.gather(scoring.trajectories)
+
+    def waiting_for_samples(self) -> AbstractContextManager[None]:
+        """Time what passes in tools, environments, agents and servers."""
+        if self.episodes is None and not self.sampler.is_remote:
+            return nullcontext()
+        return self.stopwatch.waiting(lambda: self.sampler.busy_seconds)
+
+
+def _add_scores(trajectories: list[Trajectory], scores: list[Score]) -> None:
+    for trajectory, score in zip(trajectories, scores, strict=True):
+        totals = [total for total in (trajectory.reward, score.total) if total is not None]
+        trajectory.reward = sum(totals) if totals else None
+        trajectory.reward_parts = trajectory.reward_parts | score.parts
+        trajectory.notes = trajectory.notes | score.notes
 
 
 def completion_of(

@@ -62,6 +62,9 @@ class Sampling:
 class Sampler(Protocol):
     """Answers requests one at a time. Any thread may submit, and one thread does the work."""
 
+    is_remote: bool  # it samples elsewhere, whether or not anyone is in `wait`
+    busy_seconds: float  # that it has spent sampling on its callers' threads
+
     def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
         """Queue a request. Its future may be cancelled, and fails alone if it is refused."""
 

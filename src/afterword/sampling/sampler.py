@@ -21,8 +21,10 @@ from afterword.trajectory import Trajectory
 class PolicySampler:
     """A `Sampler` whose model runs on the thread that calls `wait`, and only during that call."""
 
+    is_remote = False
+
     def __init__(self, policy: Policy) -> None:
-        self.policy = policy
+        self.policy, self.busy_seconds = policy, 0.0
         self._arrivals = Arrivals()
         self._news: SimpleQueue[Any] = SimpleQueue()  # wakes `wait`: what is done, or None
         self._watched: WeakSet[Future[Any]] = WeakSet()
@@ -128,7 +130,9 @@ class PolicySampler:
         except BaseException:
             self._cancel_all()  # the cache has slots that were never written
             raise
-        self._arrivals.note_pass(time.monotonic() - began)
+        seconds = time.monotonic() - began
+        self._arrivals.note_pass(seconds)
+        self.busy_seconds += seconds
 
     def _watch(self, future: Future[Any]) -> None:
         if future not in self._watched:

@@ -1,8 +1,8 @@
 """The settings of methods that sample and score their own completions."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
 from afterword.settings.base import needs
 from afterword.settings.data import DataSettings
@@ -55,3 +55,12 @@ class OnlineSettings(PromptSettings, RLSettings):
 
     eval_samples: PositiveInt = 1
     """Completions for each held-out prompt."""
+    max_lag: NonNegativeInt = 0
+    """Sample up to this many steps ahead, so that training goes on while rollouts wait."""
+
+    @model_validator(mode="after")
+    def _own_pace_under_a_lag(self) -> Self:
+        # Timing matters then anyway, and only so do all of an episode's calls share a thread.
+        if self.max_lag and "lock_step" not in self.model_fields_set:
+            self.lock_step = False
+        return self

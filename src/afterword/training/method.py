@@ -102,6 +102,9 @@ class Source(Stateful):
         """Note a finished step; return the number of the stage that it ended, if any."""
         return None
 
+    def close(self) -> None:
+        """End whatever it does in the background. The run is over, and saved."""
+
 
 class Learner(Stateful):
     """The part of a method that turns a batch into losses and updates."""

@@ -1,5 +1,6 @@
 """Sample a step's groups and score held-out prompts, for every online method."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ from afterword.sampling.interface import Recorder, Sampling
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.online import OnlineSettings
 from afterword.settings.run import TrainSettings
+from afterword.training.lag import Lookahead, Start, lag_metrics
 from afterword.training.method import Batch, Context, Source, Workload
 from afterword.trajectory import Trajectory
 
@@ -120,7 +122,7 @@ def reward_models(scorers: Iterable[Scorer | None]) -> list[nn.Module]:
 
 
 class OnlineSource(Source):
-    """A source that samples each batch from the current policy, and can resample tied groups."""
+    """A source that samples from the policy, up to `max_lag` steps ahead, and resamples ties."""
 
     def __init__(
         self,
@@ -132,6 +134,9 @@ class OnlineSource(Source):
         self.settings, self.resample_tied, self.recorder = settings, resample_tied, recorder
         self.batches, self.digests, self.position = prompting.batches(), prompting.digests, 0
         prompting.describe(self)
+        # The positions of the coming steps' prompts. A resume samples them again.
+        self.ahead: deque[int] = deque()
+        self.lookahead = Lookahead(self.batches)
         self.description = (
             f"{settings.steps} steps of {settings.prompts_per_step} prompts x "
             f"{settings.group_size} samples: "
@@ -142,22 +147,43 @@ class OnlineSource(Source):
         wanted, collector = self.settings.prompts_per_step, self.batches.collector
         if self.recorder:
             collector.sampling = replace(collector.sampling, recorder=self.recorder())
-        groups = self.batches.groups(step, self.position, wanted)
+        groups = self._first_round(step)
         for _ in range(self.resample_tied):
             if missing := wanted - sum(not is_tied(group) for group in groups):
-                position = self.position + len(groups)
-                groups += self.batches.groups(step, position, missing, len(groups))
-        self.position += len(groups)
+                groups += self.batches.groups(step, self._take(missing), missing, len(groups))
         fresh = [x for group in groups for x in group]
         tied = mean(map(is_tied, groups)) if self.settings.group_size > 1 else None
         metrics = summarise(fresh) | {"groups/tied": tied}
         if self.resample_tied:
             metrics["groups/resampled"] = len(groups) - wanted
             groups = sorted(groups, key=is_tied)[:wanted]
-        return Batch([x for group in groups for x in group], fresh, metrics)
+        trained = [x for group in groups for x in group]
+        if self.settings.max_lag:
+            metrics |= lag_metrics(trained, step)
+        return Batch(trained, fresh, metrics)
 
     def state(self) -> dict[str, Any]:
-        return {"position": self.position}
+        return {"position": self.position} | ({"ahead": list(self.ahead)} if self.ahead else {})
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.position = state["position"]
+        self.position, self.ahead = state["position"], deque(state.get("ahead", ()))
+
+    def close(self) -> None:
+        self.lookahead.close()
+
+    def _first_round(self, step: int) -> list[list[Trajectory]]:
+        """Return the step's groups, having started those of the next `max_lag` steps."""
+        settings, wanted = self.settings, self.settings.prompts_per_step
+        count = min(settings.max_lag, settings.steps - step) + 1
+        while len(self.ahead) < count:
+            self.ahead.append(self._take(wanted))
+        starts = [Start(step + n, self.ahead[n], wanted) for n in range(len(self.lookahead), count)]
+        self.ahead.popleft()
+        if settings.max_lag:
+            return self.lookahead.next_groups(starts)
+        return self.batches.groups(*starts[0])
+
+    def _take(self, count: int) -> int:
+        """Reserve the next `count` prompts, and return their position in the data's order."""
+        self.position += count
+        return self.position - count

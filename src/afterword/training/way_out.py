@@ -42,6 +42,7 @@ def run_to_end(loop: Loop) -> None:
         for callback in loop.callbacks:
             callback.on_start(loop.run)
             endings.callback(callback.on_end, loop.run)
+        endings.callback(loop.method.source.close)
         with _saved_on_failure(loop, interrupts):
             with loop.method.policy.path.backend.training_allocator():
                 loop.train(interrupts)

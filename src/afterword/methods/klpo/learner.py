@@ -70,7 +70,8 @@ class KLPO(Learner):
             loss = self._loss(entries, (settings.seed, seeds.SUPPORT, step, number))
             with update():
                 loss.backward()
-            history.append(loss.metrics(is_fresh=number == 0 and settings.rollouts is None))
+            is_online = settings.rollouts is None and not settings.max_lag
+            history.append(loss.metrics(is_fresh=number == 0 and is_online))
             if self.teacher and loss.teacher_logprobs is not None:
                 history[-1] |= self.teacher.metrics(loss.teacher_logprobs, loss.batcher)
             for entry in entries:

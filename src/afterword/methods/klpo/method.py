@@ -33,6 +33,11 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
     prompting = Prompting(settings, context)
     policy, reused = prompting.policy, settings.updates_per_batch > 1
     recording = records.Recording(policy, settings, records.has_frozen_head(policy), reused)
+    if settings.max_lag and recording.kind == "hidden" and not recording.head_is_frozen:
+        raise UsageError(
+            "A hidden record needs the output head that sampled it, which under max_lag may change "
+            "within an episode. Give --record sparse, or --lora-rank."
+        )
     source = OnlineSource(settings, prompting, recorder=recording.recorder)
     learner = KLPO(
         policy, settings, context, prompting.thinking, recording.estimator, recording.layers

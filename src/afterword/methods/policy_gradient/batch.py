@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from afterword import objectives as ops
+from afterword.objectives.centring import trusted
 from afterword.rollouts.summary import Metrics
 from afterword.training.micro_batches import MicroBatcher
 from afterword.training.reference_kl import ReferenceKL
@@ -36,11 +37,24 @@ class BatchTables:
     def metrics(self) -> Metrics:
         metrics = dict(self.teacher_metrics)
         if known := sorted(self.known):
-            gaps = (self.old_logprobs - self.sampler_logprobs)[known][self.mask[known]].abs()
-            metrics |= {"mismatch/max": float(gaps.max()), "mismatch/mean": float(gaps.mean())}
+            metrics |= self._gaps(known)
         if self.reference_kl:
             metrics |= self.reference_kl.metrics(self.old_logprobs, known)
         if self.values is not None and self.returns is not None:
             explained = ops.explained_variance(self.values, self.returns, self.mask)
             metrics["value/explained_variance"] = explained
+        return metrics
+
+    def _gaps(self, known: list[int]) -> Metrics:
+        """Compare with the sampler. Only a gap under the same weights is a mismatch."""
+        mask, version = self.mask[known], self.batcher.policy.version
+        gaps = (self.old_logprobs - self.sampler_logprobs)[known][mask]
+        versions = self.batcher.table(lambda x: x.sampler_versions or [version] * len(x.action_ids))
+        is_stale = versions[known][mask] < version
+        metrics: Metrics = {}
+        if len(fresh := gaps[~is_stale].abs()):
+            metrics |= {"mismatch/max": float(fresh.max()), "mismatch/mean": float(fresh.mean())}
+        if is_stale.any():
+            metrics["lag/gap"] = float(gaps.abs().mean())
+            metrics["lag/untrusted"] = float((trusted(gaps.exp()) == 0).float().mean())
         return metrics

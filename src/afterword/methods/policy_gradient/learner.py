@@ -12,6 +12,7 @@ from afterword import objectives as ops
 from afterword._support import seeds
 from afterword.methods.policy_gradient.advantages import own_advantages, token_advantages
 from afterword.methods.policy_gradient.batch import BatchTables
+from afterword.methods.policy_gradient.centring import CentredLoss
 from afterword.methods.policy_gradient.loss import PolicyLoss
 from afterword.methods.policy_gradient.settings import UpdateSettings
 from afterword.model.policy import Policy
@@ -70,7 +71,8 @@ class PolicyGradient(Learner):
         if not (minibatches := list(self._minibatches(trajectories, step))):
             return metrics
         batch = self._prepare(MicroBatcher(trajectories, self.policy, self.processes), minibatches)
-        loss, history = PolicyLoss(batch, self.objective, self.critic, self.own_loss), []
+        kind = CentredLoss if self.settings.centres else PolicyLoss
+        loss, history = kind(batch, self.objective, self.critic, self.own_loss), []
         for number, indices in enumerate(minibatches):
             with update():
                 history.append(loss.backward(indices, is_first=number == 0))

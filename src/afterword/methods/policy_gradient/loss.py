@@ -13,7 +13,7 @@ from afterword.errors import UsageError
 from afterword.methods.policy_gradient.batch import BatchTables
 from afterword.model.paths import Scores
 from afterword.rollouts.summary import Metrics
-from afterword.trajectory import padded
+from afterword.trajectory import Trajectory, padded
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import Signature, describe, name_of
 
@@ -42,8 +42,7 @@ class PolicyLoss:
         trained = [index for index in indices if self.batch.needs_gradient[index]]
         self.logprobs, self.totals = batcher.zeros(), batcher.sums(2)
         own = self._own_loss(indices, is_first) if self.own_loss else None
-        forward = partial(batcher.policy, entropy=bool(objective.entropy_coef))
-        batcher.backward(trained, partial(self._loss, own), forward)
+        batcher.backward(trained, partial(self._loss, own), self._forward)
         batcher.processes.sum([self.logprobs, self.totals])
         unknown = [index for index in trained if index not in self.batch.known]
         self.batch.old_logprobs[unknown] = self.logprobs[unknown]
@@ -54,6 +53,15 @@ class PolicyLoss:
             | ({"value/loss": value_loss} if self.critic else {})
             | self._clipping(indices, trained)
         )
+
+    def _forward(self, trajectories: list[Trajectory]) -> Scores:
+        return self.batcher.policy(trajectories, entropy=bool(self.objective.entropy_coef))
+
+    def _action_logprobs(self, scores: Scores) -> Tensor:
+        return scores.logprobs
+
+    def _token_losses(self, part: list[int], logprobs: Tensor, scores: Scores) -> Tensor:
+        return ops.token_losses(self.objective, **self._inputs(part, logprobs), check=False)
 
     def _inputs(self, part: list[int], logprobs: Tensor) -> dict[str, Any]:
         batch = self.batch
@@ -70,11 +78,11 @@ class PolicyLoss:
 
     def _loss(self, own: tuple[float, Tensor] | None, part: list[int], scores: Scores) -> Tensor:
         objective, mask, weights = self.objective, self.mask[part], self.weights[part]
-        logprobs = padded(scores.logprobs, mask)
+        logprobs = padded(self._action_logprobs(scores), mask)
         self.logprobs[part] = logprobs.detach()
         terms = -objective.entropy_coef * padded(scores.entropies, mask)
         if own is None:
-            terms = terms + ops.token_losses(objective, **self._inputs(part, logprobs), check=False)
+            terms = terms + self._token_losses(part, logprobs, scores)
         if self.critic and self.batch.values is not None and self.batch.returns is not None:
             trajectories = [self.batcher.trajectories[index] for index in part]
             values = padded(self.critic(scores, trajectories), mask)

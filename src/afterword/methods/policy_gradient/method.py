@@ -1,6 +1,7 @@
 """The policy-gradient family: from settings to an objective, a source and a learner."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from afterword.errors import UsageError
@@ -13,17 +14,18 @@ from afterword.methods.policy_gradient.settings import (
     UpdateSettings,
 )
 from afterword.objectives import Objective
+from afterword.objectives.centring import HEAD_SIZE
 from afterword.objectives.presets import preset
+from afterword.sampling.top_tokens import TopTokens
 from afterword.training.method import Context, Method
 from afterword.training.online import OnlineSource, Prompting
 from afterword.training.reference_kl import check_thinking_has_kl
 from afterword.training.teacher import Teacher
 from afterword.user_code.functions import Signature, load_function, name_of
 
+_SURROGATE = "ratio surrogate clip_low clip_high dual_clip importance_cap importance_level"
 _REPLACED_BY = {
-    "loss": (
-        "ratio surrogate clip_low clip_high dual_clip importance_cap importance_level kl_estimator"
-    ),
+    "loss": f"{_SURROGATE} kl_estimator",
     "advantage_function": "advantage normalize_advantages gamma lam value_coef value_clip",
 }
 
@@ -35,7 +37,10 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     loss = own_loss(settings, objective)
     advantages = _load_own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
     prompting = Prompting(settings, context)
-    source = OnlineSource(settings, prompting, settings.resample_tied)
+    recorder = partial(TopTokens, HEAD_SIZE) if settings.centres else None
+    source = OnlineSource(settings, prompting, settings.resample_tied, recorder)
+    if settings.max_lag:
+        resolved["off_policy"] = "centring" if settings.centres else "none"
     learner = PolicyGradient(
         prompting.policy, objective, settings, prompting.thinking, context, loss, advantages
     )
@@ -64,6 +69,13 @@ def resolve_objective(
     }
     for name in changes.keys() & replaced.keys():
         raise UsageError(f"{name} would be ignored: your own {replaced[name]} takes its place.")
+    if settings.centres:
+        replaced |= dict.fromkeys(_SURROGATE.split(), "off_policy")
+        for name in sorted(changes.keys() & replaced.keys()):
+            raise UsageError(
+                f"{name} would be ignored: score centring takes the place of the ratio and its "
+                "clip. Leave it out, or give --off-policy none."
+            )
     if "advantage" in replaced:
         changes["advantage"] = "group"  # any that needs no critic
     objective = start.override(**changes)
@@ -89,6 +101,8 @@ def own_loss(settings: UpdateSettings, objective: Objective) -> Callable[..., An
 
 
 def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
+    if settings.centres and settings.loss is not None:
+        raise UsageError("off_policy would be ignored: your own loss takes its place.")
     if settings.value_lr is not None and objective.advantage != "gae":
         raise UsageError("value_lr would be ignored: it needs advantage 'gae'.")
     needs_group = objective.advantage not in ("gae", "reinforce_pp")

@@ -69,6 +69,10 @@ class UpdateSettings(ObjectiveSettings, RLSettings):
     def updates_per_step(self) -> int:
         return self.minibatches * self.update_epochs
 
+    @property
+    def centres(self) -> bool:
+        return False
+
 
 class PolicyGradientSettings(TeacherSettings, UpdateSettings, OnlineSettings):
     """Policy gradient"""
@@ -81,3 +85,11 @@ class PolicyGradientSettings(TeacherSettings, UpdateSettings, OnlineSettings):
     """The learning rate of value heads, by default 3e-4; in PPO, that times 768 / the width."""
     advantage_function: Source = None
     """Your own advantages, as FILE.py:FUNCTION."""
+    off_policy: choices.OffPolicy | None = None
+    """The correction for stale samples. With max_lag it is by default score centring."""
+
+    @property
+    def centres(self) -> bool:
+        """Whether the centred score takes the place of the ratio, the clip and the surrogate."""
+        by_default = self.off_policy is None and self.max_lag > 0 and self.loss is None
+        return by_default or self.off_policy == "centring"
