@@ -24,7 +24,7 @@ def examples(method, model, rows, reply_tokens):
     ]
 
 
-def ours(report, method, model, rows, reply_tokens):
+def ours(report, method, model, rows, reply_tokens, precision):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # before torch, as the command does
     import afterword
     from benchmarks.common import train
@@ -43,14 +43,14 @@ def ours(report, method, model, rows, reply_tokens):
         steps=_STEPS,
         lr=1e-6,
         shuffle=False,
-        precision="fp32",
+        precision=precision,
         device="cpu",
         callbacks=[Timer()],
         **own,
     )
 
 
-def _trainer(folder, method, model, rows, reply_tokens, micro_batch, steps):
+def _trainer(folder, method, model, rows, reply_tokens, precision, micro_batch, steps):
     import datasets
     import trl
 
@@ -59,7 +59,7 @@ def _trainer(folder, method, model, rows, reply_tokens, micro_batch, steps):
         "gradient_accumulation_steps": rows // micro_batch,
         "max_steps": steps,
         "learning_rate": 1e-6,
-        "bf16": False,
+        "bf16": precision == "bf16",
         "model_init_kwargs": {"dtype": "float32"},
         "gradient_checkpointing": False,
         "disable_dropout": True,

@@ -1,5 +1,6 @@
 """Matmuls on a CPU, each by whichever is fastest for it: MKL, oneDNN or our decoding kernel."""
 
+import os
 from collections.abc import Callable
 from functools import cache, cached_property
 
@@ -17,6 +18,11 @@ _HAS_ONEDNN = HAS_AVX2 and torch.backends.mkldnn.is_available()
 # In float32 MKL is well behind oneDNN on AMD's processors. On Intel's it is ahead, by up to twice
 # where a factor is transposed, as in every backward pass.
 _AVOID_MKL = _HAS_ONEDNN and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
+
+# oneDNN and torch each keep the kernels of 1,024 shapes, at half a megabyte each. Nearly every pass
+# has new shapes, and needs only a few dozen. Both read these limits at their first matmul.
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
 
 
 def prefers_onednn(weight: Tensor) -> bool:
