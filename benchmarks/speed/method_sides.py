@@ -34,7 +34,7 @@ def ours(report, method, model, rows, reply_tokens, precision):
             phases = {x: metrics.get(f"time/{x}") for x in ("sample", "teacher")}
             report(seconds=metrics["time/step"], tokens=metrics["tokens/sampled"], **phases)
 
-    own = {"teacher": model, "max_new_tokens": reply_tokens} if method == "distill" else {}
+    own = {"teacher": model, "max_new_tokens": reply_tokens, "frozen_precision": precision}
     train(
         algorithm=method,
         model=model,
@@ -46,7 +46,7 @@ def ours(report, method, model, rows, reply_tokens, precision):
         precision=precision,
         device="cpu",
         callbacks=[Timer()],
-        **own,
+        **own if method == "distill" else {},
     )
 
 
@@ -74,7 +74,8 @@ def _trainer(folder, method, model, rows, reply_tokens, precision, micro_batch, 
     if method == "reward_model":
         config = trl.RewardConfig(folder, **options)
         return trl.RewardTrainer(model, args=config, train_dataset=data)
-    options |= {"teacher_model_init_kwargs": {"dtype": "float32"}}
+    dtype = "bfloat16" if precision == "bf16" else "float32"
+    options |= {"teacher_model_init_kwargs": {"dtype": dtype}}
     config = trl.DistillationConfig(folder, max_completion_length=reply_tokens, **options)
     return trl.DistillationTrainer(model, teacher_model=model, args=config, train_dataset=data)
 
