@@ -80,8 +80,8 @@ def workload(report, folder, name, **settings):
     sample(report, **workloads.load(name, folder) | {"reward": tied} | settings)
 
 
-def whole_steps(report, folder, name):
-    sample(report, "time/step", **workloads.load(name, folder), lr=1e-6)
+def whole_steps(report, folder, name, **settings):
+    sample(report, "time/step", **workloads.load(name, folder), lr=1e-6, **settings)
 
 
 def hybrid(report, kind):

@@ -48,7 +48,7 @@ def compare(function, steps, sides):
 
 def peaks(folder):
     """Return the peak memory after each of 30 steps of `ragged`."""
-    with Child("rollouts.whole_steps", folder=folder, name="ragged") as child:
+    with Child("rollouts.whole_steps", folder=folder, name="ragged", precision="auto") as child:
         return {"peak_gib": [round(child.next()["peak_gib"], 2) for _ in range(30)]}
 
 
