@@ -51,7 +51,8 @@ def failing_backward(monkeypatch, passes, after):
 def assert_same_first_step(ours, theirs):
     assert tiny.relative_gap(ours.watch.gradients[0], theirs.watch.gradients[0]) < 1e-5
     for name in ("loss", "entropy", "grad_norm", "tokens/trained"):
-        assert ours.metrics.get(name) == pytest.approx(theirs.metrics.get(name), rel=1e-3, abs=1e-6)
+        value, wanted = ours.metrics.get(name), theirs.metrics.get(name)
+        assert value == (None if wanted is None else pytest.approx(wanted, rel=1e-3, abs=1e-6))
 
 
 @pytest.mark.parametrize(

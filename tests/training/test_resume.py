@@ -110,7 +110,7 @@ def test_a_full_disk_leaves_the_one_old_checkpoint(tmp_path, unbroken, monkeypat
 
 
 def test_running_out_of_memory_names_the_cure(train):
-    with pytest.raises(RunError, match="Lower max_batch_tokens"):
+    with pytest.raises(RunError, match="a lower max_batch_tokens"):
         train(callbacks=[At(1, lambda: torch.empty(2**60, dtype=torch.uint8))])
 
 

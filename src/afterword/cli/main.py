@@ -47,7 +47,7 @@ def build_parser() -> Parser:
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")
 
-    usage = "--model M --data F --reward R --out DIR [settings]"
+    usage = "--model M --data F --reward R --out DIR [--dry-run] [settings]"
     train = add("train", commands.train, usage, add_help=False)
     # Not argparse's own action, which would print before it had read a later --algorithm.
     train.add_argument("-h", "--help", action="store_const", const=train, help="The usual flags.")

@@ -7,8 +7,7 @@ from afterword.cli.flags import Parser, add_sections, own_fields
 from afterword.methods.registry import ALGORITHMS, algorithm_name
 
 _USUAL = """model data prompt_column chat reward env agent algorithm out steps epochs
-prompts_per_step group_size max_new_tokens lr lora_rank kl_coef eval_data keep_best resume
-dry_run"""
+prompts_per_step group_size max_new_tokens lr lora_rank kl_coef eval_data keep_best resume"""
 _MORE = "--algorithm NAME --help adds that algorithm's own flags, and --help-all shows every flag."
 
 

@@ -40,6 +40,8 @@ def read_request(
     else:
         values = given
     refuse_placeholders(values)
+    if values.get("dry_run"):  # which writes nothing, and so needs no folder
+        values = {"out": ""} | values
     earlier = _given(stored, {}) if stored else {}
     chosen = {name for name, value in overridden(earlier, given).items() if not _is_auto(value)}
     return Request(train_settings(values), set(given), chosen, stored)
@@ -57,6 +59,7 @@ def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
     defaults = {n: f.default for n, f in fields.items() if not f.is_required()}
     usual = storable({name: x for name, x in defaults.items() if x is not None})
     usual |= {"lr": defaults["lr"] or default_lr(rank), "lora_alpha": 2 * rank}
+    usual["activation_checkpointing"] = False
     if algorithm in PRESETS or algorithm == "memory":
         start = PRESETS[algorithm].objective if algorithm in PRESETS else memory_method.OBJECTIVE
         usual |= {name: "none" if x is None else x for name, x in vars(start).items()}

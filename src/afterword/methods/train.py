@@ -3,16 +3,20 @@
 import os
 import pkgutil
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 from afterword.errors import UsageError
 from afterword.methods.offline.samples import as_rows
 from afterword.methods.registry import ALGORITHMS
 from afterword.methods.request import read_request
 from afterword.runs.callback import Callback, Run
-from afterword.training.train import train_method
+from afterword.training.train import dry_run, train_method
 
 
+@overload
+def train(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...  # type: ignore[overload-overlap]
+@overload
+def train(**settings: Any) -> Run: ...
 def train(
     *,
     config: str | os.PathLike[str] | None = None,
@@ -20,12 +24,13 @@ def train(
     samples: Sequence[Any] | None = None,
     rewards: Sequence[float] | None = None,
     **settings: Any,
-) -> Run:
+) -> Run | dict[str, Any]:
     """Train `model` on `data` from `reward`, and leave the run in the folder `out`.
 
     Settings are the command's flags, with underscores; they win over those in the TOML file
     `config`. `model`, `tokenizer`, `data` and `reward` may be names or live objects. A live model
     is trained in place. For offline training, `samples` and `rewards` can stand for `data`.
+    With `dry_run`, it loads no weights, and returns the plan for memory.
     """
     for callback in callbacks:
         if not isinstance(callback, Callback):
@@ -37,4 +42,6 @@ def train(
         defaults, settings["data"] = {"algorithm": "ilql"}, as_rows(samples, rewards)
     request = read_request(defaults, config, settings)
     build = pkgutil.resolve_name(ALGORITHMS[request.settings.algorithm].builder)
+    if request.settings.dry_run:
+        return dry_run(build, request)
     return train_method(build, request, callbacks)

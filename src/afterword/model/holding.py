@@ -144,6 +144,6 @@ def _rounded_anyway(policy: Any) -> set[nn.Module]:
 
 
 def _is_exact(weight: Tensor) -> bool:
-    is_exact = weight.detach().bfloat16().to(weight.dtype).equal(weight)
+    is_exact = not weight.is_meta and weight.detach().bfloat16().to(weight.dtype).equal(weight)
     mapped.release(weight)
     return is_exact

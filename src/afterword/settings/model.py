@@ -27,10 +27,11 @@ class ModelSettings(Settings):
     computes in it, and otherwise fp32. Weights that train are always float32."""
     max_batch_tokens: PositiveInt | None = None
     """The most tokens in one forward pass. It limits memory and, rounding aside, never changes the
-    result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt."""
+    result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt; in training,
+    fewer where the run would not fit."""
     kv_cache_gb: PositiveFloat | None = None
     """The most memory for sampling's KV cache. With too little, sequences wait or are read again.
-    By default a quarter of the device's."""
+    By default a quarter of the device's; in training, as the plan for memory chooses."""
     fast_path: bool = True
     """Use the fast paths. Switch off to run only the model's own forward, with no KV cache."""
     seed: NonNegativeInt = 0

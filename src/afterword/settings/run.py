@@ -56,8 +56,15 @@ class RunSettings(Settings):
     """Keep report.html up to date."""
     quiet: bool = False
     """Print warnings only."""
-    activation_checkpointing: bool = False
-    """Compute each layer again in the backward pass: less memory, more time."""
+    dry_run: bool = False
+    """Check the data, template, reward and settings, and print the plan for memory as JSON. It
+    loads no weights and writes nothing."""
+    device_memory: PositiveFloat | None = None
+    """The GB of each device that the run is planned for, and is refused if it would pass. By
+    default all that the device has."""
+    activation_checkpointing: bool | None = None
+    """Compute each layer again in the backward pass: less memory, more time. By default, only
+    where the run would not fit without."""
     shard: bool = False
     """Under torchrun, divide the weights and the optimiser among the processes (FSDP2)."""
     gather_for_sampling: bool | None = None

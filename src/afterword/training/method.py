@@ -54,7 +54,8 @@ class Workload:
     rows: int  # in a step
     group_size: int = 1  # completions that are sampled for each
     new_tokens: int = 0  # the most that sampling adds to a row
-    actions: int | None = None  # written tokens that get logits, in all rows; by default all do
+    actions: Sequence[int] = ()  # of each written row, the tokens that get logits; by default all
+    rounds: int = 1  # steps whose rows this process may sample at one time; 0 if a server does
 
 
 @dataclass
@@ -113,6 +114,7 @@ class Learner(Stateful):
     head_lr: float | None = None
     reference: Policy | None = None
     models: Sequence[nn.Module] = ()  # that it holds besides those, such as a teacher
+    held_bytes = 0  # that it keeps outside any module, such as a copy of the output head
     is_done = False  # it has nothing more to learn from this source
 
     def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:

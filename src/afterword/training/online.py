@@ -94,10 +94,13 @@ class Prompting:
     def _workload(self, role: str, rows: int, group_size: int) -> Workload:
         settings, collector = self.settings, self.collectors[role]
         lengths, new = [len(prompt.ids) for prompt in collector.prompts], settings.max_new_tokens
+        rounds = 1
         if collector.episodes:  # what comes between the turns is not known yet
             limit = self.policy.codec.context_limit(settings.max_episode_tokens)
             new = max(new, min(settings.max_turns * new, limit - max(lengths)))
-        return Workload(lengths, rows, group_size, new)
+            rounds += getattr(settings, "max_lag", 0)
+        rounds = 0 if collector.sampler.is_remote else rounds
+        return Workload(lengths, rows, group_size, new, rounds=rounds)
 
     def evaluation(self) -> Evaluation | None:
         """Return a function that scores the held-out prompts, or None if there are none."""

@@ -10,7 +10,7 @@ from afterword.rollouts.summary import Metrics
 from afterword.training.method import Method
 from afterword.training.optimizer import Optimizer, local
 
-_MOST_BYTES = 2**29  # of weights and Adam's state that are worth a copy at every step
+MOST_BYTES = 2**29  # of weights and Adam's state that are worth a copy at every step
 
 
 class Snapshot:
@@ -45,7 +45,7 @@ class Snapshot:
         Call before a step of several updates, which can fail with only some of them applied.
         """
         tensors = [local(tensor) for tensor in self.optimizer.tensors().values()]
-        if sum(tensor.nbytes for tensor in tensors) <= _MOST_BYTES:
+        if sum(tensor.nbytes for tensor in tensors) <= MOST_BYTES:
             self._copies = [(tensor, tensor.clone()) for tensor in tensors]
 
     @torch.no_grad()

@@ -1,9 +1,8 @@
 """Set a run up: the processes, the folder, the method, the optimiser and any resume."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,12 @@ import torch
 
 from afterword._support import atomic
 from afterword._support.determinism import deterministic_kernels
-from afterword._support.generators import seed_globals
+from afterword._support.processes import Processes
 from afterword._support.terminal import messages
 from afterword.doctor.watchdog import Watchdog
 from afterword.errors import UsageError, explained_failures
 from afterword.model.backends.choose import choose_device, choose_precision
-from afterword.model.blocks import blocks_of
-from afterword.model.loading import choose_frozen_precision, load_policy, load_tokenizer
-from afterword.model.lora import lora_options
-from afterword.model.policy import Policy
+from afterword.model.loading import choose_frozen_precision
 from afterword.rewards.workers import closing_workers
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
@@ -27,13 +23,14 @@ from afterword.runs.display import Display
 from afterword.runs.folder import RunFolder
 from afterword.runs.trackers import trackers
 from afterword.settings.config_file import storable
-from afterword.settings.model import ModelSettings
 from afterword.settings.run import TrainSettings, default_lr
 from afterword.training import resuming
+from afterword.training.building import Build, Builder
 from afterword.training.live_model import apart_from_caller
 from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
 from afterword.training.optimizer import Optimizer
+from afterword.training.plan.target import Target, dry_run_device, is_here
 from afterword.training.resuming import Request
 from afterword.training.torchrun import joined
 from afterword.training.way_out import describer, run_to_end
@@ -41,9 +38,7 @@ from afterword.training.way_out import describer, run_to_end
 log = logging.getLogger(__name__)
 
 
-def train_method(
-    build: Callable[[Any, Context], Method], request: Request, callbacks: Sequence[Callback]
-) -> Run:
+def train_method(build: Build, request: Request, callbacks: Sequence[Callback]) -> Run:
     """Build a method, train it to its last step, and export its model."""
     settings = request.settings
     device = choose_device(settings.device)
@@ -66,15 +61,15 @@ def train_method(
         if processes.is_first:
             displays = [] if settings.quiet else [Display()]
             callbacks = [*trackers(settings.trackers), Watchdog(), *displays, *callbacks]
-        context = Context(device, processes, partial(_load_policy, request, device))
-        context.load_frozen = partial(_load_frozen, settings)
-        method = build(settings, context)
+        target = Target.find(device, _memory_limit(request), processes)
+        context, method, plan = Builder(build, request, target).real(processes)
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
             folder.check_is_free(settings.resume)  # again: another run may have finished meanwhile
         loop = _build_loop(settings, context, method, folder, callbacks)
         _begin(loop, request)
+        plan.announce()
         if live:
             live.has_trained = not settings.lora_rank
         run_to_end(loop)
@@ -82,6 +77,38 @@ def train_method(
         log.info("The trained model is in %s%s.", folder.path / "model", report)
         loop.best.announce(loop.run.best, loop.run.evaluations)
     return loop.run
+
+
+def dry_run(build: Build, request: Request) -> dict[str, Any]:
+    """Check all that needs no weights, and return the plan. Nothing is written."""
+    settings, limit = request.settings, _memory_limit(request)
+    with messages(logging.WARNING if settings.quiet else logging.INFO):
+        target = Target.find(dry_run_device(settings.device, limit), limit, Processes())
+        if settings.precision == "auto" and not is_here(target.device):
+            settings.precision = "bf16"  # as on any recent GPU
+        _fill_in(settings, target.device)
+        if "out" in request.given:
+            RunFolder(settings.out).check_is_free(settings.resume)
+        plan = Builder(build, request, target).dry()
+        method = plan.estimate.method
+        if request.stored:
+            config = _config(settings, method)
+            resuming.check_same_settings(request, config, method.source.digests, knows_model=True)
+        log.info("%s", method.source.description)
+        plan.announce()
+        return plan.report()
+
+
+def _memory_limit(request: Request) -> float | None:
+    """Return the user's `device_memory`. One that a resumed run measured is measured again."""
+    return request.settings.device_memory if "device_memory" in request.chosen else None
+
+
+def _config(settings: TrainSettings, method: Method) -> dict[str, Any]:
+    """Return the settings that a run stores."""
+    config = storable(settings.in_effect() | method.resolved)
+    del config["resume"], config["dry_run"]
+    return config
 
 
 def _fill_in(settings: TrainSettings, device: torch.device) -> None:
@@ -96,28 +123,6 @@ def _fill_in(settings: TrainSettings, device: torch.device) -> None:
         settings.lora_alpha = 2.0 * settings.lora_rank
 
 
-def _load_policy(request: Request, device: torch.device) -> Policy:
-    settings = request.settings
-    seed_globals(settings.seed, device, 0, 0)  # every process starts from the same weights
-    lora = None
-    if settings.lora_rank:
-        lora = lora_options(settings.lora_rank, settings.lora_alpha, settings.lora_targets)
-    if settings.shard:  # a model that does not fit one device reaches it a shard at a time
-        settings = settings.model_copy(update={"device": "cpu"})
-    policy = load_policy(settings, load_tokenizer(settings), lora, is_resume=bool(request.stored))
-    if settings.activation_checkpointing:
-        policy.recomputed = blocks_of(policy.network, "activation_checkpointing")
-    return policy
-
-
-def _load_frozen(settings: TrainSettings, source: Any) -> Policy:
-    """Load a model that does not train. A live one with no name has the policy's tokenizer."""
-    shared = {name: getattr(settings, name) for name in ModelSettings.model_fields}
-    own = ModelSettings(**shared | {"model": source, "tokenizer": None})
-    is_named = isinstance(source, str) or getattr(source, "name_or_path", "")
-    return load_policy(own, load_tokenizer(own if is_named else settings))
-
-
 def _build_loop(
     settings: TrainSettings,
     context: Context,
@@ -126,8 +131,7 @@ def _build_loop(
     callbacks: Sequence[Callback],
 ) -> Loop:
     policy, learner, lr = method.policy, method.learner, settings.lr or 0.0
-    config = storable(settings.in_effect() | method.resolved)
-    del config["resume"]
+    config = _config(settings, method)
     identity = resuming.model_identity(policy)  # while the weights are whole
     learner.heads.to(context.device)
     for sharded in filter(None, (policy, learner.reference)) if settings.shard else ():

@@ -12,7 +12,7 @@ import torch
 
 from afterword._support import seeds
 from afterword.methods.klpo.buffer import Buffer, Entry
-from afterword.methods.klpo.loss import KLPOLoss
+from afterword.methods.klpo.loss import CHUNK_LOGITS, KLPOLoss
 from afterword.methods.klpo.recorder import Estimator, OutputLayer
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.store import Store
@@ -89,6 +89,11 @@ class KLPO(Learner):
         metrics["replay/size"] = len(self.buffer.entries)
         self._forget_layers(trajectories)
         return metrics
+
+    def extra_bytes(self, actions: int) -> int:
+        """Count the float32 copies of a chunk of logits that the loss and its gradient make."""
+        copies = {"moment": 0, "full": 6}.get(self.estimator.correction, 3)
+        return copies * 4 * min(actions * self.policy.codec.vocabulary, CHUNK_LOGITS)
 
     def snapshot(self) -> Callable[[], None]:
         entries, layers = list(map(copy.copy, self.buffer.entries)), dict(self.layers)

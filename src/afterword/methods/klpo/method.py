@@ -43,6 +43,8 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
         policy, settings, context, prompting.thinking, recording.estimator, recording.layers
     )
     _add_teacher(learner, prompting, context)
+    tokens = settings.prompts_per_step * settings.group_size * settings.max_new_tokens
+    learner.held_bytes = recording.held_bytes(tokens, 2 + reused * settings.max_age)
     resolved = {"record": recording.kind, **_resolved(recording.estimator)}
     return Method(policy, source, learner, prompting.evaluation(), resolved)
 

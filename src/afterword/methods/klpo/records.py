@@ -70,6 +70,17 @@ class Recording:
             self.layers[self._newest.fingerprint] = self._newest
         return Recorder(self.kind, self.estimator, self._newest)
 
+    def held_bytes(self, tokens: int, ages: int) -> int:
+        """Count a step's records, and the heads for rollouts of so many steps."""
+        policy = self.policy
+        if self.kind in ("sparse", "dense"):
+            numbers = (
+                3 * self.estimator.budget if self.kind == "sparse" else policy.codec.vocabulary
+            )
+            return 4 * numbers * tokens
+        rows = tokens + policy.codec.vocabulary * (1 if self.head_is_frozen else ages)
+        return rows * policy.width * (4 if self.kind == "moment" else policy.dtype.itemsize)
+
     def _smallest_unbiased(self, reused: bool) -> Any:
         """Choose the smallest kind of record that keeps the gradient unbiased.
 

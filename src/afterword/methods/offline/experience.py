@@ -83,6 +83,11 @@ class Experiences:
         """Return each sample's length in tokens, over all its rows."""
         return [self._offsets[b] - self._offsets[a] for a, b in pairwise(self._first_rows)]
 
+    def action_lengths(self) -> list[int]:
+        """Return each sample's number of output tokens."""
+        spans = ((self._offsets[a], self._offsets[b]) for a, b in pairwise(self._first_rows))
+        return [self._is_output.count(1, *span) for span in spans]
+
     def tokens(self, index: int) -> Iterator[tuple[list[int], bytearray]]:
         """Yield each row of a sample: its ids, and which of them are outputs."""
         for row in range(self._first_rows[index], self._first_rows[index + 1]):

@@ -119,6 +119,15 @@ class ILQL(Supervised):
             self.heads.move_targets(self.alpha)
         return metrics
 
+    def extra_bytes(self, actions: int) -> int:
+        """Count each Q head's features and, for the conservative term, two chunks of its logits."""
+        sizes, policy = self.heads.sizes, self.policy
+        logits = min(actions * sizes["vocabulary"], 2 * policy.path.backend.matmul_logits)
+        each = 4 * 4 * actions * sizes["inner"]
+        return sizes["count"] * (
+            each + bool(self.settings.cql_scale) * policy.dtype.itemsize * logits
+        )
+
     def export(self, folder: Path) -> None:
         self.heads.save(folder)
 

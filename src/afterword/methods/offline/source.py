@@ -50,7 +50,8 @@ class OfflineSource(Source):
         encoding = Encoding(renderer, limit, settings.truncate, settings.split_token)
         self.experiences = Experiences(samples, encoding, where)
         settings.count_steps(len(self.experiences), self.size)
-        self.workload = Workload(self.experiences.lengths(), self.size)
+        lengths, actions = self.experiences.lengths(), self.experiences.action_lengths()
+        self.workload = Workload(lengths, self.size, actions=actions)
         self.held_out = None
         if "eval_data" in read:
             samples, where = read["eval_data"]

@@ -80,6 +80,11 @@ class EncodedPairs:
         totals = [sum(len(ids) for ids, *_ in side) for side in self._sides]
         return [totals[i] + totals[i + 1] - self._sides[i][0][1] for i in range(0, len(totals), 2)]
 
+    def actions(self) -> list[int]:
+        """Return the tokens of each pair that are scored."""
+        totals = [sum(flags.count(1) for *_, flags in side) for side in self._sides]
+        return [totals[i] + totals[i + 1] for i in range(0, len(totals), 2)]
+
     def trajectories(self, indices: Iterable[int]) -> list[Trajectory]:
         """Return the sides of some pairs. `group` is the pair's index, and `reward` is 1 or -1."""
         return [self._trajectory(index, side) for index in indices for side in (0, 1)]
@@ -114,7 +119,7 @@ class PairSource(Source):
         self.pairs, self.held_out = encoded["data"], encoded.get("eval_data")
         self.order = Order(len(self.pairs), settings.seed, settings.shuffle)
         settings.count_steps(len(self.pairs), self.size)
-        self.workload = Workload(self.pairs.lengths(), self.size)
+        self.workload = Workload(self.pairs.lengths(), self.size, actions=self.pairs.actions())
         passes = settings.steps * self.size / len(self.pairs)
         self.description = (
             f"{settings.steps} steps of {self.size} pairs: {passes:.2g} passes over "
