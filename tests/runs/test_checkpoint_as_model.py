@@ -3,9 +3,12 @@
 import json
 import shutil
 import types
+import weakref
+from unittest import mock
 
 import families
 import pytest
+import safetensors.torch
 import small_runs
 import tiny
 import torch
@@ -146,6 +149,26 @@ def test_large_checkpoints_and_exports_are_written_in_parts(tmp_path, monkeypatc
     assert len(sizes) > 10 and max(sizes) < 60_000
     assert len(list(tmp_path.glob("parts/model/model-*.safetensors"))) > 1
     families.reopened("mixtral", tmp_path / "parts/model")
+
+
+TYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
+
+
+@given(st.lists(st.tuples(st.sampled_from(TYPES), st.lists(st.integers(0, 3), max_size=3))))
+def test_an_export_keeps_no_tensor_and_safetensors_reads_it(tmp_path_factory, kinds):
+    folder, held = tmp_path_factory.mktemp("export"), weakref.WeakValueDictionary()
+    tensors = {f"é{i}": (9 * torch.rand(shape)).to(dtype) for i, (dtype, shape) in enumerate(kinds)}
+    tensors["transposed"] = torch.rand(3, 5).t()
+
+    def copies():
+        for name, tensor in tensors.items():
+            assert len(held) <= 1
+            yield name, held.setdefault(name, tensor.clone())
+
+    with mock.patch.object(export, "_COPIED_BYTES", 7):
+        export.write_weights(copies(), folder)
+    (file,) = folder.iterdir()
+    torch.testing.assert_close(safetensors.torch.load_file(file), tensors, atol=0, rtol=0)
 
 
 class Sharded:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from afterword._support.pretrained import no_progress_bars
@@ -28,6 +28,8 @@ from afterword.settings.model import SavePrecision
 log = logging.getLogger(__name__)
 
 MUCH_LOST = 0.1  # of the squared update
+
+_Named = tuple[str, Tensor]
 
 
 def held_precision(model: Any) -> SavePrecision:
@@ -52,9 +54,9 @@ def save_model(
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     network, rounding = network_of(model), Rounding(origin.start)
     network = classifier_of(network, head, tokenizer) if head else network
-    groups = _groups(network, plain_tensors(network, dtype, rounding))
+    tensors = _as_in_files(network, plain_tensors(network, dtype, rounding))
     if folder is None:
-        for _ in groups:
+        for _ in tensors:
             pass
         return
     _save_companions(network, tokenizer, folder, origin)
@@ -67,7 +69,7 @@ def save_model(
     elif hasattr(model, "save_pretrained") and model is network and not _is_sharded(model):
         model.save_pretrained(folder)  # a class of the user's own, with its own files
         return
-    write_weights(groups, folder)
+    write_weights(tensors, folder)
     if precision == "bf16" and rounding.share > MUCH_LOST:
         whole = ", and the adapter holds all of it" if model is not network_of(model) else ""
         log.warning(
@@ -116,14 +118,24 @@ def _is_sharded(model: Any) -> bool:
     return any(hasattr(weight, "full_tensor") for weight in model.parameters())
 
 
-def _groups(network: Any, tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    """Yield a block's tensors at a time, with the names and shapes that the model's files have."""
+def _as_in_files(network: Any, tensors: Iterator[_Named]) -> Iterator[_Named]:
+    """Give tensors the names and shapes that the model's files have."""
     ignored = getattr(network, "_keys_to_ignore_on_save", None) or ()
-    for _, items in groupby(tensors, lambda item: re.findall(r"^.*?\.\d+\.", item[0])):
-        group = {name: tensor for name, tensor in items if name not in ignored}
+    for group in _groups(network, tensors):
+        group = {name: group.pop(name) for name in list(group) if name not in ignored}
         if isinstance(network, transformers.PreTrainedModel):
             group = revert_weight_conversion(_unquantised(network), group)
-        yield group
+        while group:  # emptied, or it would be held while the next is made
+            yield (name := next(iter(group))), group.pop(name)
+
+
+def _groups(network: Any, tensors: Iterator[_Named]) -> Iterator[dict[str, Tensor]]:
+    """Group tensors by block if the model's files may join some of them, and else not at all."""
+    conversions = getattr(_unquantised(network), "_weight_conversions", None)
+    if conversions is not None and all(type(x) is WeightRenaming for x in conversions):
+        return map(lambda item: dict([item]), tensors)  # noqa: C417 (a generator would keep it)
+    blocks = groupby(tensors, lambda item: re.findall(r"^.*?\.\d+\.", item[0]))
+    return (dict(items) for _, items in blocks)
 
 
 def _unquantised(network: Any) -> Any:
