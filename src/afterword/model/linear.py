@@ -136,7 +136,8 @@ class WorkingMatmul(torch.autograd.Function):
         kept, ctx.make = (weight, None) if isinstance(weight, Tensor) else (None, weight)
         ctx.save_for_backward(kept, *(sources if master_weight.requires_grad else ()))
         ctx.backend, ctx.transposed = backend, transposed
-        return backend.matmul(inputs, _made(weight), bias)
+        # It may be a view, which autograd would not let the model change in place.
+        return backend.matmul(inputs, _made(weight), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
