@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from afterword.doctor import pair_checks, reward_checks
+from afterword.doctor import lag_checks, pair_checks, reward_checks
 from afterword.doctor.history import History
 from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, starting_value
 from afterword.doctor.trend import has_improved
@@ -48,9 +48,10 @@ def _sampler_mismatch(history: History) -> Found:
 
 
 def _stale_replay(history: History) -> Found:
+    lag = "max_lag, " if history.settings.get("max_lag") else ""
     message = (
         "Replayed rollouts are {:.2g} nats a token from the policy, and pull it back "
-        "towards their sampler. Lower max_age, updates_per_batch or lr."
+        f"towards their sampler. Lower {lag}max_age, updates_per_batch or lr."
     )
     return _above(history, "replay/kl", 0.3, message)
 
@@ -134,6 +135,8 @@ CHECKS: dict[str, Callable[[History], Found]] = {
     "runaway_kl": _runaway_kl,
     "sampler_mismatch": _sampler_mismatch,
     "stale_replay": _stale_replay,
+    "stale_samples": lag_checks.stale_samples,
+    "long_waits": lag_checks.long_waits,
     "heavy_clipping": _heavy_clipping,
     "length_bias": _length_bias,
     "truncation": _truncation,

@@ -44,6 +44,8 @@ _CURVES = {
     "loss": "Loss",
     "eval/loss": "Held-out loss",
     "mismatch/mean": "Sampler-trainer gap",
+    "lag/mean": "Lag, in steps",
+    "lag/untrusted": "Share of tokens too stale to trust",
     "value/explained_variance": "Variance the critic explains",
     "replay/kl": "KL of replayed rollouts",
     "think/kl_inside": "KL inside thinking",
