@@ -21,6 +21,7 @@ CASES = {
     "one dialogue": ("memory", {"prompts_per_step": 1}),
     "one pair": ("dpo", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
+    "lag": ("grpo", {"max_lag": 1}),
     "plain path": ("grpo", {"fast_path": False}),
     "checkpointed": ("grpo", {"activation_checkpointing": True}),
 }

@@ -1,5 +1,6 @@
 """Runs that sample ahead. Barriers, and not clocks, show what overlaps."""
 
+import asyncio
 import signal
 import sys
 import threading
@@ -10,6 +11,8 @@ import pytest
 import small_runs
 import tiny
 import torch
+from chats import user
+from faulty_agent import post
 
 import afterword
 from afterword.objectives.centring import centred_scores
@@ -69,6 +72,34 @@ def test_episodes_of_later_steps_go_on_while_the_model_trains(tmp_path):
         for episode in batch:
             assert len(episode.record.tensors["ids"]) == len(episode.action_ids)
             assert step - 3 <= min(episode.sampler_versions) <= max(episode.sampler_versions) < step
+
+
+def test_an_agents_reply_is_labelled_with_the_weights_that_drew_it(tmp_path):
+    trained, weights = threading.Event(), [tiny.model()]
+
+    async def agent(base_url, api_key, prompt):
+        await post(base_url, api_key, [user(prompt)])
+        if prompt != tiny.PROMPTS[0]:
+            await asyncio.to_thread(trained.wait, 60)
+        await post(base_url, api_key, [user("?")])
+
+    class Keep(afterword.Callback):
+        def on_update(self, run):
+            weights.append(tiny.model())
+            weights[-1].load_state_dict(run.model.state_dict())
+            trained.set()
+
+    settings = {"prompts_per_step": 1, "group_size": 2, "shuffle": False, "steps": 3, "lr": 0.01}
+    run = tiny.train(tmp_path, agent=agent, max_lag=2, callbacks=[Keep()], **settings)
+    assert all(x.sampler_versions[-1] == 1 for x in run.watch.batches[1])
+    for x in (x for batch in run.watch.batches for x in batch):
+        places = [(row, offset) for row in x.rows for offset in row.action_offsets]
+        for (row, offset), version, logprob in zip(
+            places, x.sampler_versions, x.sampler_logprobs, strict=True
+        ):
+            ids = torch.tensor([row.prompt_ids + row.response_ids[:offset]])
+            expected = weights[version](ids).logits[0, -1].log_softmax(-1)[row.response_ids[offset]]
+            assert logprob == pytest.approx(expected.item(), abs=1e-4)
 
 
 def test_the_gradient_of_a_stale_batch_is_that_of_the_formula(tmp_path):
