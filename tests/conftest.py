@@ -39,6 +39,30 @@ def tool_model_folder(tmp_path_factory):
     return tool_model.saved(tmp_path_factory.mktemp("tool_model"))
 
 
+@pytest.fixture(scope="session")
+def served(tmp_path_factory):
+    import servers
+
+    return servers.saved(tmp_path_factory.mktemp("served"))
+
+
+@pytest.fixture
+def stand_in(served, monkeypatch):
+    """Start a stand-in for vLLM, by default on that model. It is stopped after the test."""
+    import servers
+
+    monkeypatch.setattr("afterword.sampling.remote.pool._RETRY_SECONDS", 0.02)
+    made = []
+
+    def start(flags=servers.FLAGS, model=served):
+        made.append(servers.StandIn(model, flags).start())
+        return made[-1]
+
+    yield start
+    for server in made:
+        server.stop()
+
+
 @pytest.fixture
 def train(tmp_path):
     """`tiny.train`, each time into a new folder."""

@@ -62,7 +62,9 @@ def shortened(words, model):
 
 
 @pytest.mark.parametrize("code", [b for b in blocks("sh") if "\nafterword " in "\n" + b.values[0]])
-def test_commands_run(code, cli, model_folder, monkeypatch):
+def test_commands_run(code, cli, model_folder, monkeypatch, stand_in):
+    if "--server " in code:
+        code = re.sub(r"--server \S+", f"--server {stand_in(model=model_folder).url}", code)
     for name, rows in FILES.items():
         Path(name).write_text("\n".join(map(json.dumps, rows)))
     Path("reward.py").write_text("from tiny import noise as score")

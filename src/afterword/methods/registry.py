@@ -59,6 +59,11 @@ def train_settings(values: Mapping[str, Any]) -> TrainSettings:
                 f"{name} is for eval and generate only: training must sample from the "
                 "distribution that it takes the gradient of. Lower temperature instead."
             )
+        if name == "server" and algorithm == "memory":
+            raise UsageError(
+                "memory reads and writes inside the model's layers, which a server cannot do. "
+                "Leave server out, and use more devices with torchrun."
+            )
         if users := [key for key, x in ALGORITHMS.items() if name in x.settings.model_fields]:
             raise UsageError(
                 f"{name} would be ignored by the algorithm {algorithm}. "

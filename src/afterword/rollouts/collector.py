@@ -83,7 +83,7 @@ class Collector:
         groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
         members = [(g, prompt, m) for g, prompt in groups for m in range(self.group_size)]
         requests = [
-            Request(p.ids, (*seed, g * self.group_size + m), self.table.where(p.index))
+            Request(p.ids, (*seed, g * self.group_size + m), self.table.where(p.index), g)
             for g, p, m in members
         ]
         with self.stopwatch("sample"), self.waiting_for_samples():

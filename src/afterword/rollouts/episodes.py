@@ -93,7 +93,7 @@ class Episodes:
         episode = self._begin(request, index, prompt, sampling)
         while not episode.is_over:
             turn = len(episode.actions)
-            action = yield Request(episode.context, (*request.seed, turn), request.name)
+            action = yield request.later(episode.context, turn)
             step = yield self.environments.step(environment, action.completion)
             self._advance(episode, action, step, sampling)
         return self._trajectory(episode)

@@ -81,7 +81,7 @@ class Tools:
             if len(context.ids) + sampling.max_new_tokens > self.max_tokens:
                 failure = "" if turn else "its prompt leaves no room within max_episode_tokens"
                 break
-            sample = yield Request(context.ids, (*request.seed, turn), request.name)
+            sample = yield request.later(context.ids, turn)
             reply = builder.add(context, sample)
             is_done = not (reply.error or "tool_calls" in reply.message)
             if is_done or turn + 1 == self.max_turns:

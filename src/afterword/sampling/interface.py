@@ -3,11 +3,12 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from afterword.errors import UsageError
 from afterword.model.packing import Ids
 from afterword.trajectory import SamplerRecord, Trajectory
 
@@ -35,6 +36,22 @@ class Request:
     prompt_ids: Ids
     seed: tuple[int, ...]  # alone decides this sample's random numbers
     name: str = "A request"  # in a refusal
+    group: int = 0  # requests that share tokens have the same, and so go to the same server
+
+    def later(self, prompt_ids: Ids, turn: int) -> "Request":
+        """Return the request for one turn of the episode that this one begins."""
+        return replace(self, prompt_ids=prompt_ids, seed=(*self.seed, turn))
+
+    def check_fits(self, sampling: "Sampling", context: int | None) -> None:
+        """Refuse a request that is empty, or that could pass the model's context."""
+        length, limit = len(self.prompt_ids), sampling.max_new_tokens
+        if not length or limit < 1:
+            raise UsageError(f"{self.name} has no prompt, or no new tokens.")
+        if context and length + limit > context:
+            raise UsageError(
+                f"{self.name} has {length:,} tokens and may add {limit:,}, and the model's context "
+                f"holds {context:,}. Shorten it, or ask for fewer new tokens."
+            )
 
 
 @dataclass(frozen=True)

@@ -98,16 +98,10 @@ class PolicySampler:
         return [future.result() for future in futures]
 
     def _queue(self, sequence: SampledSequence) -> Future[Trajectory]:
-        name, length, limit = sequence.request.name, len(sequence.ids), sequence.tokens_left
-        context = self.policy.codec.context_length
-        if not length or limit < 1:
-            sequence.future.set_exception(UsageError(f"{name} has no prompt, or no new tokens."))
-        elif context and length + limit > context:
-            problem = f"{name} has {length:,} tokens and may add {limit:,}"
-            cure = "Shorten it, or ask for fewer new tokens."
-            sequence.future.set_exception(
-                UsageError(f"{problem}, and the model's context holds {context:,}. {cure}")
-            )
+        try:
+            sequence.request.check_fits(sequence.sampling, self.policy.codec.context_length)
+        except UsageError as error:
+            sequence.future.set_exception(error)
         else:
             self._arrivals.add(sequence)
             self._news.put(None)

@@ -91,7 +91,11 @@ class Settings(pydantic.BaseModel):
         for name, need in settings.unused().items():
             if name in given:
                 raise UsageError(f"{name} would be ignored: it needs {need}.")
+        settings.check_together()
         return settings
+
+    def check_together(self) -> None:
+        """Refuse values that are each valid, but do not go together."""
 
     def unused(self) -> dict[str, str]:
         """Return the settings that the others leave without effect, each with what it needs."""

@@ -4,11 +4,13 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
+from afterword.errors import UsageError
 from afterword.settings.base import needs
 from afterword.settings.data import DataSettings
 from afterword.settings.reward import RewardSettings, TaskSettings
 from afterword.settings.run import HeldOutScore, TrainSettings
 from afterword.settings.sampling import LimitSettings, SamplingSettings
+from afterword.settings.server import MOST_TEMPERATURE, ServerSettings
 
 
 class BatchSettings(RewardSettings, LimitSettings):
@@ -50,7 +52,7 @@ class PromptSettings(BatchSettings, TaskSettings, SamplingSettings, DataSettings
     """DAPO's length penalty: over this many tokens before the limit, the reward falls by 1."""
 
 
-class OnlineSettings(PromptSettings, RLSettings):
+class OnlineSettings(ServerSettings, PromptSettings, RLSettings):
     """Online training"""
 
     eval_samples: PositiveInt = 1
@@ -64,3 +66,12 @@ class OnlineSettings(PromptSettings, RLSettings):
         if self.max_lag and "lock_step" not in self.model_fields_set:
             self.lock_step = False
         return self
+
+    def check_together(self) -> None:
+        super().check_together()
+        if self.server and max(self.temperature, self.eval_temperature or 0) > MOST_TEMPERATURE:
+            raise UsageError(f"A server takes a temperature of at most {MOST_TEMPERATURE:g}.")
+
+    def unused(self) -> dict[str, str]:
+        own = "sampling in this process, with no server", "kv_cache_gb", "gather_for_sampling"
+        return super().unused() | needs(not self.server, *own)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,7 +11,9 @@ from torch import nn
 from afterword.data.order import Order
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
+from afterword.model.packing import Ids
 from afterword.rewards.scorer import Rewards, Scorer
+from afterword.rewards.workers import close_with_workers
 from afterword.rollouts.batches import Batches
 from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics, sample_all
@@ -18,6 +21,7 @@ from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import Metrics, is_tied, mean, summarise
 from afterword.rollouts.thinking import Thinking
 from afterword.sampling.interface import Recorder, Sampling
+from afterword.sampling.remote.sampler import ServerSampler
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.online import OnlineSettings
 from afterword.settings.run import TrainSettings
@@ -48,11 +52,13 @@ class Prompting:
         codec = self.policy.codec
         self.thinking = Thinking(codec.tokenizer, settings.think_tags, settings.think_unclosed)
         sampling = Sampling.of(settings)
+        prompts = {role: encode_prompts(table, codec, settings) for role, table in tables.items()}
+        servers = self._servers([x.ids for part in prompts.values() for x in part], context)
         self.collectors = {
             role: Collector(
                 table,
-                encode_prompts(table, codec, settings),
-                PolicySampler(self.policy),
+                prompts[role],
+                servers or PolicySampler(self.policy),
                 sampling,
                 settings.group_size,
                 self.thinking,
@@ -72,6 +78,16 @@ class Prompting:
             epochs = settings.steps * settings.prompts_per_step / len(training.prompts)
             for collector in self.collectors.values():
                 collector.steps, collector.epochs = settings.steps, epochs
+
+    def _servers(self, prompts: list[Ids], context: Context) -> ServerSampler | None:
+        """Return the sampler that all collectors share, if the settings name servers."""
+        settings = self.settings
+        if not getattr(settings, "server", None):
+            return None
+        folder, sampling = Path(settings.out, "server"), Sampling.of(settings)
+        sampler = ServerSampler(self.policy, settings, folder, context.processes, prompts, sampling)
+        close_with_workers(sampler.close)
+        return sampler
 
     def batches(self) -> Batches:
         """Return the source of training groups, in the run's order of prompts."""

@@ -19,7 +19,7 @@ _MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_ev
 trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
 gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
 agent_timeout max_agents save_precision judge_url judge_concurrency epochs dry_run device_memory
-deterministic"""
+deterministic server server_timeout"""
 
 _FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
 
@@ -45,7 +45,10 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     Settings that are not given again are the run's own, as are the precisions that auto chose.
     """
     # How the run is spread over processes belongs to this launch, not to the run.
-    own = {k: x for k, x in stored.items() if k not in ("shard", "gather_for_sampling")}
+    launch = ["shard", "gather_for_sampling"]
+    if "server" in given:  # a run may move to servers, or away from them
+        launch += ["kv_cache_gb", "server_timeout"]
+    own = {k: x for k, x in stored.items() if k not in launch}
     values = overridden(own, given)
     if values.get("precision") == "auto":
         values["precision"] = stored["precision"]

@@ -38,7 +38,8 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
             "A hidden record needs the output head that sampled it, which under max_lag may change "
             "within an episode. Give --record sparse, or --lora-rank."
         )
-    source = OnlineSource(settings, prompting, recorder=recording.recorder)
+    recorder = recording.top_recorder if settings.server else recording.recorder
+    source = OnlineSource(settings, prompting, recorder=recorder)
     learner = KLPO(
         policy, settings, context, prompting.thinking, recording.estimator, recording.layers
     )

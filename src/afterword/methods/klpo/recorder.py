@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from afterword.errors import UsageError
 from afterword.objectives import klpo
 from afterword.objectives._tensors import check_choice
 from afterword.objectives.support import Support, draw_support, uniforms_needed
+from afterword.sampling.top_tokens import TopTokens
 from afterword.trajectory import SamplerRecord
 
 Tensors = dict[str, Tensor]
@@ -150,6 +151,19 @@ class Recorder:
             head=self.layer.fingerprint if self.layer else "",
             correction=self.estimator.correction if self.kind == "sparse" else "",
         )
+
+
+@dataclass(frozen=True)
+class TopRecorder(TopTokens):
+    """A maker of the sparse records of `topk` and `binary` from what a server gives."""
+
+    correction: Correction
+
+    def record(self, tokens: Sequence[Tensors], vocabulary: int) -> SamplerRecord:
+        top = super().record(tokens, vocabulary)
+        ids, logprobs = (top.tensors[name][:, None] for name in ("ids", "logprobs"))
+        tensors = {"ids": ids.int(), "weights": logprobs.exp(), "logprobs": logprobs}
+        return replace(top, kind="sparse", tensors=tensors, correction=self.correction)
 
 
 def made_for(record: SamplerRecord, default: Correction) -> Any:

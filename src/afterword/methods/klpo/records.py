@@ -3,7 +3,7 @@
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder
+from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, TopRecorder
 from afterword.methods.klpo.settings import RecordSettings
 from afterword.model.fast import FastPath
 from afterword.model.policy import Policy
@@ -80,6 +80,11 @@ class Recording:
             return 4 * numbers * tokens
         rows = tokens + policy.codec.vocabulary * (1 if self.head_is_frozen else ages)
         return rows * policy.width * (4 if self.kind == "moment" else policy.dtype.itemsize)
+
+    def top_recorder(self) -> TopRecorder:
+        """Return a recorder that a server can supply. `binary` reads none of its ids."""
+        correction = self.estimator.correction
+        return TopRecorder(self.estimator.budget if correction == "topk" else 1, correction)
 
     def _smallest_unbiased(self, reused: bool) -> Any:
         """Choose the smallest kind of record that keeps the gradient unbiased.

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword._support import choices
+from afterword.errors import UsageError
 from afterword.settings.base import Settings, Source, needs
 from afterword.settings.model import ModelSettings
 from afterword.settings.online import OnlineSettings, PromptSettings
@@ -55,6 +56,16 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     def updates_per_step(self) -> int:
         return self.updates_per_batch
 
+    def check_together(self) -> None:
+        super().check_together()
+        is_servable = self.correction in ("topk", "binary") and self.record in (None, "sparse")
+        if self.server and self.rollouts is None and not is_servable:
+            raise UsageError(
+                "KLPO's unbiased corrections need the sampler's whole distribution, and a server "
+                "gives only its likeliest tokens. Give --correction topk, with no other record, or "
+                "leave server out."
+            )
+
     def unused(self) -> dict[str, str]:
         online, evaluates = self.rollouts is None, self.eval_data is not None
         replays = self.updates_per_batch > 1
@@ -70,7 +81,7 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
 _SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature max_lag"
 _PROMPTING = """env reward reward_weights reward_timeout reward_workers header prompt_column chat
 system_prompt stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts tools
-agent agent_command"""
+agent agent_command server"""
 
 
 class CollectSettings(RecordSettings, PromptSettings, ModelSettings):

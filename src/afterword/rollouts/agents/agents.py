@@ -79,7 +79,7 @@ class Agents:
         return trajectories
 
     def _begin(self, sampler: Sampler, sampling: Sampling, request: Request, row: int) -> _Rollout:
-        session = Session(self.answerer, sampler, sampling, request.seed, self.settings.max_turns)
+        session = Session(self.answerer, sampler, sampling, request, self.settings.max_turns)
         key = f"sk-{secrets.token_hex(16)}"
         self.endpoint.admit(key, session.answer)
         agent = self.program.start(self.endpoint.url, key, self.table.rows[row])

@@ -50,6 +50,7 @@ class Answerer:
         sampler: Sampler,
         sampling: Sampling,
         seed: tuple[int, ...],
+        group: int = 0,
     ) -> Exchange:
         """Begin to sample a call's reply, of at most the tokens that the context has room for."""
         characters = sum(len(message.get("content", "")) for message in call.messages)
@@ -61,7 +62,8 @@ class Answerer:
             raise self._too_long(f"{len(context.ids):,} tokens")
         limit, stop = min(sampling.max_new_tokens, room), sampling.stop + call.stop
         own = replace(sampling, max_new_tokens=limit, stop=stop)
-        return Exchange(call, builder, context, sampler.submit(Request(context.ids, seed), own))
+        request = Request(context.ids, seed, group=group)
+        return Exchange(call, builder, context, sampler.submit(request, own))
 
     def _too_long(self, size: str) -> Refusal:
         limit = f"the maximum context length is {self.max_tokens:,} tokens, with the reply"

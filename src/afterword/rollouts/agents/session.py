@@ -8,7 +8,7 @@ from dataclasses import replace
 from afterword.endpoint.calls import Call, Deliver, Refusal, Reply
 from afterword.rollouts.agents.answerer import Answerer, Exchange
 from afterword.rollouts.builder import Builder
-from afterword.sampling.interface import Sampler, Sampling
+from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 
 
@@ -20,11 +20,11 @@ class Session:
         answerer: Answerer,
         sampler: Sampler,
         sampling: Sampling,
-        seed: tuple[int, ...],
+        request: Request,
         max_turns: int,
     ) -> None:
         self._answerer, self._sampler, self._sampling = answerer, sampler, sampling
-        self._seed, self._max_turns = seed, max_turns
+        self._request, self._max_turns = request, max_turns
         self._builder = Builder(answerer.renderer)
         self._exchanges: list[Exchange] = []
         self._delivered: set[int] = set()  # places in `_exchanges`
@@ -73,8 +73,10 @@ class Session:
         try:
             if place == self._max_turns:
                 raise Refusal(f"This rollout has made its {place} calls (max_turns).", "max_turns")
-            seed = (*self._seed, place)
-            exchange = self._answerer.submit(call, self._builder, self._sampler, sampling, seed)
+            seed, group = (*self._request.seed, place), self._request.group
+            exchange = self._answerer.submit(
+                call, self._builder, self._sampler, sampling, seed, group
+            )
         except Refusal:
             self._met_limit = True
             raise
