@@ -1,6 +1,5 @@
 """Train with two processes and two stand-in servers, and kill any of the four at random."""
 
-import multiprocessing
 import os
 import random
 import time
@@ -10,14 +9,13 @@ from pathlib import Path
 import servers
 import tiny
 import torch
+from forks import FORKS
 from stand_in import StandIn, free_port
 
 import afterword
 
 PROMPTS = [a + b for a in "abc" for b in "defg"]
 PER_STEP, GROUP, EPOCH = 4, 4, 3  # EPOCH is in steps
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["kills", "afterword.methods.train", "torch.distributed.checkpoint"])
 
 
 class Progress(afterword.Callback):
@@ -45,7 +43,7 @@ def train(rank, port, out, settings):
 
 
 def start(target, *arguments):
-    (process := _FORKS.Process(target=target, args=arguments, daemon=True)).start()
+    (process := FORKS.Process(target=target, args=arguments, daemon=True)).start()
     return process
 
 
@@ -54,7 +52,7 @@ def run(folder, kills, epochs, seed=0, **settings):
     rng, model, ports = random.Random(seed), servers.saved(folder / "model"), [0, 0]
     while len(set(ports)) < 2:
         ports = [free_port(), free_port()]
-    step, is_over = _FORKS.RawValue("i", 0), _FORKS.RawValue("b", False)  # a kill could hold a lock
+    step, is_over = FORKS.RawValue("i", 0), FORKS.RawValue("b", False)  # a kill could hold a lock
     settings |= {
         "model": model,
         "data": PROMPTS,

@@ -1,6 +1,5 @@
 """Runs that sample ahead, with other processes: killed at random, and with reward workers."""
 
-import multiprocessing
 import random
 import signal
 import time
@@ -10,6 +9,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from forks import FORKS
 
 import afterword
 
@@ -56,18 +56,11 @@ def train(folder, rendezvous, rank, size, steps, settings):
     ids=["one process", "two sharded processes with episodes"],
 )
 def test_every_prompt_is_trained_on_once_an_epoch(tmp_path, size, settings):
-    context, generator, folder = (
-        multiprocessing.get_context("forkserver"),
-        random.Random(0),
-        tmp_path / "run",
-    )
-    context.set_forkserver_preload(
-        ["afterword.methods.train", "transformers.models.llama.modeling_llama"]
-    )
+    generator, folder = random.Random(0), tmp_path / "run"
     for attempt in range(KILLS + 1):
-        steps, rendezvous = context.Semaphore(0), tmp_path / f"attempt {attempt}"
+        steps, rendezvous = FORKS.Semaphore(0), tmp_path / f"attempt {attempt}"
         processes = [
-            context.Process(target=train, args=(folder, rendezvous, rank, size, steps, settings))
+            FORKS.Process(target=train, args=(folder, rendezvous, rank, size, steps, settings))
             for rank in range(size)
         ]
         for process in processes:
