@@ -6,6 +6,7 @@ import pytest
 import servers
 from servers import SHORT, call, client, gaps, refusal, running, until, update
 
+import afterword
 from afterword.errors import RunError, UsageError
 from afterword.methods.registry import train_settings
 from afterword.sampling.interface import Request, Sampling
@@ -21,6 +22,14 @@ def test_a_run_gives_each_step_its_weights_and_leaves_nothing_behind(train, serv
     assert [{x.version for x in batch} for batch in run.watch.batches] == [{0}, {1}]
     assert not (run.folder / "server").exists()
     assert "servers" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_dry_run_plans_no_cache_and_leaves_the_server_alone(served, stand_in, tmp_path):
+    server, task = stand_in(), {"model": served, "data": ["ab"], "reward": "regex:a"}
+    task |= {"max_new_tokens": 4, "out": tmp_path / "run", "dry_run": True}
+    assert "kv_cache_gb" in afterword.train(**task)["settings"]
+    assert "kv_cache_gb" not in afterword.train(**task, server=server.url)["settings"]
+    assert server.engine.label == "default" and not server.routes.seen
 
 
 @both_ways

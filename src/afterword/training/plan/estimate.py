@@ -80,7 +80,9 @@ class Estimate:
 
     @property
     def samples(self) -> bool:
-        return bool(self.step.decoded or self.held_out.decoded)
+        """Whether this process samples, and not a server."""
+        is_served = getattr(self.settings, "server", None)
+        return bool(self.step.decoded or self.held_out.decoded) and not is_served
 
     @property
     def default_tokens(self) -> int:
