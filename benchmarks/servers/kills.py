@@ -13,7 +13,7 @@ import small_runs
 import tiny
 
 KILLS, EPOCHS = 20, 16
-RUNS = [{}, {"lora_rank": 4}, {"max_lag": 2, "shard": True}, {"max_lag": 2, "lora_rank": 4}]
+RUNS = [{"max_lag": 2, "shard": True}, {"lora_rank": 4}]
 
 
 def compared(broken, whole):

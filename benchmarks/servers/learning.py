@@ -1,5 +1,7 @@
 """Train a tiny model through a server, and in the process itself as a control.
 
+    python -m benchmarks.servers.learning [SEED ...]
+
 The server is the real vLLM if AFTERWORD_TEST_VLLM is set: see tests/servers.py.
 """
 
@@ -39,33 +41,27 @@ def measured(model, **settings):
     with tempfile.TemporaryDirectory() as out:
         run = afterword.train(model=model, out=out, **TASK | settings)
         metrics = tiny.lines(Path(out, "metrics.jsonl"))
+    gaps = [x["mismatch/mean"] for x in metrics if x["mismatch/mean"] is not None]
     return {
         "held-out reward": [x["reward/mean"] for x in (run.evaluations[0], run.evaluations[-1])],
-        **{
-            name: fmean(x[name] for x in metrics if x[name] is not None)
-            for name in ("mismatch/mean", "lag/mean")
-            if name in metrics[0]
-        },
+        "mismatch/mean": fmean(gaps),
     }
 
 
-def main(model, server):
+def main(model, server, seeds):
     kind = "vllm" if servers.COMMAND else "stand-in"
     for way in WAYS:
-        for seed in range(3):
+        for seed in seeds:
             settings = way | {"seed": seed}
-            record("server_learning", {"sampler": "own", **settings, **measured(model, **settings)})
             result = measured(model, server=server.url, **settings)
             record("server_learning", {"sampler": kind, **settings, **result})
-        settings = way | {"seed": 0, "max_lag": 2}
-        result = measured(model, server=server.url, **settings)
-        record("server_learning", {"sampler": kind, **settings, **result})
+            record("server_learning", {"sampler": "own", **settings, **measured(model, **settings)})
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         server = servers.server(model := servers.saved(scratch))
         try:
-            main(model, server.start())
+            main(model, server.start(), list(map(int, sys.argv[1:])) or range(3))
         finally:
             server.stop()
