@@ -4,6 +4,8 @@ import copy
 import gc
 import json
 import sys
+import tempfile
+import types
 
 import bitsandbytes.functional as bnb
 import comparing
@@ -14,19 +16,24 @@ import pytest
 import small_runs
 import tiny
 import torch
+import torch.nn.functional as F
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import afterword
 from afterword import UsageError
 from afterword._support import mapped
+from afterword._support.processes import Processes
+from afterword.methods.klpo.method import build as build_klpo
 from afterword.methods.registry import train_settings
 from afterword.model import holding, nf4, storage
 from afterword.model.fast import FastPath
+from afterword.model.linear import Cast, Linear
 from afterword.model.loading import choose_frozen_precision, load_policy, meta_model
 from afterword.model.lora import lora_options
 from afterword.model.policy import Policy
 from afterword.settings.model import ModelSettings
+from afterword.training.method import Context
 
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[7, 8, 9, 10, 11]])
 LORA = lora_options(2, None, ["all-linear"])
@@ -134,6 +141,17 @@ def test_the_meta_model_is_held_as_the_real_one(precision, tmp_path):
             for model in (meta, real)
         )
         assert ours == theirs and all(x.is_meta for x in meta.parameters())
+
+
+def test_a_model_may_change_a_linear_layers_output_in_place():
+    """Gemma 3n does, and a back end's matmul may return a view."""
+    backend = types.SimpleNamespace(matmul=lambda x, w, bias=None: F.linear(x, w, bias)[:])
+    layer, inputs = torch.nn.Linear(4, 3), torch.randn(2, 4)
+    gradients = [
+        torch.autograd.grad(forward(inputs).mul_(2).sum(), layer.weight)
+        for forward in (Linear(layer, backend, Cast(torch.float32), False, True), layer)
+    ]
+    torch.testing.assert_close(*gradients)
 
 
 def test_auto_is_bfloat16_only_off_the_cpu_or_for_a_base_that_is():
@@ -258,3 +276,35 @@ def test_mapped_pages_are_released_unless_they_were_changed(tmp_path):
         mapped.release(weight)
     assert before - psutil.Process().memory_info().rss > 0.9 * read.nbytes
     assert read.min() == private.min() == 1 and changed.min() == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="weights are mapped only there")
+def test_stacked_experts_wait_on_disk_until_they_are_packed(tmp_path, monkeypatch):
+    name, packed = families.saved("qwen3_moe", tmp_path / "model", torch.bfloat16), []
+    given, pack = ModelSettings(model=name, frozen_precision="nf4", fast_path=False), nf4.pack
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    with pytest.raises(UsageError, match=r"^Cannot keep weights in .*scratch.* Set TMPDIR"):
+        load_policy(given, tiny.tokenizer())
+
+    def noted(weight, device):
+        packed.append((weight.ndim, mapped._is_mapped(weight)))
+        return pack(weight, device)
+
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(nf4, "pack", noted)
+    ours = load_policy(given, tiny.tokenizer()).model
+    assert set(packed) == {(2, True), (3, True)} and not list(tmp_path.glob("scratch/afterword*"))
+    holding.hold(theirs := families.model("qwen3_moe").bfloat16().requires_grad_(False), "nf4", CPU)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+def test_a_stores_moment_head_goes_to_the_runs_device(model_folder, tmp_path, monkeypatch):
+    """Under shard the model is still on the CPU while the method is built."""
+    common = {"model": model_folder, "lora_rank": 2, "precision": "fp32", "device": "cpu"}
+    sampling = {"data": ["a"], "reward": tiny.noise, "max_new_tokens": 2, "steps": 1}
+    afterword.collect(out=tmp_path / "store", **common, **sampling)
+    given = train_settings(common | {"out": "run", "rollouts": tmp_path / "store", "steps": 1})
+    policy = load_policy(given, tiny.tokenizer(), LORA)
+    monkeypatch.setattr(Context, "is_dry_run", False)
+    method = build_klpo(given, Context(torch.device("meta"), Processes(), lambda: policy))
+    assert [layer.weight.device.type for layer in method.learner.layers.values()] == ["meta"]

@@ -6,10 +6,18 @@ any weight of that file is in use, so a converted model would be held twice.
 
 import ctypes
 import mmap
+import platform
+import tempfile
+import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
+
+from afterword._support.processes import Processes
+from afterword.errors import UsageError
 
 _MAPS = Path("/proc/self/maps")  # Linux only; elsewhere nothing is marked
 _MARK = "afterword_mapped"
@@ -28,6 +36,33 @@ def mark(weights: Iterable[Tensor]) -> None:
             start = weight.data_ptr()
             if any(low <= start <= high - weight.nbytes for low, high in spans):
                 vars(weight)[_MARK] = start, weight._version
+
+
+def move_to_disk(weight: Tensor, processes: Processes) -> None:
+    """Map a weight from a nameless temporary file, unless it lies in a file already.
+
+    All processes must call this with the same values. Those on one machine share the file.
+    """
+    mark([weight])
+    if _is_mapped(weight) or not _MAPS.exists():
+        return
+    name = processes.gather([uuid.uuid4().hex])[0]
+    file = Path(tempfile.gettempdir(), f"afterword-{platform.node()}-{name}")
+    try:
+        with suppress(FileExistsError):
+            file.touch(0o600, exist_ok=False)  # whoever makes it writes it
+            file.write_bytes(weight.detach().contiguous().view(torch.uint8).numpy().data)
+        processes.wait()
+        values = torch.from_file(str(file), size=weight.numel(), dtype=weight.dtype)
+        weight.data = values.view(weight.shape)
+        processes.wait()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot keep weights in {file.parent} while they load: {error.strerror}. "
+            "Set TMPDIR to a local folder with room for the model."
+        ) from None
+    finally:
+        file.unlink(missing_ok=True)
 
 
 def alias(weight: Tensor) -> nn.Parameter:

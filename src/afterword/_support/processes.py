@@ -27,6 +27,11 @@ class Processes:
     rank: int = 0
     size: int = 1
 
+    @classmethod
+    def joined(cls) -> "Processes":
+        """Return those that torch has joined, or else this one alone."""
+        return cls(dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls()
+
     @property
     def is_first(self) -> bool:
         return self.rank == 0

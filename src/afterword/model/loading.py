@@ -12,6 +12,7 @@ import transformers
 from torch import nn
 
 from afterword._support.pretrained import from_pretrained
+from afterword._support.processes import Processes
 from afterword.errors import UsageError
 from afterword.model import nf4, pretrained, storage
 from afterword.model.backends.choose import choose_device, choose_precision
@@ -71,13 +72,15 @@ def load_policy(
     precision = choose_frozen_precision(settings, device)
     if precision == "nf4":
         nf4.library()
-    if isinstance(settings, TrainSettings):
-        model, origin = _for_training(settings, precision, lora, is_resume)
-    else:
-        model, origin = _for_inference(settings, precision)
     lazily = (
         isinstance(settings, TrainSettings) and settings.shard and isinstance(settings.model, str)
     )
+    sharers = Processes.joined() if lazily else Processes()
+    with pretrained.experts_on_disk(sharers) if lazily or precision == "nf4" else nullcontext():
+        if isinstance(settings, TrainSettings):
+            model, origin = _for_training(settings, precision, lora, is_resume)
+        else:
+            model, origin = _for_inference(settings, precision)
     hold(model, origin.precision, device, lazily)
     is_standard = isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
     if is_standard and getattr(model.config.get_text_config(), "attn_logit_softcapping", None):

@@ -13,6 +13,7 @@ from transformers.initialization import no_init_weights
 
 from afterword._support import mapped
 from afterword._support.pretrained import from_pretrained
+from afterword._support.processes import Processes
 from afterword.errors import UsageError
 from afterword.model import storage
 from afterword.runs.classifier import ScoreHead, as_language_model
@@ -109,6 +110,20 @@ def processor_files(name: str) -> dict[str, bytes]:
         if path:
             found[file] = Path(path).read_bytes()
     return found
+
+
+def experts_on_disk(processes: Processes) -> Any:
+    """Keep the experts of models that are loaded meanwhile mapped, as their other weights are.
+
+    Most files hold each expert apart, and transformers stacks them in memory as it loads.
+    """
+
+    def moved(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        is_loaded = getattr(weight, "_is_hf_initialized", False)  # and so will not be changed
+        if is_loaded and weight.ndim == 3 and storage.is_matrix(module, name, weight):
+            mapped.move_to_disk(weight, processes)
+
+    return nn.modules.module.register_module_parameter_registration_hook(moved)
 
 
 def _matrices_in(dtype: Any) -> Any:

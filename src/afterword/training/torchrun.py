@@ -25,8 +25,7 @@ def joined(device: torch.device) -> Iterator[Processes]:
             rank=rank,
             world_size=size,
         )
-    is_joined = dist.is_initialized()
-    yield Processes(dist.get_rank(), dist.get_world_size()) if is_joined else Processes()
+    yield Processes.joined()
     if is_ours:
         dist.destroy_process_group()
 
