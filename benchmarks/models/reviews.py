@@ -7,7 +7,7 @@ from afterword.demos.reviews import SETTINGS, variety
 from afterword.runs.callback import Callback
 from benchmarks.common import record, train
 
-LORA = {"lora_rank": 8, "lr": 1e-3, "steps": 14, "eval_every": 14, "precision": "bf16"}
+LORA = {"lora_rank": 8, "lr": 1e-3, "eval_every": 10, "precision": "bf16"}
 
 
 class Variety(Callback):
@@ -25,13 +25,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--precisions", nargs="+", default=["bf16", "nf4", "fp32"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--steps", type=int, default=20)
     given = parser.parse_args()
     for seed in given.seeds:
         for precision in given.precisions:
             pairs, start = Variety(), time.process_time()
-            run = train(**SETTINGS | LORA, frozen_precision=precision, seed=seed, callbacks=[pairs])
+            settings = SETTINGS | LORA | {"steps": given.steps}
+            run = train(**settings, frozen_precision=precision, seed=seed, callbacks=[pairs])
             rewards = [round(x["reward/mean"], 3) for x in run.evaluations]
-            result = {"precision": precision, "seed": seed, "reward": rewards}
+            result = {"precision": precision, "seed": seed, "steps": run.step, "reward": rewards}
             seconds = round(time.process_time() - start)
             record("frozen_reviews", result | {"variety": pairs.found, "cpu_seconds": seconds})
 
