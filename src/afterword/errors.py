@@ -23,8 +23,8 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    text = str(error).lower()
-    return isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text
+    signs = "out of memory", "allocate memory", "status_alloc_failed"  # the last is cuBLAS's
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
 
 
 @contextmanager

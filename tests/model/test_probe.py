@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import torch.distributed as dist
+from on_device import sampler_gap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from afterword._support.processes import Processes
@@ -15,8 +16,6 @@ from afterword.model.backends.reference import kv_cache
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.fast import FastPath
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
-from afterword.sampling.sampler import PolicySampler
 
 aten = torch.ops.aten
 
@@ -25,13 +24,6 @@ aten = torch.ops.aten
 def off_the_cpu_path(monkeypatch):
     """Attend in the matmuls' precision, as every device but the CPU does."""
     monkeypatch.setitem(choose._BACKENDS, "cpu", Backend)
-
-
-def sampler_gap(policy):
-    requests = [Request(row.prompt_ids, (i,)) for i, row in enumerate(tiny.ragged_rows())]
-    rows = PolicySampler(policy).sample(requests, Sampling(24))
-    sampled = torch.tensor([x for row in rows for x in row.sampler_logprobs])
-    return float((policy(rows).logprobs.detach() - sampled).abs().mean())
 
 
 def test_large_biases_leave_the_sampler_close_to_the_trainer_in_bfloat16(off_the_cpu_path):
@@ -92,7 +84,12 @@ def test_tf32_does_not_fail_the_probe_and_stays_on(off_the_cpu_path, monkeypatch
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])  # the second fails when its cache is probed
 @pytest.mark.parametrize(
-    "error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("can't allocate memory")]
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("can't allocate memory"),
+    ],
 )
 def test_a_lack_of_memory_is_not_blamed_on_the_model(kind, error, caplog):
     def fail_in_decoding(_, inputs):
@@ -101,7 +98,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_model(kind, error, caplog):
 
     model = tiny.model(kind)
     model.get_input_embeddings().register_forward_pre_hook(fail_in_decoding)
-    with pytest.raises(type(error), match="memory"):
+    with pytest.raises(type(error)):
         Policy(model, tiny.tokenizer())
     assert not caplog.text
 

@@ -42,8 +42,10 @@ class PagedDecoder:
 
     def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
         forward = partial(self.path.forward, self.cache)
+        # A recording would hold on to the memory of copies that are made within the step.
+        is_static = self.path.keeps_weights and not (hook or self._has_hooks)
         with hooked(hook, [sequence.index for sequence in sequences], [1] * len(sequences)):
-            hidden = self.cache.decode(forward, sequences, not (hook or self._has_hooks))
+            hidden = self.cache.decode(forward, sequences, is_static)
         return self._predict(hidden)
 
     def _read(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Tensor:

@@ -3,14 +3,11 @@
 import traceback
 from pathlib import Path
 
-import numpy as np
-import torch
-
 from afterword.errors import is_out_of_memory
 from afterword.model.attention import NoFastPath
 
 _OURS = Path(__file__).parents[1]
-_HELPERS = [Path(library.__file__).parent for library in (torch, np)]  # raise for their callers
+_HELPERS = ("torch", "numpy", "triton")  # raise for their callers
 
 
 def first_line(error: Exception) -> str:
@@ -23,9 +20,12 @@ def reason_for(error: Exception) -> str:
         raise error
     if isinstance(error, NoFastPath):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    *_, frame = (x for x in frames if not any(map(Path(x.filename).is_relative_to, _HELPERS)))
-    if not (file := Path(frame.filename)).is_relative_to(_OURS):
+    *_, (frame, line) = (
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _HELPERS
+    )
+    if not (file := Path(frame.f_code.co_filename)).is_relative_to(_OURS):
         return f"its forward is not standard ({first_line(error)})"
-    place = f"{file.relative_to(_OURS.parent)}:{frame.lineno}"
+    place = f"{file.relative_to(_OURS.parent)}:{line}"
     return f"afterword has a bug at {place} ({first_line(error)}), which is worth reporting"

@@ -39,6 +39,7 @@ class FastPath:
 
     cache_bytes = CacheBytes(0, 0)  # the probe measures it
     head: Head  # inside `working_weights`
+    keeps_weights = False  # there too: whether the working copies last from pass to pass
 
     def __init__(
         self, model: Any, backend: Backend, shape: HeadShape, vocabulary: int, dtype: torch.dtype
@@ -58,7 +59,7 @@ class FastPath:
 
     @contextmanager
     def working_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
-        self._patches = self._list_patches(sampling, keep)
+        self._patches, self.keeps_weights = self._list_patches(sampling, keep), keep
         self.head = Head(
             self.model.get_output_embeddings(), self.shape, self.vocabulary, self.dtype
         )

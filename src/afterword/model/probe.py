@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from afterword._support.processes import Processes
-from afterword.model.attention import NoFastPath, sliding_windows
-from afterword.model.backends.choose import backend_for_model
+from afterword.model.attention import Attention, NoFastPath
+from afterword.model.backends.choose import backend_for, backend_for_model
 from afterword.model.comparison import exact_fault, probe_rows, read, rounded_fault
 from afterword.model.failures import reason_for
 from afterword.model.fast import FastPath
@@ -71,11 +72,13 @@ def _fast_path(
     if not isinstance(model, PreTrainedModel):
         raise NoFastPath("it is not one of transformers' models")
     shape, config = _head_shape(model, oracle), model.config.get_text_config()
-    sliding_windows(config)  # may refuse, before kernels compile
-    backend = backend_for_model(oracle.device, model, dtype)
+    no_triton = FastPath(model, backend_for(oracle.device), shape, vocabulary, dtype)
+    backend = backend_for_model(oracle.device, dtype, partial(_one_pass, no_triton))
     keep = not (backend.merges_weights or sharers)  # a whole copy of the weights might not fit
+    # A bfloat16 run never uses Triton's float32 kernels, which are slow to compile.
+    exact = no_triton.backend if dtype == torch.bfloat16 else backend
     with _short_window(config):
-        reading = read(FastPath(model, backend, shape, vocabulary, oracle.dtype), rows, keep)
+        reading = read(FastPath(model, exact, shape, vocabulary, oracle.dtype), rows, keep)
         _refuse(exact_fault(reading, score_actions(oracle, rows).logprobs), sharers)
     path = FastPath(model, backend, shape, vocabulary, dtype)
     if dtype == torch.bfloat16:
@@ -86,6 +89,12 @@ def _fast_path(
         _refuse(rounded_fault(reading, *logprobs), sharers)
     path.cache_bytes = reading.cache_bytes
     return path
+
+
+def _one_pass(path: FastPath, attention: Attention) -> None:
+    positions = torch.arange(2, device=path.device)[None]
+    with path.working_weights(sampling=False, keep=False), path.patches_applied():
+        path.forward(attention, positions, positions)
 
 
 def _refuse(fault: str | None, sharers: Processes | None) -> None:

@@ -19,9 +19,17 @@ def type_of(argument):
     return "fp32" if isinstance(argument, float) else "i32"
 
 
+def specialised(kernel, arguments):
+    """The places of the pointers and integers that a launch would declare multiples of 16."""
+    for place, x in enumerate(arguments):
+        is_aligned = torch.is_tensor(x) or (isinstance(x, int) and x % 16 == 0)
+        if is_aligned and not kernel.params[place].do_not_specialize:
+            yield place
+
+
 def compile_only(kernel, *arguments, grid, warmup, num_stages=3, **constants):
     types = dict(zip(kernel.arg_names, map(type_of, arguments), strict=False))
-    aligned = {(i,): [["tt.divisibility", 16]] for i, x in enumerate(types.values()) if "*" in x}
+    aligned = {(i,): [["tt.divisibility", 16]] for i in specialised(kernel, arguments)}
     source = ASTSource(kernel, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
     for capability in (80, 90):
         target = GPUTarget("cuda", capability, 32)
@@ -32,8 +40,10 @@ def compile_only(kernel, *arguments, grid, warmup, num_stages=3, **constants):
 
 
 triton.JITFunction.run = compile_only
-# Qwen3's heads, and the widest in use with all that a layer may add to its scores.
-for shapes in (probe.Shapes(16, 8, 128), probe.Shapes(8, 4, 256, 50.0, [4096], has_sinks=True)):
+qwen3 = probe.Shapes(16, 8, 128, 128)
+with_every_option = probe.Shapes(8, 4, 256, 256, cap=50.0, window=4096, has_sinks=True)
+gemma4 = probe.Shapes(8, 1, 512, 512)  # the widest heads in use
+for shapes in (qwen3, with_every_option, gemma4):
     for kernel in probe.KERNELS:
         probe.largest_gap(kernel, TritonBackend(torch.device("cpu")), shapes, torch.bfloat16)
 assert len(compiled) == 11, compiled

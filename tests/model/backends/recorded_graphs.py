@@ -4,7 +4,8 @@ A graph repeats its launches with the shapes, numbers and addresses that it reco
 the step again, and fails unless every launch is as it was.
 """
 
-from contextlib import contextmanager
+import warnings
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import torch
@@ -16,7 +17,7 @@ _WAITS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2"
 
 
 class Launches(TorchDispatchMode):
-    """Lists torch's and Triton's launches. It refuses to wait for the device, as a capture does."""
+    """Lists torch's and Triton's launches. It warns of a wait for the device, as torch can."""
 
     def __init__(self):
         super().__init__()
@@ -25,7 +26,7 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if function.overloadpacket.__name__ in _WAITS:
-            raise RuntimeError("called a synchronizing CUDA operation")
+            warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.note(function, arguments, options)
         result = function(*arguments, **options or {})
         read = set(map(_address, filter(torch.is_tensor, tree_leaves((arguments, options)))))
@@ -66,8 +67,17 @@ def launches():
 class Recorder:
     replays = 0
 
+    def __init__(self):
+        self._watching = ExitStack()
+
+    def set_sync_debug_mode(self, mode):
+        self._watching.close()
+        if mode == "warn":
+            self._watching.enter_context(launches())
+
     def record(self, step):
-        with launches() as recorded:
+        with warnings.catch_warnings(), launches() as recorded:
+            warnings.filterwarnings("error", "called a synchronizing")
             result = step()
 
         def replay():

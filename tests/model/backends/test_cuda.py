@@ -1,11 +1,13 @@
 """The CUDA back end against the plain path: on a GPU if there is one, else in Triton's interpreter.
 
-The interpreter's bfloat16 matmul is wrong, so without a GPU that precision is only compiled.
+There bfloat16 is emulated, by interpreted_bfloat16.py.
 """
 
 import os
 import subprocess
 import sys
+import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,11 +15,13 @@ import tiny
 import torch
 from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragged_batches, scored
 from hypothesis import given, settings
+from on_device import sampler_gap
 
 from afterword.model.backends import choose
 from afterword.model.backends.cuda import graphs
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.reference.backend import Backend
+from afterword.model.policy import Policy
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
 
@@ -38,6 +42,11 @@ MODELS = {
         "gemma2",
         {"sliding_window": 21, "attn_logit_softcapping": 1.0, "attn_implementation": "eager"},
     ),
+    "narrower values": (
+        "deepseek_v3",
+        {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 8, "num_key_value_heads": 4}
+        | {"kv_lora_rank": 16, "q_lora_rank": 16},
+    ),
     "sinks": ("gpt_oss", tiny.HYBRIDS["gpt_oss"]),
 }
 
@@ -49,14 +58,17 @@ def recorder():
         yield None
         return
     import recorded_graphs
+    from interpreted_bfloat16 import with_bfloat16
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, with_bfloat16():
         stand_in = recorded_graphs.Recorder()
         patch.setitem(choose._BACKENDS, "cpu", CudaBackend)
         patch.setattr(graphs, "_recorder", lambda _: stand_in)
-        patch.setattr(graphs, "_syncs_refused", recorded_graphs.launches)
+        patch.setattr(torch.cuda, "get_sync_debug_mode", lambda: "default")
+        patch.setattr(torch.cuda, "set_sync_debug_mode", stand_in.set_sync_debug_mode)
         patch.setattr(torch.cuda, "current_device", lambda: 0)
         patch.setattr(CudaBackend, "total_bytes", Backend.total_bytes)
+        patch.setattr(CudaBackend, "_add_matmul", Backend._add_matmul)  # `out_dtype` is CUDA's
         for name, few in (("_PROGRAMS", 16), ("_SMALLEST_BATCH", 2)):  # each takes its time
             patch.setattr(f"afterword.model.backends.cuda.kv_cache.{name}", few)
         yield stand_in
@@ -180,19 +192,65 @@ def test_a_graph_that_fails_is_given_up_with_a_message(recorder, monkeypatch, ca
     assert reason in caplog.text
 
 
+@needs_stand_in
+def test_recording_is_tried_again_with_the_allocators_cache_emptied(recorder, monkeypatch):
+    emptied, record = [], recorder.record
+
+    def record_if_emptied(step):
+        if not emptied:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return record(step)
+
+    monkeypatch.setattr(recorder, "record", record_if_emptied)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(True))
+    _, replay = graphs.Graphs().run(lambda: torch.ones(2))
+    assert replay().tolist() == [1, 1]
+
+
+def test_a_wait_in_another_thread_is_not_the_models():
+    ones = torch.ones(2, device=DEVICE)
+    as_torch_would = ["called a synchronizing CUDA operation"]
+    tool = threading.Thread(target=warnings.warn, args=as_torch_would)
+
+    def step():
+        if tool.ident is None:
+            tool.start()
+            tool.join()
+        return ones + 1
+
+    assert graphs.Graphs().run(step)[1] is not None
+
+
+def test_the_kernels_are_probed_at_each_layers_own_sizes(monkeypatch):
+    from afterword.model.backends.cuda import probe
+
+    probed = []
+    monkeypatch.setattr(probe, "largest_gap", lambda _, __, shapes, ___: probed.append(shapes) or 1)
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+    small = {"vocab_size_per_layer_input": tiny.VOCABULARY, "hidden_size_per_layer_input": 8}
+    model = tiny.model("gemma4_text", global_head_dim=16, **layers, **small)
+    Policy(model.to(DEVICE), tiny.tokenizer())
+    assert set(probed) == {probe.Shapes(4, 2, 8, 8, window=9), probe.Shapes(4, 2, 16, 16)}
+
+
 def test_kernels_compile_in_bfloat16_for_ampere_and_hopper():
     environment = {name: x for name, x in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_kernels.py")
     subprocess.run([sys.executable, script], env=environment, check=True)
 
 
-@needs_gpu
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", MODELS if HAS_GPU else ["odd sizes"])
 def test_bfloat16_is_close(name):
     fast, plain = policies(name, dtype=torch.bfloat16)
     ours, theirs = (scored(policy, tiny.ragged_rows())[0] for policy in (fast, plain))
     assert 0 < (ours.logprobs - theirs.logprobs).abs().mean() < 0.05
     assert tiny.relative_gap(tiny.flat_gradient(fast), tiny.flat_gradient(plain)) < 0.1
+
+
+def test_large_biases_leave_the_sampler_close_to_the_trainer():
+    policy = Policy(tiny.with_large_biases().to(DEVICE), tiny.tokenizer(), torch.bfloat16)
+    assert not policy.path.backend.failed
+    assert sampler_gap(policy, tokens=24 if HAS_GPU else 6) < 0.02
 
 
 @needs_gpu

@@ -1,11 +1,13 @@
 """Choose the device, its back end and the precision."""
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from afterword.errors import UsageError
+from afterword.model.attention import Attention
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.reference.backend import Backend
@@ -22,12 +24,17 @@ def backend_for(device: torch.device) -> Backend:
     return _BACKENDS.get(device.type, Backend)(device)
 
 
-def backend_for_model(device: torch.device, model: Any, dtype: torch.dtype) -> Backend:
-    """Return the device's fastest back end whose kernels are right for this model."""
+def backend_for_model(
+    device: torch.device, dtype: torch.dtype, one_pass: Callable[[Attention], Any]
+) -> Backend:
+    """Return the device's fastest back end whose kernels are right for a model.
+
+    `one_pass` runs that model on a few tokens, with the attention that it is given.
+    """
     if not isinstance(fallback := backend_for(device), CudaBackend):
         return fallback
     try:
-        from afterword.model.backends.cuda.probe import Shapes, failed_kernels
+        from afterword.model.backends.cuda.probe import failed_kernels, shapes_in
         from afterword.model.backends.cuda.triton_backend import TritonBackend
     except (ImportError, AttributeError) as error:  # Triton is missing, or too old
         log.warning(
@@ -37,7 +44,7 @@ def backend_for_model(device: torch.device, model: Any, dtype: torch.dtype) -> B
         )
         return fallback
     backend = TritonBackend(device)
-    failures = failed_kernels(backend, Shapes.of(model), dtype)
+    failures = failed_kernels(backend, shapes_in(one_pass), dtype)
     for kernel, reason in failures.items():
         log.warning(
             "The Triton kernel for %s cannot be used here (%s). torch does its work, with the "

@@ -26,6 +26,7 @@ def kernel_constants(
     """What an attention kernel is compiled for. The tensors end in [heads, d]."""
     # A tile of keys and one of values, twice over, must fit the 99 KB of a consumer card's SM.
     vector_bytes = max(key.shape[-1], value.shape[-1]) * key.element_size()
+    tile = 64 if vector_bytes <= 256 else 32 if vector_bytes <= 512 else 16
     return {
         "HEADS": query.shape[-2],
         "KEY_HEADS": key.shape[-2],
@@ -33,7 +34,7 @@ def kernel_constants(
         "VALUE_WIDTH": value.shape[-1],
         "CAP": None if layer.cap is None else float(layer.cap),
         "WINDOW": layer.window,
-        "TILE": 16 if key.dtype == torch.float32 else 64 if vector_bytes <= 256 else 32,
+        "TILE": 16 if key.dtype == torch.float32 else tile,
         "num_stages": 2,
     }
 

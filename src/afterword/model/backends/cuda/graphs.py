@@ -1,11 +1,13 @@
 """Record a decoding step as a CUDA graph, so that later steps cost one launch and no Python."""
 
+import gc
 import logging
+import threading
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
-from warnings import catch_warnings
 
 import torch
 from torch import Tensor
@@ -16,6 +18,7 @@ from afterword.model.failures import first_line
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 3e-2  # a graph may choose other matmul kernels, which round otherwise in bfloat16
+_SYNC_WARNING = "called a synchronizing CUDA operation"
 
 Step = Callable[[], Tensor]  # reads fixed buffers, and may be run twice on the same contents
 
@@ -32,16 +35,13 @@ class Graphs:
 
         The plain run compiles the kernels, and shows whether the model waits for the GPU.
         """
+        with _noted_syncs() as syncs:
+            result = step()
+        if syncs:
+            self._give_up(f"its forward pass waits for the GPU, at {syncs[0]}")
+            return result, None
         try:
-            with _syncs_refused():
-                result = step()
-        except RuntimeError as error:
-            if "synchronizing CUDA operation" not in str(error):
-                raise
-            self._give_up("it reads from the GPU within its forward pass, as experts may")
-            return step(), None
-        try:
-            replay = _recorder(torch.cuda.current_device()).record(step)
+            replay = _record(step)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -69,7 +69,7 @@ class _Recorder:
     def record(self, step: Step) -> Step:
         graph, pool = torch.cuda.CUDAGraph(), self._newest and self._newest.pool()
         # Not `torch.cuda.graph`, which collects garbage and empties the allocator's cache.
-        with torch.cuda.stream(self._stream):
+        with _no_garbage_collection(), torch.cuda.stream(self._stream):
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 result = step()
@@ -89,12 +89,50 @@ def _recorder(device_index: int) -> _Recorder:
     return _Recorder()
 
 
-@contextmanager
-def _syncs_refused() -> Iterator[None]:
-    earlier = torch.cuda.get_sync_debug_mode()
-    with catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
+def _record(step: Step) -> Step:
+    """Record a step. Meanwhile the allocator cannot give back what training left it holding."""
+    recorder = _recorder(torch.cuda.current_device())
     try:
+        return recorder.record(step)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+    torch.cuda.empty_cache()
+    return recorder.record(step)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Pause the collector, since freeing an old graph or kernel would spoil a recording."""
+    with ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
         yield
-    finally:
-        torch.cuda.set_sync_debug_mode(earlier)
+
+
+@contextmanager
+def _noted_syncs() -> Iterator[list[str]]:
+    """List the lines at which this thread waits for the GPU.
+
+    torch's switch is for all threads, and a reward or a tool may be using the GPU in another.
+    """
+    syncs: list[str] = []
+    own, show = threading.get_ident(), warnings.showwarning
+
+    def note(message: Any, category: Any, filename: str, lineno: int, *rest: Any) -> None:
+        if _SYNC_WARNING not in str(message):
+            show(message, category, filename, lineno, *rest)
+        elif threading.get_ident() == own:
+            syncs.append(f"{filename}:{lineno}")
+
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", _SYNC_WARNING)
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield syncs
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)

@@ -1,7 +1,7 @@
 """Compare each Triton kernel with the reference, in the precision and at the sizes to be used."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 from afterword.errors import is_out_of_memory
-from afterword.model.attention import AttentionLayer, sliding_windows
+from afterword.model.attention import Attention, AttentionLayer
 from afterword.model.backends.cuda.layers import TritonLayerKernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.failures import first_line
@@ -27,44 +27,53 @@ Pairs = Iterator[tuple[Tensor, Tensor]]  # a kernel's results and gradients, and
 
 
 class Shapes(NamedTuple):
-    """What the kernels are compiled for."""
+    """What the kernels are compiled for, in one attention layer."""
 
     heads: int
     key_heads: int
-    width: int  # of a head
+    width: int  # of a head's queries and keys
+    value_width: int
     cap: float | None = None
-    windows: Sequence[int | None] = (None,)
+    window: int | None = None
     has_sinks: bool = False
 
-    @classmethod
-    def of(cls, model: Any) -> "Shapes":
-        config = model.config.get_text_config()
-        heads = config.num_attention_heads
-        return cls(
-            heads,
-            getattr(config, "num_key_value_heads", None) or heads,
-            getattr(config, "head_dim", None) or config.hidden_size // heads,
-            getattr(config, "attn_logit_softcapping", None),
-            list(dict.fromkeys(sliding_windows(config))),
-            any(hasattr(module, "sinks") for module in model.modules()),
-        )
+
+class _ShapeNotes:
+    """An `Attention` that only notes what it is asked for."""
+
+    def __init__(self) -> None:
+        self.seen: list[Shapes] = []
+
+    def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        (rows, heads, tokens, width), value_width = query.shape, value.shape[-1]
+        options = layer.cap, layer.window, layer.sinks is not None
+        self.seen.append(Shapes(heads, key.shape[1], width, value_width, *options))
+        return query.new_zeros(rows, tokens, heads, value_width)
 
 
-def failed_kernels(backend: Backend, shapes: Shapes, dtype: torch.dtype) -> dict[str, str]:
+def shapes_in(one_pass: Callable[[Attention], Any]) -> list[Shapes]:
+    """Watch a model's pass. Its config would not tell that Gemma 4 has heads of two widths."""
+    one_pass(notes := _ShapeNotes())
+    return list(dict.fromkeys(notes.seen))
+
+
+def failed_kernels(
+    backend: Backend, layers: Collection[Shapes], dtype: torch.dtype
+) -> dict[str, str]:
     """Return each kernel that cannot be used, with the reason."""
     failures = {}
     for kernel in KERNELS:
         # Triton can fail in any way on a GPU or a shape that it has not met.
         try:
-            gap = largest_gap(kernel, backend, shapes, dtype)
+            gaps = [largest_gap(kernel, backend, shapes, dtype) for shapes in layers]
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             log.debug("The probe of %s failed.", kernel, exc_info=True)
             failures[kernel] = first_line(error)
             continue
-        if not gap <= TOLERANCES[dtype]:
-            failures[kernel] = f"it was {gap:.1g} away from the reference"
+        if wide := [gap for gap in gaps if not gap <= TOLERANCES[dtype]]:
+            failures[kernel] = f"it was {wide[0]:.1g} away from the reference"
     return failures
 
 
@@ -87,22 +96,20 @@ class _Trial:
     def training_attention(self) -> Pairs:
         prompts = [(0,) * 40 + (token,) * 7 for token in (1, 1, 2)]
         batch = PackedBatch([(prompt, (3,) * 14) for prompt in prompts])
-        for layer in self._layers():
-            inputs = self._heads(1, len(batch.ids)) + ([] if layer.sinks is None else [layer.sinks])
-            grad = self._draw(1, len(batch.ids), self.shapes.heads, self.shapes.width)
-            ours, theirs = (
-                partial(_attend, each.packed_attention(batch), layer)
-                for each in (self.backend, Backend(self.backend.device))
-            )
-            yield from _compared(_with_gradients(ours, inputs, grad), theirs, inputs, grad)
+        layer, tokens = self._layer(), len(batch.ids)
+        inputs = self._heads(1, tokens) + ([] if layer.sinks is None else [layer.sinks])
+        grad = self._draw(1, tokens, self.shapes.heads, self.shapes.value_width)
+        ours, theirs = (
+            partial(_attend, each.packed_attention(batch), layer)
+            for each in (self.backend, Backend(self.backend.device))
+        )
+        return _compared(_with_gradients(ours, inputs, grad), theirs, inputs, grad)
 
     def sampling_attention(self) -> Pairs:
-        for layer in self._layers():
-            passes = [self._heads(1, 73), self._heads(2, 1), self._heads(2, 1)]
-            exact = [[part.float() for part in inputs] for inputs in passes]
-            reference = Backend(self.backend.device)
-            results = _decoded(self.backend, layer, passes), _decoded(reference, layer, exact)
-            yield from zip(*results, strict=True)
+        layer, passes = self._layer(), [self._heads(1, 73), self._heads(2, 1), self._heads(2, 1)]
+        exact = [[part.float() for part in inputs] for inputs in passes]
+        ours = _decoded(self.backend, layer, passes)
+        return zip(ours, _decoded(Backend(self.backend.device), layer, exact), strict=True)
 
     def norm(self) -> Pairs:
         kernels, (x, grad) = TritonLayerKernels(self.dtype), self._vectors(2)
@@ -125,16 +132,16 @@ class _Trial:
         ours = [kernels.swiglu(gate, up), *kernels.swiglu_backward(gate, up, grad)]
         return _compared(ours, lambda gate, up: nn.functional.silu(gate) * up, [gate, up], grad)
 
-    def _layers(self) -> Iterator[AttentionLayer]:
+    def _layer(self) -> AttentionLayer:
         shapes = self.shapes
         sinks = self._draw(shapes.heads).float() if shapes.has_sinks else None
-        for window in shapes.windows:
-            yield AttentionLayer(nn.Identity(), shapes.width**-0.5, shapes.cap, window, sinks)
+        return AttentionLayer(nn.Identity(), shapes.width**-0.5, shapes.cap, shapes.window, sinks)
 
     def _heads(self, rows: int, tokens: int) -> list[Tensor]:
         """Draw queries, keys and values."""
-        heads, key_heads, width, *_ = self.shapes
-        return [self._draw(rows, count, tokens, width) for count in (heads, key_heads, key_heads)]
+        heads, key_heads, width, value_width, *_ = self.shapes
+        sizes = (heads, width), (key_heads, width), (key_heads, value_width)
+        return [self._draw(rows, count, tokens, own) for count, own in sizes]
 
     def _vectors(self, count: int) -> list[Tensor]:
         heads, _, width, *_ = self.shapes
