@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from afterword.errors import RunError
-from afterword.model.backends.transfers import precise
+from afterword.model.backends.transfers import precise, upload
 from afterword.model.codec import Codec
 from afterword.model.paths import Prediction
 from afterword.sampling.draw import draw, truncated
@@ -75,13 +76,15 @@ def draw_next(sequences: Sequence[SampledSequence], prediction: Prediction, vers
         own = sequence.sampling
         extras = (id(extra or None) for extra in (own.guide, own.forbidden, own.recorder))
         alike[own.temperature, own.top_k, own.top_p, *extras].append(place)
-    results = []
-    for places in alike.values():
-        part = prediction if len(alike) == 1 else prediction.take(places)
-        results.append(_drawn([sequences[place] for place in places], part))
-    in_order = (sequences[place] for places in alike.values() for place in places)
-    # One copy to the host, which is the only wait for the device in a step.
-    for sequence, drawn in zip(in_order, torch.cat(results).tolist(), strict=True):
+    groups = [[sequences[place] for place in places] for places in alike.values()]
+    parts = [prediction] if len(alike) == 1 else map(prediction.take, alike.values())
+    results, records = zip(*map(_drawn, groups, parts), strict=True)
+    rows = torch.cat(results).tolist()  # the only wait for the device in a step
+    for group, tensors in zip(groups, records, strict=True):
+        tensors = {name: x.clone() for name, x in tensors.items()}  # out of page-locked memory
+        for place, sequence in enumerate(group) if tensors else ():
+            sequence.records.append({name: x[place] for name, x in tensors.items()})
+    for sequence, drawn in zip(chain(*groups), rows, strict=True):
         token, logprob, entropy = drawn
         if not math.isfinite(logprob):
             raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
@@ -92,25 +95,29 @@ def draw_next(sequences: Sequence[SampledSequence], prediction: Prediction, vers
         sequence.versions.append(version)
 
 
-def _drawn(sequences: list[SampledSequence], prediction: Prediction) -> Tensor:
-    """Return [sequences, 3]: tokens, log-probs and entropies, for sequences that draw alike."""
+def _drawn(
+    sequences: list[SampledSequence], prediction: Prediction
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return [sequences, 3]: tokens, log-probs and entropies, for sequences that draw alike.
+
+    Also return what their recorder keeps, which has reached the host after the next wait.
+    """
     sampling = sequences[0].sampling
     logits = _adjusted(prediction, [sequence.ids[-1] for sequence in sequences], sampling)
     numbers = torch.from_numpy(np.stack([sequence.uniforms() for sequence in sequences]))
     uniforms = precise(numbers, logits.device)
-    drawn = draw(logits, uniforms[:, :2])
+    drawn, kept = draw(logits, uniforms[:, :2]), {}
     if sampling.recorder:
         tensors = sampling.recorder.at_token(logits, prediction.hidden, uniforms[:, 2:])
-        for place, sequence in enumerate(sequences):
-            sequence.records.append({name: tensor[place] for name, tensor in tensors.items()})
-    return torch.stack([part.to(uniforms.dtype) for part in drawn], 1)
+        kept = {name: x.to("cpu", non_blocking=True) for name, x in tensors.items()}
+    return torch.stack([part.to(uniforms.dtype) for part in drawn], 1), kept
 
 
 def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -> Tensor:
-    logits = prediction.logits
-    for row, token in enumerate(previous):
-        if token in sampling.forbidden:
-            logits[row, sampling.forbidden[token]] = -torch.inf
+    logits, forbidden = prediction.logits, sampling.forbidden
+    if pairs := [(row, x) for row, token in enumerate(previous) for x in forbidden.get(token, ())]:
+        rows, tokens = upload(pairs, logits.device).T
+        logits[rows, tokens] = logits.new_full((), -torch.inf)
     if sampling.guide is not None and prediction.hidden is not None:
         logits = logits + sampling.guide(prediction.hidden)
     if sampling.temperature == 0:
