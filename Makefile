@@ -7,7 +7,7 @@ CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 WORKLOADS ?= $(wildcard ../shared/bench)
 
-.PHONY: demo test test-all lint bench bench-quick
+.PHONY: demo test test-all lint bench bench-quick gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
@@ -33,6 +33,14 @@ bench: $(VENV)/.installed-dev
 
 bench-quick:
 	$(MAKE) bench ARGS="--parts steps --workloads reviews math --precisions auto --keep-tuning $(ARGS)"
+
+# A GPU's machine often has its own torch and no network, so it installs only where there is none.
+HAS_TORCH = $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("torch") or "")')
+GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(if $(HAS_TORCH),$(PYTHON)))
+gpu-check:
+	$(if $(GPU_PYTHON),,$(MAKE) $(VENV)/.installed)
+	PYTHONPATH=src:tests$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) \
+		-B -m benchmarks.speed.gpu_check $(ARGS)
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no GPU, ask for the CPU build by name:
 # first where pip already looks, then at PyTorch's own index.

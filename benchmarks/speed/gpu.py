@@ -31,8 +31,22 @@ MODELS = {
         num_key_value_heads=2,
         tie_word_embeddings=True,
     ),
+    # Only to see that the benchmarks run, where there is no GPU.
+    "tiny": transformers.Qwen3Config(
+        vocab_size=1024,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        head_dim=32,
+        tie_word_embeddings=True,
+    ),
 }
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PRECISION = "bf16" if DEVICE == "cuda" and torch.cuda.is_bf16_supported(False) else "fp32"
 SHAPE = {"prompts_per_step": 8, "group_size": 8, "max_new_tokens": 256}
+TINY_SHAPE = {"prompts_per_step": 4, "group_size": 8, "max_new_tokens": 8}
 PROMPT_TOKENS = 128
 
 
@@ -47,16 +61,17 @@ def task(model, dtype=torch.float32):
         tokenizer_object=core, eos_token="<eos>", pad_token="<pad>"
     )
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     draw = random.Random(0)
     prompts = [draw.choices(range(2, config.vocab_size), k=PROMPT_TOKENS) for _ in range(64)]
     data = [{"prompt": " ".join(map(str, ids))} for ids in prompts]
-    return SHAPE | {"model": network, "tokenizer": tokenizer, "data": data, "reward": checksum}
+    shape = TINY_SHAPE if model == "tiny" else SHAPE
+    return shape | {"model": network, "tokenizer": tokenizer, "data": data, "reward": checksum}
 
 
 def peak():
-    return torch.cuda.max_memory_allocated() / 2**30
+    return torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else 0
 
 
 def ours(report, model, lora_rank):
@@ -70,8 +85,8 @@ def ours(report, model, lora_rank):
                 gpu_gib=peak(),
             )
 
-    settings = {"steps": 1000, "lr": 1e-6, "precision": "bf16", "lora_rank": lora_rank}
-    train(**task(model), **settings, device="cuda", callbacks=[Timer()])
+    settings = {"steps": 1000, "lr": 1e-6, "precision": PRECISION, "lora_rank": lora_rank}
+    train(**task(model), **settings, device=DEVICE, callbacks=[Timer()])
 
 
 def trl(report, model, lora_rank, weights, micro_batch, continuous):
@@ -90,11 +105,13 @@ def trl(report, model, lora_rank, weights, micro_batch, continuous):
             self.began = time.perf_counter()
 
         def on_step_end(self, *_, **__):
-            torch.cuda.synchronize()
+            torch.get_device_module(DEVICE).synchronize()
             seconds, sampling = time.perf_counter() - self.began, marks["sampled"] - self.began
             report(seconds=seconds, sampling=sampling, tokens=marks["tokens"], gpu_gib=peak())
 
     if lora_rank:
         config = peft.LoraConfig(r=lora_rank, target_modules="all-linear", task_type="CAUSAL_LM")
         job["model"] = peft.get_peft_model(job["model"], config)
-    peer.train(job | {"reward": reward}, "bf16", micro_batch, continuous, Timer(), max_steps=1000)
+    peer.train(
+        job | {"reward": reward}, PRECISION, micro_batch, continuous, Timer(), max_steps=1000
+    )

@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+import time
 
 from benchmarks.speed.child import Child, Failed
 
@@ -11,11 +12,12 @@ PEERS = [("float32", 32, False), ("bfloat16", 32, False), ("bfloat16", 32, True)
 LIMIT = 120  # seconds for a step, start-up included
 
 
-def timed(function, steps, **settings):
-    """The median of the steps after the first."""
+def timed(function, steps, seconds=None, **settings):
+    """The median of the steps after the first. All must end within `seconds`."""
+    deadline = time.monotonic() + (seconds or LIMIT * steps)
     try:
         with Child(function, **settings) as child:
-            first, *rest = [child.next(LIMIT) for _ in range(steps)]
+            first, *rest = [child.next(max(0, deadline - time.monotonic())) for _ in range(steps)]
     except Failed as error:
         return settings | {"failed": str(error)}
     medians = {name: statistics.median(step[name] for step in rest) for name in first}
