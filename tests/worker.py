@@ -24,6 +24,7 @@ CASES = {
     "lag": ("grpo", {"max_lag": 1}),
     "plain path": ("grpo", {"fast_path": False}),
     "checkpointed": ("grpo", {"activation_checkpointing": True}),
+    "auto lr": ("grpo", {"lr": "auto", "step_kl": 1e-6}),
 }
 
 
@@ -40,7 +41,7 @@ def run_case(case, folder, **settings):
 
     with mock.patch.object(Optimizer, "step", watched):
         # Adam turns rounding in a near-zero gradient into a whole step, so keep the steps small.
-        small_runs.train(name, folder, **own | {"steps": 2, "lr": 1e-5} | settings)
+        small_runs.train(name, folder, **{"steps": 2, "lr": 1e-5} | own | settings)
     return gradients
 
 

@@ -47,6 +47,10 @@ PLANTED = {
     "stale_replay": {
         "algorithm": "klpo",
         "updates_per_batch": 6,
+        "klpo_route": "token",  # the published settings, which have no fixed point
+        "klpo_beta": 0.1,
+        "baseline": "none",
+        "normalize_advantages": False,
         "lr": 0.03,
         "max_sampler_kl": 99,
         "max_age": 9,

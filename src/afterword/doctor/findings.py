@@ -1,5 +1,6 @@
 """Run every check on a run's history, and list the faults found."""
 
+import re
 from dataclasses import dataclass
 
 from afterword.doctor.checks import CHECKS
@@ -33,5 +34,7 @@ def all_findings(history: History) -> list[Finding]:
     for kind, check in CHECKS.items():
         if (kind in _OF_A_STUDENT or not history.distills) and (result := check(history)):
             spell, message = result
+            if history.settings.get("lr") == "auto":  # there is then no rate to lower
+                message = re.sub(r"\blr\b", "step_kl", message)
             found.append(Finding(kind, spell.step, message, spell.until))
     return found

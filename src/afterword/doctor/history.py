@@ -11,6 +11,7 @@ import numpy as np
 
 from afterword.errors import UsageError
 from afterword.runs.folder import RunFolder
+from afterword.settings.config_file import Config, read_config
 
 _SAMPLES_READ = 64
 _FROM_TRL = {
@@ -41,6 +42,7 @@ class History:
     lines: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
     prompts_are_messages: bool = False
+    has_default_lr: bool = False  # the user named none
 
     @property
     def samples_online(self) -> bool:
@@ -91,7 +93,10 @@ def read_history(where: str | Path) -> History:
         lines, evaluations = list(folder.read("metrics")), list(folder.read("evals"))
         samples = islice(folder.read("samples"), _SAMPLES_READ)
         are_messages = any(isinstance(line.get("prompt"), list) for line in samples)
-        return History(path, folder.config() or {}, lines, evaluations, are_messages)
+        config = read_config(path / "config.toml") if folder.holds_run() else Config({})
+        return History(
+            path, config.values, lines, evaluations, are_messages, "lr" in config.derived
+        )
     if path.is_file():
         return _read_trl(path)
     states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]

@@ -1,5 +1,6 @@
 """The verdict on a run: whether it is learning, the evidence, and what was found."""
 
+from afterword._support.choices import PRESET_NAMES
 from afterword.doctor.findings import Finding, all_findings
 from afterword.doctor.history import History
 from afterword.doctor.pair_checks import pair_verdict
@@ -57,11 +58,23 @@ def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
 def _undecided(history: History, evidence: str, fell: bool = False) -> tuple[bool | None, str]:
     """Judge a run that has shown no gain."""
     if len(history.lines) >= _STEPS_TO_SAY_NO or fell:
-        return False, f"There is no sign that it is learning. {evidence}".strip()
+        parts = "There is no sign that it is learning.", evidence, _advice_on_lr(history)
+        return False, " ".join(filter(None, parts))
     steps = f"{len(history.lines)} steps"
     if history.lines and (stage := history.lines[-1].get("stage")):
         steps += f" of stage {stage}"
     return None, f"After {steps} it is too early to say. {evidence}".strip()
+
+
+def _advice_on_lr(history: History) -> str:
+    """Suggest `--lr auto` to a run that named no rate."""
+    takes_auto = history.settings.get("algorithm") in (*PRESET_NAMES, "klpo")
+    if not (takes_auto and history.has_default_lr and history.series("grad_norm").values.any()):
+        return ""  # with no gradient, no rate would help
+    return (
+        f"It has the default learning rate, {history.settings['lr']:g}, and the right one differs "
+        "a hundredfold between models. Try --lr auto."
+    )
 
 
 def _named(finding: Finding) -> str:

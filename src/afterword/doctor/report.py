@@ -41,6 +41,8 @@ _CURVES = {
     "tools/calls": "Tool calls in an episode",
     "tools/failed": "Share of tool calls that failed",
     "grad_norm": "Gradient norm",
+    "update/kl": "KL of an update, per token",
+    "lr": "Learning rate",
     "loss": "Loss",
     "eval/loss": "Held-out loss",
     "mismatch/mean": "Sampler-trainer gap",

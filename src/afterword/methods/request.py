@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from afterword.methods.memory import method as memory_method
-from afterword.methods.registry import ALGORITHMS, train_settings
+from afterword.methods.registry import ALGORITHMS, algorithm_name, train_settings
 from afterword.objectives.presets import PRESETS
 from afterword.runs.folder import RunFolder
 from afterword.settings.config_file import (
@@ -37,13 +37,14 @@ def read_request(
     if given.get("resume") and "out" in given and (run := RunFolder(given["out"])).holds_run():
         stored = read_config(run.path / "config.toml")
         values = resuming.resumed_values(relocated(stored, run.path).values, given)
+        values = ALGORITHMS[algorithm_name(values)].settings.former | values
     else:
         values = given
     refuse_placeholders(values)
     if values.get("dry_run"):  # which writes nothing, and so needs no folder
         values = {"out": ""} | values
     earlier = _given(stored, {}) if stored else {}
-    chosen = {name for name, value in overridden(earlier, given).items() if not _is_auto(value)}
+    chosen = {name for name, x in overridden(earlier, given).items() if not _is_left_open(name, x)}
     return Request(train_settings(values), set(given), chosen, stored)
 
 
@@ -69,5 +70,6 @@ def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
     return {n: x for n, x in values.items() if n == "algorithm" or usual.get(n) != x}
 
 
-def _is_auto(value: Any) -> bool:
-    return isinstance(value, str) and value == "auto"
+def _is_left_open(name: str, value: Any) -> bool:
+    """Say whether a value asks for the default. For the lr, auto is not the default."""
+    return isinstance(value, str) and value == "auto" and name != "lr"

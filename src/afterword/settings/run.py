@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from afterword.errors import UsageError
 from afterword.settings.base import OneOrMore, Settings, Source, needs
@@ -79,8 +79,14 @@ class RunSettings(Settings):
 class OptimizerSettings(Settings):
     """Optimiser (AdamW)"""
 
-    lr: NonNegativeFloat | None = None
-    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3."""
+    takes_auto_lr: ClassVar[bool] = False
+
+    lr: NonNegativeFloat | Literal["auto"] | None = None
+    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3. In the
+    policy-gradient methods and KLPO, `auto` steers it by the KL of each update."""
+    step_kl: PositiveFloat = 0.01
+    """With lr `auto`: the KL per token that a step aims at, as a multiple of the squared entropy.
+    Four times as much is about twice the learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -96,15 +102,29 @@ class OptimizerSettings(Settings):
     lora_targets: Annotated[list[str], OneOrMore] = ["all-linear"]
     """Names of the layers that get adapters."""
 
+    @field_validator("lr")
+    @classmethod
+    def _check_auto_lr(cls, lr: Any) -> Any:
+        if lr == "auto" and not cls.takes_auto_lr:
+            raise ValueError("that is for the policy-gradient methods and KLPO. Give a number")
+        return lr
+
+    @property
+    def first_lr(self) -> float:
+        """The learning rate as a number: the one given, or else the default, where auto starts."""
+        return default_lr(self.lora_rank) if self.lr is None or self.lr == "auto" else self.lr
+
     def unused(self) -> dict[str, str]:
         lora = needs(self.lora_rank, "a lora_rank", "lora_alpha", "lora_targets")
-        return super().unused() | lora
+        return super().unused() | lora | needs(self.lr == "auto", "lr auto", "step_kl")
 
 
 class TrainSettings(OptimizerSettings, RunSettings, FileSettings, SaveSettings, ModelSettings):
     """The settings that every training method starts from."""
 
     title: ClassVar[str] = ""
+    # For resuming: what runs had that are older than a setting, where its default may differ.
+    former: ClassVar[dict[str, Any]] = {}
 
     @property
     def updates_per_step(self) -> int:

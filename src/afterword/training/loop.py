@@ -14,6 +14,7 @@ from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.folder import RunFolder
 from afterword.settings.run import TrainSettings
+from afterword.training.auto_lr import AutoLR
 from afterword.training.best import Best
 from afterword.training.interrupts import Interrupts
 from afterword.training.method import Batch, Context, Method
@@ -48,6 +49,7 @@ class Loop:
     def __post_init__(self) -> None:
         settings = self.settings
         self.best = Best(settings.held_out_score if settings.keep_best else None, self.folder)
+        self.auto_lr = AutoLR(self.method.policy, self.optimizer) if settings.lr == "auto" else None
         self._take_snapshot()
 
     def train(self, interrupts: Interrupts) -> None:
@@ -104,14 +106,17 @@ class Loop:
                 yield
             self.optimizer.complete_gradient()
             self._notify("on_gradient")
-            norms.append(self.optimizer.step(step))
+            norms.append((self.auto_lr or self.optimizer).step(step))
             self._notify("on_update")
 
         self.optimizer.lrs = self.method.learner.lrs() or self.optimizer.lrs
         if self.settings.updates_per_step > 1:
             self.snapshot.copy_weights()
+        if self.auto_lr:
+            self.auto_lr.begin(batch)
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
         metrics |= self.method.learner.learn(batch.trajectories, step, update)
+        metrics |= self.auto_lr.metrics if self.auto_lr else {}
         finite = [norm for norm in norms if math.isfinite(norm)]
         self.vitals.note(step, batch.trajectories, len(norms), len(finite))
         self.updates += len(finite)
@@ -180,14 +185,18 @@ class Loop:
         self.updates, self.optimizer.failures = state["updates"], state["failures"]
         self.vitals.idle_steps = state.get("idle_steps", 0)
         self.best.restore(state)
+        if self.auto_lr:
+            self.auto_lr.restore(state["auto_lr"])
         self.method.source.restore(state["source"])
         self.method.learner.restore(state["learner"])
         self.checkpoints.load(self._tensors(), self.method.learner.load_files)
         self._take_snapshot(state.get("unevaluated"))
 
     def _take_snapshot(self, unevaluated: Metrics | None = None) -> None:
-        counts = {"step": self.run.step, "updates": self.updates}
+        counts: dict[str, Any] = {"step": self.run.step, "updates": self.updates}
         counts["idle_steps"] = self.vitals.idle_steps
+        if self.auto_lr:
+            counts["auto_lr"] = self.auto_lr.state()
         self.snapshot = Snapshot(self.method, self.optimizer, counts, unevaluated or {})
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -81,6 +81,24 @@ class Optimizer:
         self.adam.zero_grad()
         return norm
 
+    @torch.no_grad()
+    def resize_last_step(self, part: str, lr: float, step: int) -> None:
+        """Move a part's weights to where the last step would have put them with this lr.
+
+        Adam's state gives that step's direction again, so no copy of the weights is kept.
+        """
+        self.lrs[part] = lr
+        for group in (x for x in self.adam.param_groups if x["part"] == part):
+            old, new = group["lr"], lr * self.lr_factor(step)
+            group["lr"], (beta1, beta2) = new, group["betas"]
+            decay = (1 - new * group["weight_decay"]) / (1 - old * group["weight_decay"])
+            count = float(self.adam.state[group["params"][0]]["step"])
+            size = (old * decay - new) / (1 - beta1**count)
+            for parameter in group["params"]:
+                state = self.adam.state[parameter]
+                scale = local(state["exp_avg_sq"]).div(1 - beta2**count).sqrt_().add_(group["eps"])
+                local(parameter).mul_(decay).addcdiv_(local(state["exp_avg"]), scale, value=size)
+
     def tensors(self) -> dict[str, Tensor]:
         """Return the trainable weights and Adam's state, to be saved or filled in place."""
         tensors: dict[str, Tensor] = {}

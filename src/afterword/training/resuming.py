@@ -68,7 +68,7 @@ def check_same_settings(
     """
     folder, stored = Path(config["out"]), request.stored
     assert stored is not None
-    earlier = _FORMER | storable(stored.values)
+    earlier = _FORMER | request.settings.former | storable(stored.values)
     moved = [relocated(stored, folder, always).values for always in (False, True)]
     for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested}):
         was, now = earlier.get(name), config.get(name)

@@ -20,7 +20,7 @@ class Snapshot:
     """
 
     def __init__(
-        self, method: Method, optimizer: Optimizer, counts: dict[str, int], unevaluated: Metrics
+        self, method: Method, optimizer: Optimizer, counts: dict[str, Any], unevaluated: Metrics
     ) -> None:
         self.method, self.optimizer, self.step = method, optimizer, counts["step"]
         state = {

@@ -130,7 +130,7 @@ def _build_loop(
     folder: RunFolder,
     callbacks: Sequence[Callback],
 ) -> Loop:
-    policy, learner, lr = method.policy, method.learner, settings.lr or 0.0
+    policy, learner, lr = method.policy, method.learner, settings.first_lr
     config = _config(settings, method)
     identity = resuming.model_identity(policy)  # while the weights are whole
     learner.heads.to(context.device)

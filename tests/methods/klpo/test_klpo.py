@@ -112,6 +112,7 @@ def test_nonsense_is_refused_even_with_a_right_digest(change, reason):
 
 
 KLPO = {"algorithm": "klpo", "group_size": 1, "prompts_per_step": 5, "steps": 1, "temperature": 0.8}
+PUBLISHED = {"baseline": "none", "normalize_advantages": False, "klpo_beta": 0.1}
 
 
 @pytest.mark.parametrize("route", ["token", "sequence"])
@@ -129,6 +130,7 @@ def test_training_has_the_small_apis_gradient_on_stale_rollouts(train, route, ki
         "correction": "full",
         "updates_per_batch": 2,
         "max_sampler_kl": 9,
+        **PUBLISHED,
     }
     run = train(
         model=tiny.model(kind, **options), record="dense", callbacks=[Weights()], **settings
@@ -187,6 +189,35 @@ def test_one_rollout_a_prompt_is_enough_to_learn(train, settings):
         eval_samples=16,
     )
     assert run.evaluations[-1]["reward/mean"] > run.evaluations[0]["reward/mean"] + 0.3
+
+
+def test_replay_has_defaults_of_its_own_which_give_way_to_settings(train):
+    names = "klpo_route", "baseline", "normalize_advantages", "klpo_beta", "correction"
+
+    def chosen(**settings):
+        in_effect = train(**KLPO, **settings).settings
+        return tuple(in_effect[name] for name in names)
+
+    published = "token", "none", False, 0.1, "stratified_safe"
+    assert chosen() == published
+    assert chosen(updates_per_batch=2) == ("sequence", "leave_one_out", True, 0.25, "full")
+    assert chosen(updates_per_batch=2, **dict(zip(names, published, strict=True))) == published
+    assert chosen(updates_per_batch=2, budget=4)[-1] == "stratified_safe"
+    assert chosen(updates_per_batch=2, correction="mc", budget=1)[0] == "token"
+
+
+def test_replay_does_not_depend_on_the_rewards_scale_or_offset(train):
+    def gradients(scale, offset, **settings):
+        def reward(completions):
+            return [scale * x + offset for x in tiny.noise(completions)]
+
+        replay = {"updates_per_batch": 2, "steps": 2, "reward": reward}
+        return torch.cat(train(**KLPO | replay | settings).watch.gradients)
+
+    usual = gradients(10, 0)
+    assert tiny.relative_gap(gradients(1000, -70), usual) < 1e-2
+    assert tiny.relative_gap(gradients(10, 0, normalize_advantages=False), usual) > 0.5
+    assert not gradients(0, 0.1)[: len(usual) // 4].abs().max() > 1e-4
 
 
 def test_the_buffer_keeps_its_limits(train):

@@ -15,6 +15,11 @@ class Entry:
     rollout: Trajectory
     baseline: float  # fixed on entry, when it cannot depend on this rollout
     uses: int = 0
+    scale: float = 1.0  # of the advantages in its batch
+
+    @property
+    def advantage(self) -> float:
+        return ((self.rollout.reward or 0.0) - self.baseline) / self.scale
 
 
 @dataclass

@@ -29,6 +29,7 @@ from afterword.trajectory import Trajectory
 log = logging.getLogger(__name__)
 
 _RUNNING_DECAY = 0.7
+_SMALLEST_SCALE = 1e-4  # or the rounding error of tied rewards would become an advantage
 
 
 class KLPO(Learner):
@@ -118,7 +119,7 @@ class KLPO(Learner):
             store.append(rollouts := [entry.rollout for entry in entries], 1)
             for fingerprint in _heads(rollouts, "hidden"):
                 store.save_head(self.layers[fingerprint])
-            counts = json.dumps([(entry.baseline, entry.uses) for entry in entries])
+            counts = json.dumps([(x.baseline, x.uses, x.scale) for x in entries])
             (store.path / "entries.json").write_text(counts, encoding="utf-8")
 
     def load_files(self, folder: Path) -> None:
@@ -144,7 +145,11 @@ class KLPO(Learner):
             latest = float(rewards.mean())
             earlier = latest if self.running_mean is None else self.running_mean
             self.running_mean = _RUNNING_DECAY * earlier + (1 - _RUNNING_DECAY) * latest
-        return [Entry(*pair) for pair in zip(rollouts, baselines.tolist(), strict=True)]
+        scale = 1.0
+        if self.settings.normalize_advantages:
+            scale = float((rewards - baselines).square().mean().sqrt()) + _SMALLEST_SCALE
+        pairs = zip(rollouts, baselines.tolist(), strict=True)
+        return [Entry(rollout, baseline, scale=scale) for rollout, baseline in pairs]
 
     def _loss(self, entries: list[Entry], seed: tuple[int, ...]) -> KLPOLoss:
         batcher = MicroBatcher([entry.rollout for entry in entries], self.policy, self.processes)

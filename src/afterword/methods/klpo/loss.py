@@ -89,9 +89,9 @@ class KLPOLoss:
             terms = self._moment_terms(rollouts, outputs, actions, log_q_a)
         else:
             terms = self._chunked_terms(part, outputs, actions, log_q_a)
-        rewards = log_q_a.new_tensor([(x.rollout.reward or 0.0) - x.baseline for x in entries])
+        advantages = log_q_a.new_tensor([entry.advantage for entry in entries])
         owners, beta = mask.nonzero()[:, 0], self.settings.klpo_beta
-        loss = row_losses(terms, log_q_a, rewards, owners, self.estimator.route, beta).sum()
+        loss = row_losses(terms, log_q_a, advantages, owners, self.estimator.route, beta).sum()
         gaps = terms.gaps.mean(1)
         if terms.logprobs is None:  # l + k is centred under q, and its variance is about twice k
             self.kls[part] = padded(gaps.square() / 2, mask)

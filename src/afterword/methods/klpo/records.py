@@ -50,7 +50,10 @@ class Recording:
     ) -> None:
         self.policy, self.head_is_frozen = policy, head_is_frozen
         wants_moment = settings.record == "moment" or (head_is_frozen and settings.record is None)
-        default = "moment" if wants_moment else "stratified_safe"
+        wants_ids = settings.record == "sparse" or settings.budget or settings.head_size is not None
+        # Reuse rebuilds all of q anyway, and drawing ids from it would only add time and noise.
+        trained = "full" if reused and not wants_ids else "stratified_safe"
+        default = "moment" if wants_moment else trained
         self.estimator = choose_estimator(settings, default, head_is_frozen)
         self.kind = settings.record or self._smallest_unbiased(reused)
         self.layers: dict[str, OutputLayer] = {}

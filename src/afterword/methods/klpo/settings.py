@@ -1,8 +1,8 @@
 """The settings of KLPO, and of collecting rollouts for it."""
 
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from afterword._support import choices
 from afterword.errors import UsageError
@@ -11,15 +11,24 @@ from afterword.settings.model import ModelSettings
 from afterword.settings.online import OnlineSettings, PromptSettings
 from afterword.settings.teacher import TeacherSettings
 
+# The defaults where `updates_per_batch` is above 1.
+_REPLAY_DEFAULTS = {
+    "klpo_route": "sequence",
+    "baseline": "leave_one_out",
+    "normalize_advantages": True,
+    "klpo_beta": 0.25,
+}
+
 
 class RecordSettings(Settings):
     """KLPO"""
 
     klpo_route: choices.Route = "token"
-    """Whether the loss weights each token by its own log-ratio, or each whole completion."""
+    """Whether the loss weights each token by its own log-ratio, or each whole completion. With
+    replay, the default is `sequence`."""
     correction: choices.Correction | None = None
     """How the score is centred. By default `moment` where the output head is frozen, as under
-    LoRA, and else `stratified_safe`."""
+    LoRA; else `full` with replay, and `stratified_safe` without."""
     budget: PositiveInt | None = None
     """Ids per token for `stratified_safe`, `mc` and `topk`. By default 32."""
     head_size: NonNegativeInt | None = None
@@ -32,15 +41,22 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """KLPO"""
 
     title = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
+    takes_auto_lr = True
+    former: ClassVar[dict[str, Any]] = {"normalize_advantages": False}
 
     data: Source = None
 
     rollouts: Source = None
     """Train from this store, made by `afterword collect`, and sample nothing."""
     klpo_beta: PositiveFloat = 0.1
-    """The weight of the KL penalty towards each rollout's own sampler."""
+    """The weight of the KL penalty towards each rollout's own sampler. With replay, the default is
+    0.25."""
     baseline: choices.Baseline = "none"
-    """What is subtracted from the reward. It changes the gradient's variance alone."""
+    """What is subtracted from the reward. It changes the gradient's variance alone. With replay,
+    the default is `leave_one_out`."""
+    normalize_advantages: bool = False
+    """Divide each batch's advantages by their root mean square, so that klpo_beta does not depend
+    on the reward's scale. With replay, it is on by default."""
     updates_per_batch: PositiveInt = 1
     """The first update is on the fresh batch, and the rest on batches from the replay buffer."""
     buffer_size: PositiveInt = 1024
@@ -51,6 +67,16 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """The most updates that one rollout takes part in."""
     max_sampler_kl: PositiveFloat = 0.5
     """Replay stops where KL(sampler || policy), per token, passes this."""
+
+    @model_validator(mode="after")
+    def _fill_in_for_replay(self) -> Self:
+        if self.updates_per_batch > 1:
+            left_open = _REPLAY_DEFAULTS.keys() - self.model_fields_set
+            if (self.correction, self.budget) == ("mc", 1):  # too few draws for the sequence route
+                left_open.discard("klpo_route")
+            for name in left_open:
+                setattr(self, name, _REPLAY_DEFAULTS[name])
+        return self
 
     @property
     def updates_per_step(self) -> int:

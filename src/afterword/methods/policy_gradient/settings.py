@@ -16,7 +16,8 @@ class ObjectiveSettings(Settings):
     """Changes to the algorithm's objective (`afterword algorithms NAME` shows its values)"""
 
     normalize_advantages: bool | None = None
-    """Divide by the group's std (advantage `group`), or whiten over tokens (the others)."""
+    """Divide by the group's std (advantage `group`), or whiten over tokens (the others). KLPO
+    divides by the batch's root mean square, by default with replay only."""
     gamma: float | None = None
     """The discount per token, in GAE and ILQL."""
     lam: float | None = None
@@ -76,6 +77,8 @@ class UpdateSettings(ObjectiveSettings, RLSettings):
 
 class PolicyGradientSettings(TeacherSettings, UpdateSettings, OnlineSettings):
     """Policy gradient"""
+
+    takes_auto_lr = True
 
     advantage: choices.Advantage | None = None
     """How rewards become advantages."""

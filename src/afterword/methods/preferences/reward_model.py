@@ -61,7 +61,7 @@ def build(settings: RewardModelSettings, context: Context) -> Method:
     _prepare(policy.network, head, codec.tokenizer)
     source = PairSource(settings, files, encoder, codec)
     learner = RewardModel(policy, context.processes, head, settings.center_coef)
-    learner.head_lr = None if earlier_head else _NEW_HEAD_LR * (settings.lr or 0.0)
+    learner.head_lr = None if earlier_head else _NEW_HEAD_LR * settings.first_lr
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
     return Method(policy, source, learner, evaluate, {})
 
