@@ -19,6 +19,7 @@ CASES = {
     "one prompt": ("klpo", {"prompts_per_step": 1}),  # so the second process has no rows
     "one episode": ("klpo-env", {"prompts_per_step": 1}),
     "one dialogue": ("memory", {"prompts_per_step": 1}),
+    "embedding heads": ("ilql", {"ilql_variant": "embedding", "value_lr": 1e-5}),
     "one pair": ("dpo", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
     "lag": ("grpo", {"max_lag": 1}),

@@ -64,7 +64,7 @@ FITTED = {
     "dapo-lora": Job("llama-440m", 12, 6, batch("dapo", 1, 4, frozen_precision="bf16") | LORA),
     "klpo": Job("gpt2-45m", 16, 48, batch("klpo", 4, 4) | BF16),
     "dpo-lora": Job("deep-15m", 200, 250, batch("dpo", 4) | LORA | BF16),
-    "ilql": Job("gpt2-45m", 16, 48, batch("ilql", 6, head_width=256)),
+    "ilql": Job("gpt2-45m", 16, 48, batch("ilql", 6, head_width=256, ilql_variant="paper")),
     "dapo-distilgpt2": Job("distilbert/distilgpt2", 8, 24, batch("dapo", 8, 8) | BF16),
 }
 # These were run only afterwards.

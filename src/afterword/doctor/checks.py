@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from afterword.doctor import lag_checks, pair_checks, reward_checks
+from afterword.doctor import lag_checks, pair_checks, q_checks, reward_checks
 from afterword.doctor.history import History
 from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, starting_value
 from afterword.doctor.trend import has_improved
@@ -146,4 +146,5 @@ CHECKS: dict[str, Callable[[History], Found]] = {
     "no_thinking_spans": _no_thinking_spans,
     "overfitting": pair_checks.overfitting,
     "unlikely_chosen": pair_checks.unlikely_chosen,
+    "uninformative_q": q_checks.uninformative_q,
 }

@@ -4,6 +4,7 @@ from afterword._support.choices import PRESET_NAMES
 from afterword.doctor.findings import Finding, all_findings
 from afterword.doctor.history import History
 from afterword.doctor.pair_checks import pair_verdict
+from afterword.doctor.q_checks import q_verdict
 from afterword.doctor.trend import change_in, held_out_change
 
 _STEPS_TO_SAY_NO = 12
@@ -36,6 +37,8 @@ def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
         ):
             return None, f"{evidence} Only --eval-data can say if that holds for new pairs.".strip()
         return _undecided(history, evidence) if learning is None else (learning, evidence.strip())
+    if by_q := q_verdict(history):
+        return by_q
     held_out = held_out_change(history)
     training = change_in(history.series("reward/mean")) if history.samples_online else None
     changes = {"Training reward": training, "Held-out reward": held_out}

@@ -51,9 +51,10 @@ class Decoder:
         if self.heads is None:
             yield None, sampling
             return
+        top_k = given.top_k or 20
         for guidance in given.guidance or [1.0]:
-            guide = partial(self.heads.logit_shifts, guidance) if guidance else None
-            yield guidance, replace(sampling, guide=guide, top_k=given.top_k or 20)
+            guide = partial(self.heads.guided, guidance, top_k) if guidance else None
+            yield guidance, replace(sampling, guide=guide, top_k=top_k)
 
 
 def check_one_guidance(given: GuidanceSettings) -> None:

@@ -27,7 +27,7 @@ _POLICY_GRADIENT = Algorithm(
 ALGORITHMS = {
     **dict.fromkeys(PRESET_NAMES, _POLICY_GRADIENT),
     "klpo": Algorithm(KLPOSettings, "afterword.methods.klpo.method:build"),
-    "ilql": Algorithm(ILQLSettings, "afterword.methods.offline.learners:build_ilql"),
+    "ilql": Algorithm(ILQLSettings, "afterword.methods.offline.ilql:build"),
     "sft": Algorithm(SupervisedSettings, "afterword.methods.offline.learners:build_supervised"),
     "dpo": Algorithm(DPOSettings, "afterword.methods.preferences.dpo:build"),
     "reward_model": Algorithm(

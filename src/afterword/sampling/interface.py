@@ -63,7 +63,7 @@ class Sampling:
     top_k: int | None = None
     top_p: float | None = None
     stop: tuple[str, ...] = ()
-    guide: Callable[[Tensor], Tensor] | None = None  # from hidden states, a shift of the logits
+    guide: Callable[[Tensor, Tensor], Tensor] | None = None  # logits and hidden states to logits
     forbidden: Mapping[int, list[int]] = field(default_factory=dict)  # by the previous token
     recorder: Recorder | None = None
 

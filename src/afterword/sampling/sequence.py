@@ -119,7 +119,7 @@ def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -
         rows, tokens = upload(pairs, logits.device).T
         logits[rows, tokens] = logits.new_full((), -torch.inf)
     if sampling.guide is not None and prediction.hidden is not None:
-        logits = logits + sampling.guide(prediction.hidden)
+        logits = sampling.guide(logits, prediction.hidden)
     if sampling.temperature == 0:
         return truncated(logits, 1, None)
     if sampling.temperature != 1:

@@ -88,6 +88,11 @@ class Experiences:
         spans = ((self._offsets[a], self._offsets[b]) for a, b in pairwise(self._first_rows))
         return [self._is_output.count(1, *span) for span in spans]
 
+    def action_counts(self, vocabulary: int) -> torch.Tensor:
+        """Count how often each id is an action."""
+        ids = torch.frombuffer(self._ids, dtype=torch.int32)
+        return ids[torch.frombuffer(self._is_output, dtype=torch.bool)].bincount(None, vocabulary)
+
     def tokens(self, index: int) -> Iterator[tuple[list[int], bytearray]]:
         """Yield each row of a sample: its ids, and which of them are outputs."""
         for row in range(self._first_rows[index], self._first_rows[index + 1]):

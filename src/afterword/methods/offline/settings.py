@@ -4,10 +4,12 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from afterword.settings.base import NonEmpty
+from afterword.settings.base import NonEmpty, needs
 from afterword.settings.data import ScoredDataSettings
 from afterword.settings.run import TrainSettings
 from afterword.settings.sampling import TemplateSettings
+
+PAPER_ONLY = ("gamma", "tau", "cql_scale")
 
 
 class OfflineSettings(ScoredDataSettings, TemplateSettings, TrainSettings):
@@ -37,6 +39,9 @@ class ILQLSettings(OfflineSettings):
 
     title = "Implicit Language Q-Learning, from scored text (arXiv 2206.11871)"
 
+    ilql_variant: Literal["embedding", "paper"] | None = None
+    """The Q heads and their loss. By default `embedding`, which learns from a few hundred rows; or
+    `paper` if gamma, tau or cql_scale is given, or the vocabulary is within the model's width."""
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount per token."""
     tau: float = Field(0.7, gt=0, lt=1)
@@ -50,10 +55,14 @@ class ILQLSettings(OfflineSettings):
     q_heads: int = Field(2, ge=1, le=2)
     """Two heads, of which the lower counts, or one."""
     head_width: PositiveInt | None = None
-    """The heads' inner width. By default twice the model's; 256 is far lighter."""
+    """The heads' inner width. By default 128; in the paper's variant, twice the model's."""
     target_every: PositiveInt = 1
     """Steps between moves of the target heads."""
     target_alpha: float | None = Field(None, gt=0, le=1)
     """The online heads' share in each move. By default 0.1, or more in a very short run."""
     value_lr: NonNegativeFloat = 3e-4
     """The learning rate of the heads."""
+
+    def unused(self) -> dict[str, str]:
+        paper = needs(self.ilql_variant != "embedding", "the ilql_variant 'paper'", *PAPER_ONLY)
+        return super().unused() | paper

@@ -2,9 +2,13 @@
 
 import logging
 import math
+from collections.abc import Callable
 from itertools import groupby
 from statistics import fmean, pstdev
 
+import numpy as np
+
+from afterword._support import seeds
 from afterword._support.terminal import one_line
 from afterword.data.order import Order
 from afterword.data.scored import Sample, scored_samples
@@ -12,11 +16,14 @@ from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.methods.offline.experience import Encoding, Experiences
 from afterword.methods.offline.settings import OfflineSettings
+from afterword.model.policy import Policy
 from afterword.rollouts.renderer import Renderer
 from afterword.rollouts.summary import mean
 from afterword.training.method import Batch, Context, Source, Workload
 
 log = logging.getLogger(__name__)
+
+_FEWEST_HELD_OUT, _MOST_HELD_OUT = 30, 256
 
 
 class OfflineSource(Source):
@@ -28,7 +35,9 @@ class OfflineSource(Source):
         context: Context,
         needs_reward: bool,
         best_fraction: float = 1,
+        holds_out: Callable[[Policy], bool] = lambda _: False,
     ) -> None:
+        """Read and encode the data. With `holds_out` and no eval_data, set some of it aside."""
         self.size = settings.prompts_per_step
         self.digests, read = {}, {}
         for role, source in (("data", settings.data), ("eval_data", settings.eval_data)):
@@ -41,6 +50,9 @@ class OfflineSource(Source):
         self.policy = context.load_policy()
         codec = self.policy.codec
         samples, where = read["data"]
+        if "eval_data" not in read and holds_out(self.policy):
+            samples, held_out = _split(samples, settings.seed)
+            read |= {"eval_data": (held_out, where)} if held_out else {}
         if settings.split_token is None and any(isinstance(x.content, str) for x in samples):
             codec.always_open_with_bos()
         if (settings.max_length or 0) > (codec.context_length or math.inf):
@@ -84,6 +96,20 @@ def _best(samples: list[Sample], fraction: float) -> list[Sample]:
     if fraction < 1:
         log.info("Kept the %d of %d rows that score %g or more.", len(best), len(scores), lowest)
     return best
+
+
+def _split(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sample]]:
+    """Set a tenth of the rows aside, if they are enough to judge by. A pair stays together."""
+    rows = list(dict.fromkeys(sample.row for sample in samples))
+    count = min(len(rows) // 10, _MOST_HELD_OUT)
+    if count < _FEWEST_HELD_OUT:
+        log.info("The rows are too few to hold some out, so only --eval-data can test Q.")
+        return samples, []
+    aside = set(np.random.default_rng((seed, seeds.EVALUATION)).choice(rows, count, False).tolist())
+    log.info(
+        "Holding out %d of %d rows to test Q. Give --eval-data to train on all.", count, len(rows)
+    )
+    return [x for x in samples if x.row not in aside], [x for x in samples if x.row in aside]
 
 
 def _description(experiences: Experiences, settings: OfflineSettings) -> str:
