@@ -5,6 +5,7 @@ import io
 import json
 import math
 import random
+from functools import partial
 
 import pytest
 import tiny
@@ -17,9 +18,11 @@ from afterword import UsageError
 from afterword.demos import memory as demo
 from afterword.doctor.findings import findings
 from afterword.doctor.history import read_history
+from afterword.methods.memory.hooks import Reading
 from afterword.methods.memory.learner import TurnPPO
 from afterword.methods.memory.networks import Memory, MemoryShape
 from afterword.methods.memory.policy import Answer, MemoryPolicy, Past
+from afterword.methods.memory.replay import Replay
 from afterword.model.policy import Policy
 
 GATES = ["sigmoid", "slot", "static", "none"]
@@ -35,10 +38,23 @@ def new_memory(gate="sigmoid", reset="learned", trained=True):
     return memory
 
 
+def plain_reading(memory_policy, answers):
+    """The oracle of `Replay`: write each answer's past alone, in one graph with its loss."""
+    states = []
+    for answer in answers:
+        past = answer.past
+        state = memory_policy.memory.reset(past.seed)[None]
+        for turn, ids in enumerate(past.writes[: answer.written]):
+            state = memory_policy.write(state, [0], [ids])
+            state = state.detach() if turn < past.carried else state
+        states.append(state)
+    return Reading(memory_policy.memory, memory_policy.layers, torch.cat(states))
+
+
 def new_memory_policy(model=None, fast=True, **options):
     policy = Policy(model or tiny.model(), tiny.tokenizer(), fast=fast)
     memory_policy = MemoryPolicy(policy, new_memory(**options), {})
-    policy.layer_hook = memory_policy.replay
+    policy.layer_hook = partial(plain_reading, memory_policy)
     return memory_policy
 
 
@@ -61,7 +77,7 @@ def test_a_new_memory_leaves_the_model_exactly_as_it_was(kind):
     memory_policy = new_memory_policy(tiny.model(kind), trained=False)
     ids = torch.tensor([[4, 7, 8, 9]])
     before = memory_policy.policy.model(ids).logits
-    with memory_policy.replay(answers()[:1])([0], [4]):
+    with Replay(memory_policy).reading(answers()[:1])([0], [4]):
         assert torch.equal(memory_policy.policy.model(ids).logits, before)
 
 
@@ -99,6 +115,49 @@ def test_the_last_turn_has_gradient_at_the_first_write(gate):
     memory_policy.policy([last, carried]).logprobs.sum().backward()
     assert features[last.past.writes[0]].grad.norm() > 1e-3
     assert features[carried.past.writes[0]].grad is None  # another episode's turn
+
+
+@pytest.mark.parametrize("reset", ["learned", "normal"])
+@pytest.mark.parametrize("passes", [[[0, 1, 2, 3]], [[0], [3, 1], [2]], [[1], [0, 3]]])
+def test_a_replay_gives_the_values_and_gradient_of_writing_each_past_alone(reset, passes):
+    results = []
+    for is_plain in (False, True):
+        memory_policy, rows, seen = new_memory_policy(reset=reset), answers(), []
+        replay = Replay(memory_policy)
+        if not is_plain:
+            memory_policy.policy.layer_hook = replay.reading
+        for part in passes:
+            seen.append(logprobs := memory_policy.policy([rows[i] for i in part]).logprobs)
+            (logprobs * torch.linspace(-1, 2, len(logprobs))).sum().backward()
+        replay.backward()
+        memory = memory_policy.memory
+        results.append(
+            (torch.cat(seen).detach(), *map(tiny.flat_gradient, (memory.reader, memory.writer)))
+        )
+    assert max(map(tiny.relative_gap, *results)) < 1e-4
+
+
+@pytest.mark.parametrize("method", ["supervised", "rl"])
+def test_an_update_writes_each_turn_twice_however_many_passes_it_takes(train, monkeypatch, method):
+    """Once for the states, and once for their gradient."""
+    write, written, marks = Memory.write, [], []
+
+    def counted(memory, states, features):
+        written.extend(features)
+        return write(memory, states, features)
+
+    class Mark(afterword.Callback):
+        def on_batch(self, run, _=None):
+            marks.append(len(written))
+
+        on_update = on_batch
+
+    monkeypatch.setattr(Memory, "write", counted)
+    data = [{"query": "a", "interactions": [{"query": "b", "answer": "c"}] * 12}]
+    options = {"stages": [{"method": method}], "max_batch_tokens": 1, "max_new_tokens": 1}
+    train(**BASE | {"data": data}, **options, steps=1, callbacks=[Mark()])
+    updates = 2 if method == "rl" else 1
+    assert [count - marks[0] for count in marks[1:]] == [24, 48][:updates]
 
 
 def test_a_memory_is_centred_on_the_turns_that_it_is_shown():

@@ -1,6 +1,7 @@
 """Memory RL's learner: supervised or PPO by stage, on a policy that writes its memory anew."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from afterword import objectives as ops
 from afterword.methods.memory.curriculum import Curriculum
 from afterword.methods.memory.policy import MemoryPolicy
+from afterword.methods.memory.replay import Replay, writes_read
 from afterword.methods.offline.learners import Supervised
 from afterword.methods.policy_gradient.learner import PolicyGradient
 from afterword.model.paths import Scores
@@ -66,8 +68,9 @@ class MemoryLearner(Learner):
         parts = {"reader": memory.reader, "writer": memory.writer, "critic": ppo.critic}
         self.heads = nn.ModuleDict(parts)
         self.trainable = [name for name, p in policy.named_parameters() if p.requires_grad]
+        self.replay = Replay(memory_policy)
         # After the reference was copied: that has no memory.
-        policy.layer_hook = memory_policy.replay
+        policy.layer_hook = self.replay.reading
 
     def parts(self, lr: float) -> dict[str, tuple[nn.Module, float]]:
         return {f"heads.{name}": (part, lr) for name, part in self.heads.named_children()}
@@ -80,14 +83,21 @@ class MemoryLearner(Learner):
         policy, stage = self.memory_policy.policy, self.curriculum.stage
         if policy.shards or "model" in stage.lrs:
             # Now, while the weights are those that sampled, and all processes are in step.
-            answers: list[Any] = trajectories
-            written = (ids for x in answers for ids in x.past.writes[: x.written])
+            read = writes_read(trajectories)
             with policy.fixed_weights(sampling=True):
-                self.memory_policy.encode(written)
+                self.memory_policy.encode(ids for x in read for ids in x.writes[: read[x]])
+
+        @contextmanager
+        def through_writes() -> Iterator[None]:
+            with update():
+                yield
+                self.replay.backward()
+            self.replay.forget()
+
         # A frozen model needs no gradient of its own; FSDP, though, must not see that change.
         self._set_model_trains("model" in stage.lrs or bool(policy.shards))
         learner = self.ppo if stage.settings.method == "rl" else self.supervised
-        metrics = learner.learn(trajectories, step, update)
+        metrics = learner.learn(trajectories, step, through_writes)
         self._set_model_trains(True)
         return metrics
 

@@ -129,23 +129,6 @@ class MemoryPolicy:
             self.encode(distinct)
             self._kept = dict(self._features)
 
-    def replay(self, answers: Sequence[Any]) -> Reading:
-        """Rebuild the state that each answer read, with gradient through every write."""
-        needed: dict[Past, int] = {}
-        for answer in answers:
-            needed[answer.past] = max(needed.get(answer.past, 0), answer.written)
-        pasts = list(needed)
-        self.encode(ids for past in pasts for ids in past.writes[: needed[past]])
-        timeline = [self.starts(pasts)]
-        for turn in range(max(needed[past] - past.carried for past in pasts)):
-            live = [i for i, past in enumerate(pasts) if past.carried + turn < needed[past]]
-            turns = [pasts[i].writes[pasts[i].carried + turn] for i in live]
-            timeline.append(self.write(timeline[-1], live, turns))
-        places = {past: place for place, past in enumerate(pasts)}
-        times = [answer.written - answer.past.carried for answer in answers]
-        states = torch.stack(timeline)[times, [places[answer.past] for answer in answers]]
-        return Reading(self.memory, self.layers, states)
-
     def starts(self, pasts: Sequence[Past]) -> Tensor:
         """Return each episode's state before its own first turn."""
         empty = states = torch.stack([self.memory.reset(past.seed) for past in pasts])
