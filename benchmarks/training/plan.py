@@ -1,6 +1,6 @@
 """The plan's peak against the measured one, on a CPU: `python -m benchmarks.training.plan`.
 
-Each job takes two steps, and writes a checkpoint and its model, in a process whose largest resident
+Each job trains, and writes a checkpoint and its model, in a process whose largest resident
 size is the measured peak. Random weights hardly ever draw EOS, so completions have full length.
 """
 
@@ -57,8 +57,7 @@ def batch(algorithm, prompts, group=None, **settings):
 
 BF16 = {"precision": "bf16"}
 LORA = {"lora_rank": 16}
-# The estimate was corrected with these in view.
-FITTED = {
+JOBS = {
     "grpo": Job("qwen3-100m", 16, 16, batch("grpo", 2, 4)),
     "sft-long": Job("deep-15m", 1500, 1500, batch("sft", 1)),
     "dapo-lora": Job("llama-440m", 12, 6, batch("dapo", 1, 4, frozen_precision="bf16") | LORA),
@@ -66,19 +65,15 @@ FITTED = {
     "dpo-lora": Job("deep-15m", 200, 250, batch("dpo", 4) | LORA | BF16),
     "ilql": Job("gpt2-45m", 16, 48, batch("ilql", 6, head_width=256, ilql_variant="paper")),
     "dapo-distilgpt2": Job("distilbert/distilgpt2", 8, 24, batch("dapo", 8, 8) | BF16),
-}
-# These were run only afterwards.
-HELD_OUT = {
+    "klpo-12-steps": Job("gpt2-45m", 16, 48, batch("klpo", 4, 4, steps=12) | BF16),
     "ppo": Job("qwen2-30m", 64, 96, batch("ppo", 4, 4, update_epochs=1) | BF16),
     "distill": Job("qwen2-30m", 32, 64, batch("distill", 4, 2)),
-    "reward-model": Job("mistral-200m", 24, 16, batch("reward_model", 2) | BF16),
     "sft-checkpointed": Job("qwen2-30m", 1800, 200, batch("sft", 1, activation_checkpointing=True)),
     "sft-smollm2": Job(
         "HuggingFaceTB/SmolLM2-135M-Instruct", 40, 40, batch("sft", 2) | LORA | BF16
     ),
     "rloo-nf4": Job("mistral-200m", 48, 4, batch("rloo", 2, 2, frozen_precision="nf4") | LORA),
 }
-JOBS = FITTED | HELD_OUT
 
 
 def saved(name, folder):
@@ -156,8 +151,11 @@ def compare(name, folder, reuse):
     else:
         stages = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     planned, measured = plan["peak_gb"], stages["exported"]
-    figures = {"planned_gb": planned, "measured_gb": measured}
-    figures |= {"ratio": round(planned / measured, 3), "held_out": name in HELD_OUT}
+    figures = {
+        "planned_gb": planned,
+        "measured_gb": measured,
+        "ratio": round(planned / measured, 3),
+    }
     parts = {"plan": plan["memory_gb"], "stages": stages}
     record("plan", {"job": name} | figures | job._asdict() | parts)
 

@@ -66,7 +66,7 @@ class Plan:
         return (
             f"This run {verdict}: it needs up to {self.peak / GB:.1f} GB, of which "
             f"{estimate.least / GB:.1f} are weights, their gradient and the optimiser, and "
-            f"{owner} {target.gb:g}. It would fit with {'; or with '.join(found)}."
+            f"{owner} {target.gb:.1f}. It would fit with {'; or with '.join(found)}."
         )
 
     def apply(self, method: Method) -> None:
