@@ -14,7 +14,7 @@ from afterword.training.train import dry_run, train_method
 
 
 @overload
-def train(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...  # type: ignore[overload-overlap]
+def train(*, dry_run: Literal[True], **settings: Any) -> dict[str, Any]: ...
 @overload
 def train(**settings: Any) -> Run: ...
 def train(

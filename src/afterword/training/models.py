@@ -31,9 +31,9 @@ def loaded_policy(settings: TrainSettings, device: torch.device, is_resume: bool
 
 def frozen_settings(settings: TrainSettings, source: Any) -> ModelSettings:
     """Describe a model that does not train. A live one with no name has the policy's tokenizer."""
-    shared = {name: getattr(settings, name) for name in ModelSettings.model_fields}
-    is_named = isinstance(source, str) or getattr(source, "name_or_path", "")
-    tokenizer = None if is_named else load_tokenizer(settings)
+    shared: dict[str, Any] = {name: getattr(settings, name) for name in ModelSettings.model_fields}
+    name: str = getattr(source, "name_or_path", "")
+    tokenizer: Any = None if isinstance(source, str) or name else load_tokenizer(settings)
     return ModelSettings(**shared | {"model": source, "tokenizer": tokenizer})
 
 
