@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import peft
 import pytest
 import tiny
 import torch
@@ -26,8 +27,18 @@ def off_the_cpu_path(monkeypatch):
     monkeypatch.setitem(choose._BACKENDS, "cpu", Backend)
 
 
-def test_large_biases_leave_the_sampler_close_to_the_trainer_in_bfloat16(off_the_cpu_path):
-    policy = Policy(tiny.with_large_biases(), tiny.tokenizer(), torch.bfloat16)
+@pytest.mark.parametrize("has_cpu_kernels", [False, True])
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_large_biases_leave_the_sampler_close_to_the_trainer_in_bfloat16(
+    request, has_cpu_kernels, has_adapter
+):
+    if not has_cpu_kernels:
+        request.getfixturevalue("off_the_cpu_path")
+    model = tiny.with_large_biases()
+    if has_adapter:
+        config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+    policy = Policy(model, tiny.tokenizer(), torch.bfloat16)
     assert isinstance(policy.path, FastPath)
     assert sampler_gap(policy) < 0.02
 

@@ -42,9 +42,12 @@ class AdaptedLinear:
     def __init__(self, layer: nn.Module, cast: Cast) -> None:
         self.layer: Any = layer
         self.cast = cast
+        # Beside a bias as large as Qwen2.5's, any other arithmetic than the trainer's rounds to
+        # other bfloat16 values, and log-probs then differ by 0.1.
+        self.is_as_trained = cast.dtype == torch.bfloat16 and self.layer.base_layer.bias is not None
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or self.is_as_trained:
             return type(self.layer).forward(self.layer, inputs)
         outputs = self.layer.base_layer(inputs)
         self.adapter.add_to(outputs, self.cast(inputs))

@@ -73,7 +73,9 @@ class CpuBackend(Backend):
         yield from fused_patches(model, CpuLayerKernels())
         if sampling:
             for block in filter(is_fusable, model.modules()):
-                yield Patch(block, "forward", FusedBlock(block))
+                # It does not round queries and keys as the trainer does, which a bias makes matter.
+                if dtype == torch.float32 or block.self_attn.k_proj.bias is None:
+                    yield Patch(block, "forward", FusedBlock(block))
 
     def _add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
         if matmul.prefers_onednn(weight):
