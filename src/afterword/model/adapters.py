@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from afterword.model.linear import Cast, is_linear
 from afterword.model.patching import has_hooks
@@ -39,9 +39,8 @@ def has_plain_adapter(module: Any) -> bool:
 class AdaptedLinear:
     """Replaces such a layer's `forward` for as long as its weights do not change."""
 
-    def __init__(self, layer: nn.Module, cast: Cast) -> None:
-        self.layer: Any = layer
-        self.cast = cast
+    def __init__(self, layer: Any, cast: Cast) -> None:
+        self.layer, self.cast = layer, cast
         # Beside a bias as large as Qwen2.5's, any other arithmetic than the trainer's rounds to
         # other bfloat16 values, and log-probs then differ by 0.1.
         self.is_as_trained = cast.dtype == torch.bfloat16 and self.layer.base_layer.bias is not None

@@ -32,7 +32,7 @@ class LongRope:
     """Keeps a model's short and long sequences apart. Without LongRoPE, it changes nothing."""
 
     def __init__(self, model: nn.Module) -> None:
-        found = (x for x in model.modules() if getattr(x, "rope_type", None) == "longrope")
+        found: Any = (x for x in model.modules() if getattr(x, "rope_type", None) == "longrope")
         self.rotary: Any = next(found, None)
         self.limit = 0  # the most tokens that are read with the short rotations
         if self.rotary is not None:

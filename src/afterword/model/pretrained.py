@@ -133,7 +133,7 @@ def _matrices_in(dtype: Any) -> Any:
     it would round buffers and the files' few float32 tensors too.
     """
 
-    def narrowed(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def narrowed(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         is_new = type(weight) is nn.Parameter and weight.is_meta and weight.dtype == torch.float32
         if not is_new or not storage.is_matrix(module, name, weight):
             return None

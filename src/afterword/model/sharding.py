@@ -34,7 +34,7 @@ class Shards:
             raise UsageError("The model is sharded already. Pass it whole.")
         self.blocks = blocks_of(network, "shard")
         # Each tower is a unit of its own, which text does not gather.
-        towers = [
+        towers: list[Any] = [
             x for x in towers_of(network).values() if type(x).forward is not nn.Module.forward
         ]
         for module in (*self.blocks, *towers, network):

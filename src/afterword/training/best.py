@@ -4,7 +4,7 @@ import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from afterword.rollouts.summary import Metrics
 from afterword.runs.folder import RunFolder
@@ -69,5 +69,5 @@ class Best:
         return bool(value > earlier if self.score.higher_is_better else value < earlier)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return value is not None and math.isfinite(value)

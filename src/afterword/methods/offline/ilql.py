@@ -4,6 +4,7 @@ import logging
 import math
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -185,7 +186,7 @@ def build(settings: ILQLSettings, context: Context) -> Method:
     return Method(policy, source, learner, evaluate, resolved)
 
 
-def _variant(settings: ILQLSettings, policy: Policy) -> str:
+def _variant(settings: ILQLSettings, policy: Policy) -> Literal["embedding", "paper"]:
     """Choose the variant. A run from before there were two has stored the paper's settings."""
     if settings.ilql_variant:
         return settings.ilql_variant

@@ -74,7 +74,7 @@ class CpuBackend(Backend):
         if sampling:
             for block in filter(is_fusable, model.modules()):
                 # It does not round queries and keys as the trainer does, which a bias makes matter.
-                if dtype == torch.float32 or block.self_attn.k_proj.bias is None:
+                if dtype == torch.float32 or block.get_submodule("self_attn.k_proj").bias is None:
                     yield Patch(block, "forward", FusedBlock(block))
 
     def _add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
