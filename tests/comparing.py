@@ -53,14 +53,14 @@ def scored(policy, rows):
     return scores, {n: p.grad for n, p in policy.named_parameters() if p.requires_grad}
 
 
-def assert_same(fast, plain, rows):
+def assert_same(fast, plain, rows, rtol=1e-4):
     (ours, our_grads), (theirs, their_grads) = scored(fast, rows), scored(plain, rows)
     torch.testing.assert_close(ours.logprobs, theirs.logprobs, atol=1e-4, rtol=0)
     torch.testing.assert_close(ours.entropies, theirs.entropies, atol=1e-4, rtol=0)
     whole = torch.cat([grad.flatten() for grad in their_grads.values()]).norm()
     for name, grad in their_grads.items():
         # A key's bias has a gradient of zero, but for rounding.
-        assert (our_grads[name] - grad).norm() <= 1e-4 * max(grad.norm(), 1e-3 * whole), name
+        assert (our_grads[name] - grad).norm() <= rtol * max(grad.norm(), 1e-3 * whole), name
 
 
 def assert_sampler_matches(policy, plain, tokens=20):

@@ -84,12 +84,20 @@ PLANTED = {
 }
 
 
+def stale_sampler(policy):
+    """Keeps the first weights, and says that they are the policy's newest."""
+
+    class Stale(Policy):
+        version = property(lambda _: policy.version, lambda *_: None)
+
+    return PolicySampler(Stale(smooth(), tiny.tokenizer()))
+
+
 @pytest.mark.parametrize("kind", [*PLANTED, "sampler_mismatch"])
 def test_a_planted_fault_is_found_and_warned_of_once(train, monkeypatch, capsys, kind):
     settings = {"model": smooth, "steps": 8} | PLANTED.get(kind, {"lr": 0.05})
     if kind == "sampler_mismatch":
-        stale = PolicySampler(Policy(smooth(), tiny.tokenizer()))
-        monkeypatch.setattr("afterword.training.online.PolicySampler", lambda _: stale)
+        monkeypatch.setattr("afterword.training.online.PolicySampler", stale_sampler)
     run = train(**settings | {"model": settings["model"]()})
     found = {finding.kind: finding for finding in findings(read_history(run.folder))}
     assert 1 <= found[kind].step <= run.step

@@ -52,7 +52,9 @@ def policies(kind, lora=False, dtype=torch.float32):
 def test_fast_path_equals_plain_path(kind, lora):
     fast, plain = policies(kind, lora)
     assert isinstance(fast.path, FastPath)
-    assert_same(fast, plain, tiny.ragged_rows())
+    # There a change of the weights' last bit moves the plain path's own gradient by 3e-4.
+    rtol = 1e-3 if lora and kind == "qwen3_5_text" else 1e-4
+    assert_same(fast, plain, tiny.ragged_rows(), rtol)
     assert_sampler_matches(fast, plain)
 
 

@@ -9,8 +9,8 @@ class AgentSettings(Settings):
     """Agent"""
 
     agent: Source = None
-    """An agent, as FILE.py:FUNCTION, to run for each rollout. It is passed `base_url`, `api_key`
-    and the columns that it names, and returns its reward, or None to leave that to `reward`."""
+    """An agent, as FILE.py:FUNCTION, to run for each rollout. It gets `base_url`, `api_key`
+    and the columns that it names, and returns its reward."""
     agent_command: NonEmpty | None = None
     """The same as a shell command, with OPENAI_BASE_URL and OPENAI_API_KEY set and the row as JSON
     on standard input. The last line that it prints is its reward."""

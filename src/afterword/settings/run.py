@@ -42,7 +42,7 @@ class RunSettings(Settings):
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints stay."""
     keep_best: bool = False
-    """Also keep the checkpoint with the best held-out score, as OUT/best."""
+    """Keep the best checkpoint by held-out score, as OUT/best."""
     resume: bool = False
     """Continue the run in `out`, or start it if it has no checkpoint yet."""
     deterministic: bool = False
@@ -82,8 +82,8 @@ class OptimizerSettings(Settings):
     takes_auto_lr: ClassVar[bool] = False
 
     lr: NonNegativeFloat | Literal["auto"] | None = None
-    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3. In the
-    policy-gradient methods and KLPO, `auto` steers it by the KL of each update."""
+    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3. `auto` steers it by
+    the KL."""
     step_kl: PositiveFloat = 0.01
     """With lr `auto`: the KL per token that a step aims at, as a multiple of the squared entropy.
     Four times as much is about twice the learning rate."""

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from afterword.errors import UsageError
 from afterword.model.codec import Codec
+from afterword.model.holding import frozen_checksum
 from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
 from afterword.settings.online import OnlineSettings
@@ -31,7 +32,7 @@ class Teacher:
         settings: OnlineSettings = prompting.settings
         prompts = (x.ids for collector in prompting.collectors.values() for x in collector.prompts)
         self._check_length(max(map(len, prompts), default=-math.inf) + settings.max_new_tokens)
-        self._identity = None if context.is_dry_run else model_identity(self.policy)
+        self._identity = None if context.is_dry_run else _identity(self.policy)
 
     def logprobs(self, batcher: MicroBatcher) -> Tensor:
         """Compute the teacher's [B, T] log-probs of a batch's actions."""
@@ -86,6 +87,12 @@ def tokens_read(trajectories: list[Trajectory]) -> Metrics:
     rows = rows_of(trajectories)
     prompts = sum(map(len, {row.prompt_ids for row in rows}))
     return {"tokens/teacher": prompts + sum(len(row.response_ids) - 1 for row in rows)}
+
+
+def _identity(policy: Policy) -> dict[str, Any]:
+    """Checksum the weights too, which loading does only for a model that trains."""
+    checksum = frozen_checksum(policy.model, policy.origin.precision)
+    return model_identity(policy) | {"frozen weights": checksum}
 
 
 def _frozen_view(model: nn.Module, student: Policy) -> nn.Module:

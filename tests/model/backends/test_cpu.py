@@ -149,7 +149,7 @@ def test_a_hook_on_a_fused_block_may_keep_its_output():
 @pytest.mark.parametrize("has_amx", [False, True])
 def test_bfloat16_decodes_in_fused_blocks(lora, has_amx, monkeypatch, kernels_used):
     monkeypatch.setattr(matmul, "_HAS_AMX", has_amx)
-    fast, plain = policies("biased queries", lora, torch.bfloat16)
+    fast, plain = policies("wide heads", lora, torch.bfloat16)
     kernels_used()
     rows = PolicySampler(fast).sample([Request((8, 9) * 20, (n,)) for n in range(8)], Sampling(9))
     used = kernels_used()
