@@ -30,7 +30,7 @@ class RunSettings(Settings):
     steps: PositiveInt = 100
     """Batches to train on."""
     epochs: PositiveFloat | None = None
-    """Passes over the data, in place of steps. They are rounded up to a whole step."""
+    """Passes over the data, in place of steps; rounded up to a whole step."""
     shuffle: bool = True
     """Shuffle the data anew for each epoch."""
     eval_data: Source = None
@@ -82,8 +82,8 @@ class OptimizerSettings(Settings):
     takes_auto_lr: ClassVar[bool] = False
 
     lr: NonNegativeFloat | Literal["auto"] | None = None
-    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3. `auto` steers it by
-    the KL."""
+    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3. `auto` steers it
+    by the KL of each update."""
     step_kl: PositiveFloat = 0.01
     """With lr `auto`: the KL per token that a step aims at, as a multiple of the squared entropy.
     Four times as much is about twice the learning rate."""
