@@ -67,7 +67,7 @@ def test_every_prompt_is_trained_on_once_an_epoch(tmp_path, size, settings):
             process.start()
         if attempt < KILLS:
             for _ in range(size * generator.randint(1, 4)):
-                assert steps.acquire(timeout=600)
+                assert steps.acquire(timeout=180)
             time.sleep(generator.random() * 0.1)
             for process in processes:
                 process.kill()

@@ -60,9 +60,9 @@ def gathered(policy: Policy) -> list[Tensor]:
 
 
 def _bytes(weight: Any) -> int:
-    """Count a weight. One of torchao's gives the size that it would have unquantised."""
-    if not hasattr(weight, "__tensor_flatten__"):
-        return weight.nbytes
+    """Count a weight whole, even if it is sharded. torchao's `nbytes` is the unquantised size."""
+    if not type(weight).__module__.startswith("torchao."):
+        return weight.numel() * weight.itemsize
     return size(getattr(weight, name) for name in weight.__tensor_flatten__()[0])
 
 
