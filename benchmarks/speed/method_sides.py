@@ -34,7 +34,7 @@ def ours(report, method, model, rows, reply_tokens, precision):
             phases = {x: metrics.get(f"time/{x}") for x in ("sample", "teacher")}
             report(seconds=metrics["time/step"], tokens=metrics["tokens/sampled"], **phases)
 
-    own = {"teacher": model, "max_new_tokens": reply_tokens, "frozen_precision": precision}
+    own = {"teacher": model, "max_new_tokens": reply_tokens} if method == "distill" else {}
     train(
         algorithm=method,
         model=model,
@@ -46,7 +46,7 @@ def ours(report, method, model, rows, reply_tokens, precision):
         precision=precision,
         device="cpu",
         callbacks=[Timer()],
-        **own if method == "distill" else {},
+        **own,
     )
 
 
@@ -74,8 +74,7 @@ def _trainer(folder, method, model, rows, reply_tokens, precision, micro_batch, 
     if method == "reward_model":
         config = trl.RewardConfig(folder, **options)
         return trl.RewardTrainer(model, args=config, train_dataset=data)
-    dtype = "bfloat16" if precision == "bf16" else "float32"
-    options |= {"teacher_model_init_kwargs": {"dtype": dtype}}
+    options |= {"teacher_model_init_kwargs": {"dtype": "float32"}}
     config = trl.DistillationConfig(folder, max_completion_length=reply_tokens, **options)
     return trl.DistillationTrainer(model, teacher_model=model, args=config, train_dataset=data)
 
