@@ -34,8 +34,8 @@ VARIANTS = {  # in rounds, each for all seeds
 
 def reviews():
     """The demo's model, prompts and reward, with short completions, small steps and LoRA."""
-    shared = {"reward": REVIEWS["reward"], "max_new_tokens": 4}
-    training = {"model": REVIEWS["model"], "data": REVIEWS["data"], "lora_rank": 8, "lr": 2e-3}
+    shared = {"reward": REVIEWS["reward"], "max_new_tokens": 8}
+    training = {"model": REVIEWS["model"], "data": REVIEWS["data"], "lora_rank": 8, "lr": 1e-3}
     training |= {"steps": 24, "prompts_per_step": 4, "group_size": 4}
     return shared | training, shared | {"data": REVIEWS["eval_data"], "samples": 4}
 
