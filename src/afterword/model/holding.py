@@ -110,8 +110,7 @@ def frozen_checksum(model: nn.Module, precision: FrozenPrecision) -> int:
     checksum, dtype = 0, torch.float32 if precision == "fp32" else torch.bfloat16
     for weight in model.parameters():
         if not weight.requires_grad:
-            is_torchao = type(weight).__module__.startswith("torchao.")
-            values = (weight.dequantize() if is_torchao else weight.data).flatten()
+            values = (weight.dequantize() if storage.is_torchao(weight) else weight.data).flatten()
             for part in values.split(2**22):
                 part = part.to("cpu", dtype if part.is_floating_point() else None).contiguous()
                 checksum = zlib.crc32(part.view(torch.uint8).numpy().data, checksum)

@@ -33,6 +33,10 @@ def is_foreign(weight: object) -> bool:
     return type(weight).__module__.startswith(("bitsandbytes.", "torchao."))
 
 
+def is_torchao(weight: object) -> bool:
+    return type(weight).__module__.startswith("torchao.")
+
+
 def own_weights(module: nn.Module) -> dict[str, nn.Parameter]:
     """Return the module's own parameters, without the scales of packed ones."""
     found = module._parameters.items()
@@ -137,7 +141,7 @@ class FrozenMatmul(torch.autograd.Function):
 def _dequantised(layer: nn.Module, weight: Any) -> Tensor:
     from peft.utils.integrations import dequantize_bnb_weight
 
-    if type(weight).__module__.startswith("torchao."):
+    if is_torchao(weight):
         return weight.dequantize()
     return dequantize_bnb_weight(weight, getattr(layer, "state", None))
 

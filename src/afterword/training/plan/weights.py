@@ -10,7 +10,7 @@ from afterword.model.backends.reference.backend import Backend
 from afterword.model.blocks import blocks_of, ends_of
 from afterword.model.linear import is_linear
 from afterword.model.policy import Policy
-from afterword.model.storage import is_compact, matrix_names
+from afterword.model.storage import is_compact, is_torchao, matrix_names
 
 _FEW_SEQUENCES = 32  # to decode more at once, a CPU packs a copy of each weight
 
@@ -61,7 +61,7 @@ def gathered(policy: Policy) -> list[Tensor]:
 
 def _bytes(weight: Any) -> int:
     """Count a weight whole, even if it is sharded. torchao's `nbytes` is the unquantised size."""
-    if not type(weight).__module__.startswith("torchao."):
+    if not is_torchao(weight):
         return weight.numel() * weight.itemsize
     return size(getattr(weight, name) for name in weight.__tensor_flatten__()[0])
 
