@@ -75,6 +75,8 @@ def test_commands_run(code, cli, model_folder, monkeypatch, stand_in):
         options = {"data": "prompts.jsonl", "reward": "regex:a", "checkpoint_every": 2}
         tiny.train(run, model=model_folder, **options)
     for program, *words in map(shlex.split, code.replace("\\\n", " ").splitlines()):
+        if program == "source":  # installing is not a test's to do
+            continue
         if program == "python":
             subprocess.run([sys.executable, *words], check=True)
         elif words[0] == "demo":  # these take minutes
