@@ -16,6 +16,7 @@ PUBLISHED = {
     "baseline": "none",
     "normalize_advantages": False,
     "klpo_beta": 0.1,
+    "klpo_beta_decay": False,
 }
 # Each row's settings, and where its search begins, as a share of the task's rate.
 ROWS = {
@@ -35,9 +36,10 @@ CHANGES = [
     {"klpo_route": "token"},
     {"baseline": "none"},
     {"normalize_advantages": False},
-    {"klpo_beta": 0.08},
-    {"klpo_beta": 0.75},
-    {"max_age": 8},
+    {"klpo_beta_decay": False},
+    {"klpo_beta": 0.3},
+    {"klpo_beta": 3.0},
+    {"max_age": 0},
     {"group_size": 4},
 ]
 

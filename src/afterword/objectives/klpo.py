@@ -80,24 +80,30 @@ def binary_terms(logits: Tensor, actions: Tensor, log_q_a: Tensor) -> Terms:
 
 
 def row_losses(
-    terms: Terms, log_q_a: Tensor, rewards: Tensor, rows: Tensor, route: Route, beta: float
+    terms: Terms,
+    log_q_a: Tensor,
+    rewards: Tensor,
+    rows: Tensor,
+    route: Route,
+    beta: float | Tensor,
 ) -> Tensor:
     """Return [B] losses, summed over each row's tokens, for the caller to average.
 
-    `rows` gives each action's row.
+    `rows` gives each action's row. `beta` is one number, or one for each row.
 
     Only the gradient has meaning.
     """
     check_choice("route", route, Route)
+    betas = torch.as_tensor(beta, dtype=log_q_a.dtype, device=log_q_a.device).expand(len(rewards))
 
     def by_row(values: Tensor) -> Tensor:
         return values.new_zeros(len(rewards), *values.shape[1:]).index_add(0, rows, values)
 
     if route == "token":
         assert terms.logprobs is not None
-        factors = rewards[rows] - beta * (terms.logprobs.detach() - log_q_a)
+        factors = rewards[rows] - betas[rows] * (terms.logprobs.detach() - log_q_a)
         return -by_row(factors * terms.scores.mean(1))
-    factors = rewards[:, None] - beta * by_row(terms.gaps)
+    factors = rewards[:, None] - betas[:, None] * by_row(terms.gaps)
     if (sets := factors.shape[1]) > 1:  # each set's score is weighted by the others' factors
         factors = (factors.sum(1, keepdim=True) - factors) / (sets - 1)
     return -(factors * by_row(terms.scores)).mean(1)

@@ -14,6 +14,7 @@ import afterword
 from afterword import UsageError, klpo
 from afterword.methods.klpo import integrity
 from afterword.methods.klpo import loss as klpo_loss
+from afterword.methods.klpo.buffer import Buffer
 from afterword.methods.klpo.store import Store
 
 
@@ -147,6 +148,26 @@ def test_training_has_the_small_apis_gradient_on_stale_rollouts(train, route, ki
 
 
 @pytest.mark.parametrize("route", ["token", "sequence"])
+@pytest.mark.parametrize("decays", [True, False])
+def test_beta_falls_with_each_rollouts_own_age(train, monkeypatch, route, decays):
+    model, sample, drawn = tiny.model(), Buffer.sample, []
+
+    class Weights(afterword.Callback):
+        def on_gradient(self, run):
+            model.load_state_dict(run.model.state_dict())
+
+    monkeypatch.setattr(Buffer, "sample", lambda *a: drawn.append(sample(*a)) or drawn[-1])
+    replay = {"steps": 3, "updates_per_batch": 2, "max_sampler_kl": 9, "klpo_beta_decay": decays}
+    settings = KLPO | PUBLISHED | replay | {"klpo_route": route, "record": "dense"}
+    run = train(callbacks=[Weights()], **settings)
+    rollouts = [integrity.sealed(entry.rollout) for entry in drawn[-1]]
+    assert len({x.version for x in rollouts}) > 1
+    betas = [0.1 / (3 - x.version) if decays else 0.1 for x in rollouts]
+    losses = [klpo.loss(model, x, route=route, beta=b) for x, b in zip(rollouts, betas, strict=True)]
+    assert tiny.relative_gap(run.watch.gradients[-1], gradient(model, sum(losses) / 5)) < 1e-4
+
+
+@pytest.mark.parametrize("route", ["token", "sequence"])
 @pytest.mark.parametrize("kl_coef", [0, 0.5])
 def test_under_lora_the_default_is_moment_and_equals_full(train, route, kl_coef):
     settings = KLPO | {
@@ -192,15 +213,16 @@ def test_one_rollout_a_prompt_is_enough_to_learn(train, settings):
 
 
 def test_replay_has_defaults_of_its_own_which_give_way_to_settings(train):
-    names = "klpo_route", "baseline", "normalize_advantages", "klpo_beta", "correction"
+    names = "klpo_route", "baseline", "normalize_advantages", "klpo_beta"
+    names += "klpo_beta_decay", "correction"
 
     def chosen(**settings):
         in_effect = train(**KLPO, **settings).settings
         return tuple(in_effect[name] for name in names)
 
-    published = "token", "none", False, 0.1, "stratified_safe"
+    published = "token", "none", False, 0.1, False, "stratified_safe"
     assert chosen() == published
-    assert chosen(updates_per_batch=2) == ("sequence", "leave_one_out", True, 0.25, "full")
+    assert chosen(updates_per_batch=2) == ("sequence", "leave_one_out", True, 1, True, "full")
     assert chosen(updates_per_batch=2, **dict(zip(names, published, strict=True))) == published
     assert chosen(updates_per_batch=2, budget=4)[-1] == "stratified_safe"
     assert chosen(updates_per_batch=2, correction="mc", budget=1)[0] == "token"
@@ -228,7 +250,7 @@ def test_the_buffer_keeps_its_limits(train):
         last()["replay/size"],
         last(max_age=0)["replay/size"],
         last(buffer_size=7)["replay/size"],
-    ) == (15, 5, 7)
+    ) == (20, 5, 7)
     assert last(max_age=0)["replay/age"] == 0 < last()["replay/age"]
     assert last(max_reuse=2, max_age=0)["updates"] == 2
     assert last(max_sampler_kl=1e-4, lr=0.05)["updates"] == 2

@@ -53,11 +53,11 @@ class KLPOLoss:
         return (self.kls.sum(1) / self.batcher.mask.sum(1)).tolist()
 
     def metrics(self, is_fresh: bool) -> Metrics:
-        mask, version = self.batcher.mask, self.batcher.policy.version
+        mask = self.batcher.mask
         metrics: Metrics = {
             "loss": self.total.item(),
             "replay/kl": float(self.kls[mask].mean()),
-            "replay/age": fmean(max(version - x.rollout.version, 0) for x in self.entries),
+            "replay/age": fmean(map(self._age, self.entries)),
             "replay/uses": fmean(entry.uses for entry in self.entries),
             "replay/ess": None,
         }
@@ -80,6 +80,14 @@ class KLPOLoss:
     def _has_penalty(self) -> bool:
         return bool(self.reference_kl) or self.teacher_logprobs is not None
 
+    def _age(self, entry: Entry) -> int:
+        return max(self.batcher.policy.version - entry.rollout.version, 0)
+
+    def _beta(self, entry: Entry) -> float:
+        """Return a rollout's β. n steps that each aim at q · exp(A / β) reach q · exp(n A / β)."""
+        steps = 1 + self._age(entry) if self.settings.klpo_beta_decay else 1
+        return self.settings.klpo_beta / steps
+
     def _loss(self, part: list[int], outputs: Outputs) -> Tensor:
         mask, entries = self.batcher.mask[part], [self.entries[index] for index in part]
         rollouts = [entry.rollout for entry in entries]
@@ -90,8 +98,8 @@ class KLPOLoss:
         else:
             terms = self._chunked_terms(part, outputs, actions, log_q_a)
         advantages = log_q_a.new_tensor([entry.advantage for entry in entries])
-        owners, beta = mask.nonzero()[:, 0], self.settings.klpo_beta
-        loss = row_losses(terms, log_q_a, advantages, owners, self.estimator.route, beta).sum()
+        owners, betas = mask.nonzero()[:, 0], log_q_a.new_tensor(list(map(self._beta, entries)))
+        loss = row_losses(terms, log_q_a, advantages, owners, self.estimator.route, betas).sum()
         gaps = terms.gaps.mean(1)
         if terms.logprobs is None:  # l + k is centred under q, and its variance is about twice k
             self.kls[part] = padded(gaps.square() / 2, mask)

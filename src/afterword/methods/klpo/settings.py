@@ -16,7 +16,8 @@ _REPLAY_DEFAULTS = {
     "klpo_route": "sequence",
     "baseline": "leave_one_out",
     "normalize_advantages": True,
-    "klpo_beta": 0.25,
+    "klpo_beta": 1.0,
+    "klpo_beta_decay": True,
 }
 
 
@@ -42,7 +43,7 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
 
     title = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
     takes_auto_lr = True
-    former: ClassVar[dict[str, Any]] = {"normalize_advantages": False}
+    former: ClassVar[dict[str, Any]] = {"normalize_advantages": False, "klpo_beta_decay": False}
 
     data: Source = None
 
@@ -50,7 +51,10 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """Train from this store, made by `afterword collect`, and sample nothing."""
     klpo_beta: PositiveFloat = 0.1
     """The weight of the KL penalty towards each rollout's own sampler. With replay, the default is
-    0.25."""
+    1."""
+    klpo_beta_decay: bool = False
+    """Divide klpo_beta by 1 plus a rollout's age in steps, so that old rollouts do not pull the
+    policy back. With replay, it is on by default."""
     baseline: choices.Baseline = "none"
     """What is subtracted from the reward. It changes the gradient's variance alone. With replay,
     the default is `leave_one_out`."""
@@ -61,7 +65,7 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """The first update is on the fresh batch, and the rest on batches from the replay buffer."""
     buffer_size: PositiveInt = 1024
     """The most rollouts in the buffer."""
-    max_age: NonNegativeInt = 2
+    max_age: NonNegativeInt = 4
     """Steps that a rollout stays in the buffer. With `hidden` records, each keeps a head."""
     max_reuse: PositiveInt = 16
     """The most updates that one rollout takes part in."""
