@@ -45,6 +45,8 @@ class Race(afterword.Callback):
 
     def on_step(self, run, metrics):
         self.seconds = time.process_time() - self.began
+        if not self.metrics:  # in which auto calibrates
+            self.first_step = [round(self.seconds, 3), round(self.optimizer_seconds, 3)]
         self.metrics.append(metrics)
         latest = [line["reward/mean"] for line in self.metrics[-WINDOW:]]
         if len(latest) == WINDOW and fmean(latest) >= self.goal:
@@ -83,6 +85,7 @@ def run(name, settings, seed):
         "kl": round(kl_from_start(task, race.batch), 2),
         "seconds": round(race.seconds, 3),
         "optimizer_seconds": round(race.optimizer_seconds, 3),
+        "first_step": race.first_step,
     }
     if settings.get("lr") == "auto":
         result["lr"] = [float(f"{lr:.2g}") for lr in (lrs[0], median(lrs), lrs[-1])]

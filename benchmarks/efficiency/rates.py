@@ -23,8 +23,13 @@ def main():
 
 
 def optimizer_share(result):
-    """Return the time of the optimiser's steps, where auto measures, over all the rest."""
-    return result["optimizer_seconds"] / (result["seconds"] - result["optimizer_seconds"])
+    """Return the time of the optimiser's steps, where auto measures, over all the rest.
+
+    The first step is left out, as auto calibrates in it once.
+    """
+    first, first_optimizer = result["first_step"]
+    optimizer = result["optimizer_seconds"] - first_optimizer
+    return optimizer / (result["seconds"] - first - optimizer)
 
 
 if __name__ == "__main__":

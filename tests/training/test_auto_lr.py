@@ -77,9 +77,10 @@ class PlainKL(afterword.Callback):
 )
 def test_the_logged_kl_is_the_updates_own_and_near_its_target(train, settings):
     lines = metrics(train(lr="auto", steps=3, callbacks=[plain := PlainKL()], **settings))
-    assert [x["update/kl"] for x in lines] == pytest.approx(list(plain.kls.values()), rel=1e-3)
-    first, *later = (x["update/kl"] / x["update/target_kl"] for x in lines)
-    assert 1 / 1.5 <= first <= 1.5 and max(later) <= 4
+    first, later = (pytest.approx(plain.kls[step], rel=1e-3) for step in (1, 3))
+    assert [x["update/kl"] for x in lines] == [first, None, later]
+    first, later = (x["update/kl"] / x["update/target_kl"] for x in lines[::2])
+    assert 1 / 1.5 <= first <= 1.5 and later <= 4
 
 
 def test_the_rate_follows_the_model_and_step_kl(train):
@@ -92,12 +93,12 @@ def test_the_rate_follows_the_model_and_step_kl(train):
 
 
 def test_an_update_that_overshoots_is_scaled_back(tmp_path):
-    tiny.train(tmp_path, lr="auto", steps=1, checkpoint_every=1)
-    file = tmp_path / "checkpoints/step-000001/state.json"
+    tiny.train(tmp_path, lr="auto", steps=2, checkpoint_every=1)
+    file = tmp_path / "checkpoints/step-000002/state.json"
     state = json.loads(file.read_text())
     state["auto_lr"]["lr"] *= 50
     file.write_text(json.dumps(state))
-    last = tiny.train(tmp_path, lr="auto", resume=True, checkpoint_every=1).metrics
+    last = tiny.train(tmp_path, lr="auto", steps=3, resume=True, checkpoint_every=1).metrics
     assert last["update/resizes"] and last["update/kl"] <= 4 * last["update/target_kl"]
 
 
@@ -120,11 +121,11 @@ def test_steps_with_nothing_to_learn_leave_the_rate_alone(train):
 
 
 @pytest.mark.parametrize(
-    ("name", "event", "step", "call"), [("ppo", "on_gradient", 4, 2), ("klpo", "on_batch", 3, 1)]
+    ("name", "event", "step", "call"), [("ppo", "on_gradient", 5, 2), ("klpo", "on_batch", 3, 1)]
 )
 def test_it_resumes_bit_for_bit(tmp_path, name, event, step, call):
     """PPO fails between two updates, when the first has changed the rate."""
-    settings = {"lr": "auto", "reward": uneven, "checkpoint_every": 0, "resume": True, "steps": 4}
+    settings = {"lr": "auto", "reward": uneven, "checkpoint_every": 0, "resume": True, "steps": 6}
     small_runs.train(name, tmp_path / "whole", **settings)
     crash = small_runs.on(event, step, small_runs.crash, call)
     with pytest.raises(ZeroDivisionError):

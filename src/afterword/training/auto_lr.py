@@ -24,7 +24,7 @@ _RESOLUTION = {"fp32": 1e-9, "bf16": 2e-3}
 
 
 class AutoLR(Stateful):
-    """A wrapper of the optimiser's step that sets the policy's lr by each step's first update.
+    """A wrapper of the optimiser's step that sets the policy's lr by a step's first update.
 
     Every process gets the same log-probs, and so the same lr.
     """
@@ -36,9 +36,10 @@ class AutoLR(Stateful):
         self.metrics: Metrics = {}  # of the step under way
         self._batch: Batch | None = None  # until its first update is measured
 
-    def begin(self, batch: Batch) -> None:
-        """Start a step."""
-        self.optimizer.lrs["policy"], self._batch = self.lr, batch
+    def begin(self, batch: Batch, step: int) -> None:
+        """Start a step. Once the lr is calibrated, measuring every other one steers as well."""
+        self.optimizer.lrs["policy"] = self.lr
+        self._batch = batch if step % 2 or not self.is_calibrated else None
         self.metrics = {"update/kl": None, "update/target_kl": None, "update/resizes": 0}
 
     def step(self, step: int) -> float:

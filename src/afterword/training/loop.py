@@ -113,7 +113,7 @@ class Loop:
         if self.settings.updates_per_step > 1:
             self.snapshot.copy_weights()
         if self.auto_lr:
-            self.auto_lr.begin(batch)
+            self.auto_lr.begin(batch, step)
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
         metrics |= self.method.learner.learn(batch.trajectories, step, update)
         metrics |= self.auto_lr.metrics if self.auto_lr else {}
