@@ -20,6 +20,7 @@ CASES = {
     "one episode": ("klpo-env", {"prompts_per_step": 1}),
     "one dialogue": ("memory", {"prompts_per_step": 1}),
     "embedding heads": ("ilql", {"ilql_variant": "embedding", "value_lr": 1e-5}),
+    "retention": ("memory", {"retain_coef": 1, "prompts_per_step": 3}),
     "one pair": ("dpo", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
     "lag": ("grpo", {"max_lag": 1}),

@@ -1,37 +1,38 @@
-"""Memory RL on bAbI task 1 (Weston et al., 2015): a frozen distilgpt2 reads one sentence a turn.
+"""Memory RL on bAbI task 1 (Weston et al., 2015): a frozen model reads one sentence a turn.
 
-FOLDER holds qa1_single-supporting-fact_train.txt and _test.txt. The last 20 training stories are
-held out for the stages' own evaluations; the test file is read only by the final ones.
+FOLDER holds qa1_single-supporting-fact_train.txt and _test.txt, and GSM8K is that set's
+test.jsonl. No run reads a test file until it has ended. Finished runs in --out are not made again.
 """
 
 import argparse
+import json
 import random
 import re
 import time
 from pathlib import Path
 
+import torch
+
 import afterword
+from afterword.methods.memory.conversation import load_memory_policy
+from afterword.methods.memory.hooks import Reading
+from afterword.methods.memory.settings import ChatSettings
+from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.sampler import PolicySampler
 from benchmarks.common import record
 
 NAMES = ["Daniel", "John", "Mary", "Sandra"]
 PLACES = ["bathroom", "bedroom", "garden", "hallway", "kitchen", "office"]
-SETTINGS = {"memory": True, "reward": "exact", "max_new_tokens": 3, "checkpoint_every": 0}
-SUPERVISED = {
-    "model": "distilbert/distilgpt2",
-    "memory_banks": 1,
-    "memory_width": 64,
-    "prompts_per_step": 24,
-    "stages": [
-        {"method": "supervised", "turns": 1, "steps": 200},
-        {"method": "supervised", "steps": 300},
-    ],
+SCORING = {"reward": "exact", "max_new_tokens": 4}
+SETTINGS = SCORING | {"memory": True, "memory_banks": 1, "memory_width": 64, "prompts_per_step": 16}
+QUIET = {"quiet": True, "report": False, "trackers": "none", "checkpoint_every": 0}
+FIRST_QUESTION = {"method": "supervised", "turns": 1}
+READINGS = {
+    "sampled": {},
+    "greedy": {"temperature": 0},
+    "wiped": {"temperature": 0, "memory_control": "wiped"},
 }
-RL = {"prompts_per_step": 16, "stages": [{"steps": 60, "lr": 1e-4}]}
-READINGS = [
-    ("sampled", "intact", 1),
-    ("greedy", "intact", 0),
-    ("wiped", "wiped", 0),
-]
+UNRELATED = 32  # of GSM8K's questions
 
 
 def stories(folder, split):
@@ -61,29 +62,78 @@ def episodes(told):
     return [first | {"interactions": rest} for first, *rest in told]
 
 
+def guessed(story, generator):
+    return [x | {"answer": generator.choice(PLACES)} if "answer" in x else x for x in story]
+
+
+def plans(told, out, generator):
+    """Return each run's settings by its name, after any run that it starts from."""
+    guesses = episodes(guessed(story, generator) for story in told)
+    supervised = [FIRST_QUESTION | {"steps": 200}, {"method": "supervised", "steps": 150}]
+    rl = {"model": out / "supervised", "stages": [{"steps": 40, "lr": 1e-4}]}
+    from_rewards = {"turns": 1, "steps": 100, "lr": {"reader": 1e-4, "writer": 1e-3}}
+    rewards = {"model": out / "form", "stages": [from_rewards], "prompts_per_step": 48}
+    return {
+        "supervised": {"stages": supervised},
+        "unretained": {"stages": [FIRST_QUESTION | {"steps": 100}], "retain_coef": 0},
+        "rl": rl,
+        "rl-whitened": rl | {"normalize_advantages": True, "entropy_coef": 0.01},
+        "form": {"stages": [FIRST_QUESTION | {"steps": 40}], "data": guesses},
+        "rewards": rewards,
+        "random-rewards": rewards | {"data": guesses},
+    }
+
+
+@torch.no_grad()
+def kl_from_base(run, test, queries):
+    """KL(no memory || filled memory) a token, over the vocabulary, on the base's own replies."""
+    memory_policy = load_memory_policy(ChatSettings.parse({"model": run}))
+    policy, memory, kls = memory_policy.policy, memory_policy.memory, []
+
+    def ids(query, answer=None):
+        return sum(memory_policy.ids([memory_policy.exchange(query, answer, None, "", {})])[0], ())
+
+    requests = [Request(ids(query), (index,)) for index, query in enumerate(queries)]
+    replies = PolicySampler(policy).sample(requests, Sampling(64))
+    with policy.fixed_weights():
+        for reply, story in zip(replies, test, strict=False):
+            state = memory.reset((0,))[None]
+            for turn in story:
+                state = memory_policy.write(state, [0], [ids(turn["query"], turn.get("answer"))])
+            own, read = (
+                policy.path.outputs(reply.rows, hook).logits(slice(None)).float().log_softmax(-1)
+                for hook in (None, Reading(memory, memory_policy.layers, state))
+            )
+            kls.append((own.exp() * (own - read)).sum(-1))
+    return torch.cat(kls).mean().item()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("--gsm8k", type=Path, metavar="GSM8K", help="also measure the KL on it")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", nargs="+", metavar="RUN", help="by default, all")
     parser.add_argument("--out", type=Path, default="runs/babi")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    generator, training = random.Random(given.seed), stories(given.folder, "train")
-    data = episodes(renamed(story, generator) for story in 20 * training[:-20])
-    shared = SETTINGS | {"data": data, "eval_data": episodes(training[-20:]), "seed": given.seed}
-    runs = {
-        "supervised": SUPERVISED,
-        "rl": RL | {"model": given.out / "supervised"},
-    }
-    test = {"data": episodes(stories(given.folder, "test")), "reward": "exact", "max_new_tokens": 3}
-    for name, own in runs.items():
-        began = time.monotonic()
-        afterword.train(**shared | own, out=given.out / name)
-        result = {"after": name, "seed": given.seed, "minutes": (time.monotonic() - began) / 60}
-        for label, control, temperature in READINGS:
-            options = {"memory_control": control, "temperature": temperature}
-            result[label] = afterword.evaluate(model=given.out / name, **test, **options)[
-                "reward/mean"
-            ]
+    generator, test = random.Random(given.seed), stories(given.folder, "test")
+    told = [renamed(story, generator) for story in 20 * stories(given.folder, "train")]
+    shared = SETTINGS | QUIET | {"model": given.model, "data": episodes(told), "seed": given.seed}
+    out = given.out / f"{Path(given.model).name}-{given.seed}"
+    for name, own in plans(told, out, generator).items():
+        if name not in (given.only or [name]) or (out / name / "model").exists():
+            continue
+        began, run = time.process_time(), out / name
+        afterword.train(**shared | own, out=run)
+        result = {"model": given.model, "run": name, "seed": given.seed}
+        result["cpu_minutes"] = (time.process_time() - began) / 60
+        for label, options in READINGS.items():
+            scored = afterword.evaluate(model=run, data=episodes(test), **SCORING, **options)
+            result[label] = scored["reward/mean"]
+        if given.gsm8k:
+            lines = given.gsm8k.read_text("utf-8").splitlines()[:UNRELATED]
+            result["kl"] = kl_from_base(run, test, [json.loads(x)["question"] for x in lines])
         record("babi", result)
 
 

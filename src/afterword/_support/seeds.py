@@ -3,4 +3,4 @@
 So no stream depends on what another has drawn, and a checkpoint needs no generator's state.
 """
 
-ORDER, TRAINING, EVALUATION, MINIBATCHES, GLOBALS, REPLAY, SUPPORT, RESETS = range(1, 9)
+ORDER, TRAINING, EVALUATION, MINIBATCHES, GLOBALS, REPLAY, SUPPORT, RESETS, RETENTION = range(1, 10)

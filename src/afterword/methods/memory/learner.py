@@ -13,10 +13,11 @@ from afterword import objectives as ops
 from afterword.methods.memory.curriculum import Curriculum
 from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.replay import Replay, writes_read
+from afterword.methods.memory.retention import Retention
 from afterword.methods.offline.learners import Supervised
 from afterword.methods.policy_gradient.learner import PolicyGradient
 from afterword.model.paths import Scores
-from afterword.rollouts.summary import Metrics
+from afterword.rollouts.summary import Metrics, mean
 from afterword.training.method import Learner, Update
 from afterword.trajectory import Trajectory, padded
 
@@ -60,8 +61,15 @@ class TurnPPO(PolicyGradient):
 class MemoryLearner(Learner):
     """A learner that hands each batch to supervised training or to PPO, as its stage says."""
 
-    def __init__(self, memory_policy: MemoryPolicy, curriculum: Curriculum, ppo: TurnPPO) -> None:
+    def __init__(
+        self,
+        memory_policy: MemoryPolicy,
+        curriculum: Curriculum,
+        ppo: TurnPPO,
+        retention: Retention | None,
+    ) -> None:
         self.memory_policy, self.curriculum, self.ppo = memory_policy, curriculum, ppo
+        self.retention = retention
         policy, memory = memory_policy.policy, memory_policy.memory
         self.supervised, self.reference = Supervised(policy, ppo.processes), ppo.reference
         ppo.critic = TurnCritic(policy.width + memory.shape.banks * memory.shape.width)
@@ -86,11 +94,15 @@ class MemoryLearner(Learner):
             read = writes_read(trajectories)
             with policy.fixed_weights(sampling=True):
                 self.memory_policy.encode(ids for x in read for ids in x.writes[: read[x]])
+        replies = self.retention.replies(trajectories, step) if self.retention else []
+        kls: list[float] = []
 
         @contextmanager
         def through_writes() -> Iterator[None]:
             with update():
                 yield
+                if self.retention:
+                    kls.append(self.retention.backward(replies))
                 self.replay.backward()
             self.replay.forget()
 
@@ -99,13 +111,15 @@ class MemoryLearner(Learner):
         learner = self.ppo if stage.settings.method == "rl" else self.supervised
         metrics = learner.learn(trajectories, step, through_writes)
         self._set_model_trains(True)
-        return metrics
+        return metrics | ({"retain/kl": mean(kls)} if self.retention else {})
 
     def state(self) -> dict[str, Any]:
-        return self.ppo.state()
+        return self.ppo.state() | (self.retention.state() if self.retention else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.ppo.restore(state)
+        if self.retention:
+            self.retention.restore(state)
 
     def export(self, folder: Path) -> None:
         self.memory_policy.memory.save(folder)

@@ -11,6 +11,7 @@ from afterword.methods.memory.dialogues import read_dialogues
 from afterword.methods.memory.learner import MemoryLearner, TurnPPO
 from afterword.methods.memory.networks import Memory, MemoryShape
 from afterword.methods.memory.policy import MemoryPolicy
+from afterword.methods.memory.retention import Retention
 from afterword.methods.memory.reward import with_memory_reward
 from afterword.methods.memory.scripts import Script
 from afterword.methods.memory.settings import MemorySettings, StageSettings
@@ -70,8 +71,19 @@ def build(settings: MemorySettings, context: Context) -> Method:
     shape = {f"memory_{name}": value for name, value in asdict(memory_policy.memory.shape).items()}
     del shape["memory_model_width"], resolved["advantage"]
     resolved |= shape | {"stages": [stage.in_effect() for stage in settings.stages]}
-    learner = MemoryLearner(memory_policy, curriculum, ppo)
+    retention = _retention(settings, stages, memory_policy, context)
+    learner = MemoryLearner(memory_policy, curriculum, ppo, retention)
     return Method(policy, curriculum, learner, curriculum.evaluate, resolved)
+
+
+def _retention(
+    settings: MemorySettings, stages: list[Stage], memory_policy: MemoryPolicy, context: Context
+) -> Retention | None:
+    if settings.retain_coef is None:  # a model that trains in full is meant to change
+        is_kept = settings.lora_rank or not any("model" in stage.lrs for stage in stages)
+        is_chat = memory_policy.policy.codec.tokenizer.chat_template
+        settings.retain_coef = 1.0 if is_chat and is_kept else 0.0
+    return Retention(memory_policy, settings, context.processes) if settings.retain_coef else None
 
 
 def _count_steps(settings: MemorySettings) -> None:

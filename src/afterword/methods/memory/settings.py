@@ -1,7 +1,7 @@
 """The settings of Memory RL, and of each stage of its curriculum."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -72,6 +72,7 @@ class MemorySettings(UpdateSettings):
     """Memory RL"""
 
     title = "Memory RL: PPO over turns, through a fixed-size memory (arXiv 2510.03561)"
+    former: ClassVar[dict[str, Any]] = {"retain_coef": 0.0}
 
     data: Source = None
     steps: PositiveInt | None = None  # type: ignore[assignment]
@@ -95,6 +96,9 @@ class MemorySettings(UpdateSettings):
     stages: Annotated[list[StageSettings], BeforeValidator(_stages), OneOrMore] = []
     """The curriculum: `[[stages]]` in a config, or each as JSON. By default half of the steps are
     supervised, and the rest RL at a tenth of the lr."""
+    retain_coef: NonNegativeFloat | None = None
+    """The weight of a KL term that keeps the model's replies to other queries as they are without
+    a memory. By default 1 for a chat model that is frozen or under LoRA, and otherwise 0."""
 
     def unused(self) -> dict[str, str]:
         unused = super().unused()
