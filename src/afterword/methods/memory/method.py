@@ -27,9 +27,8 @@ from afterword.sampling.interface import Sampling
 from afterword.training.method import Context, Method, Workload
 
 _DEFAULT_STEPS, _TYPICAL_TOKENS = 100, 4096
-OBJECTIVE = replace(
-    preset("ppo").objective, normalize_advantages=True, aggregation="row_mean", entropy_coef=0.01
-)
+# Once nearly every answer is right, normalised advantages are mostly the critic's noise.
+OBJECTIVE = replace(preset("ppo").objective, normalize_advantages=False, aggregation="row_mean")
 
 
 def build(settings: MemorySettings, context: Context) -> Method:
