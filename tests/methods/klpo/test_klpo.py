@@ -163,7 +163,9 @@ def test_beta_falls_with_each_rollouts_own_age(train, monkeypatch, route, decays
     rollouts = [integrity.sealed(entry.rollout) for entry in drawn[-1]]
     assert len({x.version for x in rollouts}) > 1
     betas = [0.1 / (3 - x.version) if decays else 0.1 for x in rollouts]
-    losses = [klpo.loss(model, x, route=route, beta=b) for x, b in zip(rollouts, betas, strict=True)]
+    losses = [
+        klpo.loss(model, x, route=route, beta=b) for x, b in zip(rollouts, betas, strict=True)
+    ]
     assert tiny.relative_gap(run.watch.gradients[-1], gradient(model, sum(losses) / 5)) < 1e-4
 
 
