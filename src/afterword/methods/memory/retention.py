@@ -36,6 +36,7 @@ class Retention(Stateful):
         self, memory_policy: MemoryPolicy, settings: MemorySettings, processes: Processes
     ) -> None:
         self.policy, self.renderer = memory_policy.policy, memory_policy.renderer
+        assert settings.retain_coef
         self.coef, self.seed, self.processes = settings.retain_coef, settings.seed, processes
         self.count = -(-settings.prompts_per_step // _EPISODES_PER_REPLY)
         turn = memory_policy.exchange(_MARK, None, settings.system_prompt, "The system prompt", {})
