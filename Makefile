@@ -18,7 +18,7 @@ test: $(VENV)/.installed-dev
 # With a GPU, `make test` has run the Triton kernels already. Without, Triton interprets them.
 test-all: test
 	$(BIN)/pip install -q -e '.[dev,frameworks]'
-	$(BIN)/pytest -q -n 2 tests/long/test_*.py
+	$(BIN)/pytest -q -n 2 --dist loadfile tests/long/test_*.py
 	nvidia-smi -L >/dev/null 2>&1 || { \
 		$(BIN)/pip install -q $(TRITON) && TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 tests/model/backends/test_cuda.py; }
 
