@@ -13,7 +13,8 @@ from afterword.model.policy import Policy
 from benchmarks.common import record, recorded, start_policy, train
 from benchmarks.efficiency.tasks import TASKS
 
-WINDOW = 3  # batches whose mean reward must reach the goal
+WINDOW = 3  # batches whose mean reward must reach the goal, where a task has no eval_data
+WRECKED = 2.0  # KL from the start, in nats a token. A classifier pays for such text by chance.
 HEADER = "| Runs | Samples, by seed | Median | KL | Seconds |\n|---|---|---|---|---|"
 
 
@@ -25,11 +26,12 @@ def parser(description, tasks, seeds):
 
 
 class Race(afterword.Callback):
-    """Stops a run at the goal. Its seconds are the process's own."""
+    """Stops a run at the goal. Its seconds are the process's own, without evaluation."""
 
     def __init__(self, goal):
-        self.goal, self.metrics, self.has_arrived = goal, [], False
+        self.goal, self.metrics, self.rewards, self.has_arrived = goal, [], [], False
         self.seconds = self.optimizer_seconds = 0.0
+        self.window = WINDOW
 
     def on_start(self, run):
         self.began = time.process_time()
@@ -41,15 +43,23 @@ class Race(afterword.Callback):
         self.update_began = time.process_time()
 
     def on_update(self, run):
-        self.optimizer_seconds += time.process_time() - self.update_began
+        self.updated = time.process_time()
+        self.optimizer_seconds += self.updated - self.update_began
+
+    def on_evaluation(self, run, metrics, trajectories):
+        self.batch, self.window = trajectories, 1
+        self.began += time.process_time() - (self.updated if run.step else self.began)
 
     def on_step(self, run, metrics):
+        if not metrics["step"]:
+            return
         self.seconds = time.process_time() - self.began
         if not self.metrics:  # in which auto calibrates
             self.first_step = [round(self.seconds, 3), round(self.optimizer_seconds, 3)]
         self.metrics.append(metrics)
-        latest = [line["reward/mean"] for line in self.metrics[-WINDOW:]]
-        if len(latest) == WINDOW and fmean(latest) >= self.goal:
+        self.rewards.append(metrics.get("eval/reward/mean", metrics["reward/mean"]))
+        self.reward = fmean(self.rewards[-self.window :])
+        if len(self.rewards) >= self.window and self.reward >= self.goal:
             self.has_arrived = True
             run.stop()
 
@@ -65,28 +75,36 @@ def kl_from_start(task, batch):
 
 
 def run(name, settings, seed):
-    """Return one run's result. `samples` are those that the window's middle batch came after."""
+    """Return one run's result.
+
+    `samples` are those before the evaluation that reached the goal, or the window's middle batch.
+    """
     key = {"task": name, "settings": settings, "seed": seed}
     if earlier := [line for line in recorded("efficiency") if key.items() <= line.items()]:
         return earlier[0]
     task, race = TASKS[name], Race(TASKS[name].goal)
     given = task.settings() | {"group_size": 4, "seed": seed} | settings
-    size = task.batch // given["group_size"]
-    most = min(task.most_steps, len(given["data"]) // size)  # so that no prompt comes twice
+    size, most = task.batch // given["group_size"], task.most_steps
     if settings.keys() & {"updates_per_batch", "update_epochs"}:  # a failure is dear with reuse
-        most = min(most, max(task.most_steps // 2, 8))
-    given["data"] = random.Random(seed).sample(given["data"], most * size)
+        most = max(most // 2, 8)
+    if not (is_evaluated := "eval_data" in given):
+        given["data"] = random.Random(seed).sample(given["data"], most * size)  # none comes twice
     train(**given, steps=most, prompts_per_step=size, callbacks=[race])
     steps, lrs = len(race.metrics), [line["lr"] for line in race.metrics]
+    kl = kl_from_start(task, race.batch)
+    is_wrecked = is_evaluated and kl / fmean(len(x.action_ids) for x in race.batch) > WRECKED
+    samples = (steps if is_evaluated else steps - 1 - WINDOW // 2) * task.batch
     result = key | {
-        "samples": (steps - 1 - WINDOW // 2) * task.batch if race.has_arrived else None,
+        "samples": samples if race.has_arrived and not is_wrecked else None,
         "steps": steps,
-        "reward": round(fmean(line["reward/mean"] for line in race.metrics[-WINDOW:]), 3),
-        "kl": round(kl_from_start(task, race.batch), 2),
+        "reward": round(race.reward, 3),
+        "kl": round(kl, 2),
         "seconds": round(race.seconds, 3),
         "optimizer_seconds": round(race.optimizer_seconds, 3),
         "first_step": race.first_step,
     }
+    if is_evaluated:
+        result |= {"wrecked": is_wrecked, "curve": [round(x, 2) for x in race.rewards]}
     if settings.get("lr") == "auto":
         result["lr"] = [float(f"{lr:.2g}") for lr in (lrs[0], median(lrs), lrs[-1])]
     record("efficiency", result)
@@ -108,7 +126,7 @@ def median_samples(results):
 
 
 def rank(results):
-    return median_samples(results), -median(x["reward"] for x in results)
+    return median_samples(results), -median(0 if x.get("wrecked") else x["reward"] for x in results)
 
 
 def best_rate(name, settings, rate, seeds):

@@ -37,8 +37,8 @@ CHANGES = [
     {"baseline": "none"},
     {"normalize_advantages": False},
     {"klpo_beta_decay": False},
-    {"klpo_beta": 0.3},
-    {"klpo_beta": 3.0},
+    {"klpo_beta": 0.1},
+    {"klpo_beta": 1.0},
     {"max_age": 0},
     {"group_size": 4},
 ]

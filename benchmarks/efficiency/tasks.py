@@ -1,6 +1,7 @@
 """The tasks on which samples are counted: four on a tiny model, and two on real ones.
 
 No prompt comes twice in a run, so each batch's reward is measured on prompts not yet trained on.
+`reviews` has too few prompts for that, and is evaluated after each step.
 """
 
 import copy
@@ -105,8 +106,8 @@ def running_maximum(prompt):
 
 
 def reviews():
-    openings = [x for name in ("data", "eval_data") for x in REVIEWS[name].read_text().splitlines()]
-    return {"data": openings} | {x: REVIEWS[x] for x in ("model", "reward", "max_new_tokens")}
+    shared = {x: REVIEWS[x] for x in ("model", "data", "eval_data", "reward", "max_new_tokens")}
+    return shared | {"eval_every": 1, "eval_samples": 2}
 
 
 def addition():
@@ -136,6 +137,6 @@ TASKS = {
     "pairs": Task(praise, goal=0.9, most_steps=40, batch=32, lr=1e-2),
     "sort": Task(sort, goal=0.8, most_steps=100, batch=32, lr=1e-3),
     "maximum": Task(maximum, goal=0.8, most_steps=70, batch=32, lr=1e-3),
-    "reviews": Task(reviews, goal=0.85, most_steps=12, batch=16, lr=2e-4),
+    "reviews": Task(reviews, goal=0.85, most_steps=16, batch=16, lr=2e-4),
     "addition": Task(addition, goal=0.5, most_steps=24, batch=16, lr=1e-3),
 }

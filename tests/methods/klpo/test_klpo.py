@@ -169,6 +169,19 @@ def test_beta_falls_with_each_rollouts_own_age(train, monkeypatch, route, decays
     assert tiny.relative_gap(run.watch.gradients[-1], gradient(model, sum(losses) / 5)) < 1e-4
 
 
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_an_automatic_beta_follows_the_entropy_of_a_completion(train, tokens):
+    settings = KLPO | {"updates_per_batch": 2, "max_sampler_kl": 9, "max_new_tokens": tokens}
+    auto = train(**settings)
+    entropy = -sum(sum(x.sampler_logprobs) for x in auto.watch.batches[0]) / 5
+    assert (entropy < 15) == (tokens == 1)
+    beta = 1 if tokens == 1 else 225 / entropy**2
+    assert auto.metrics["replay/beta"] == pytest.approx(beta)
+    same, other = (train(**settings, klpo_beta=x).watch.gradients[1] for x in (beta, 2 * beta))
+    assert tiny.relative_gap(auto.watch.gradients[1], same) < 1e-5
+    assert tiny.relative_gap(auto.watch.gradients[1], other) > 1e-2
+
+
 @pytest.mark.parametrize("route", ["token", "sequence"])
 @pytest.mark.parametrize("kl_coef", [0, 0.5])
 def test_under_lora_the_default_is_moment_and_equals_full(train, route, kl_coef):
@@ -224,7 +237,7 @@ def test_replay_has_defaults_of_its_own_which_give_way_to_settings(train):
 
     published = "token", "none", False, 0.1, False, "stratified_safe"
     assert chosen() == published
-    assert chosen(updates_per_batch=2) == ("sequence", "leave_one_out", True, 1, True, "full")
+    assert chosen(updates_per_batch=2) == ("sequence", "leave_one_out", True, "auto", True, "full")
     assert chosen(updates_per_batch=2, **dict(zip(names, published, strict=True))) == published
     assert chosen(updates_per_batch=2, budget=4)[-1] == "stratified_safe"
     assert chosen(updates_per_batch=2, correction="mc", budget=1)[0] == "token"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 
@@ -24,6 +25,7 @@ from afterword.training.reference_kl import ReferenceKL
 from afterword.trajectory import SamplerRecord, Trajectory, padded
 
 CHUNK_LOGITS = 2**25  # in float32 at one time, with their gradient
+_ENTROPY_AT_BETA_1 = 15.0  # nats a completion; above it, an automatic β falls
 
 
 @dataclass
@@ -58,6 +60,7 @@ class KLPOLoss:
             "loss": self.total.item(),
             "replay/kl": float(self.kls[mask].mean()),
             "replay/age": fmean(map(self._age, self.entries)),
+            "replay/beta": self._fresh_beta,
             "replay/uses": fmean(entry.uses for entry in self.entries),
             "replay/ess": None,
         }
@@ -86,7 +89,15 @@ class KLPOLoss:
     def _beta(self, entry: Entry) -> float:
         """Return a rollout's β. n steps that each aim at q · exp(A / β) reach q · exp(n A / β)."""
         steps = 1 + self._age(entry) if self.settings.klpo_beta_decay else 1
-        return self.settings.klpo_beta / steps
+        return self._fresh_beta / steps
+
+    @cached_property
+    def _fresh_beta(self) -> float:
+        """Return β at age 0. One that keeps a confident policy stable stalls an uncertain one."""
+        if self.settings.klpo_beta != "auto":
+            return self.settings.klpo_beta
+        entropy = -fmean(sum(entry.rollout.sampler_logprobs) for entry in self.entries)
+        return (_ENTROPY_AT_BETA_1 / max(entropy, _ENTROPY_AT_BETA_1)) ** 2
 
     def _loss(self, part: list[int], outputs: Outputs) -> Tensor:
         mask, entries = self.batcher.mask[part], [self.entries[index] for index in part]

@@ -16,7 +16,7 @@ _REPLAY_DEFAULTS = {
     "klpo_route": "sequence",
     "baseline": "leave_one_out",
     "normalize_advantages": True,
-    "klpo_beta": 1.0,
+    "klpo_beta": "auto",
     "klpo_beta_decay": True,
 }
 
@@ -49,9 +49,9 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
 
     rollouts: Source = None
     """Train from this store, made by `afterword collect`, and sample nothing."""
-    klpo_beta: PositiveFloat = 0.1
+    klpo_beta: PositiveFloat | Literal["auto"] = 0.1
     """The weight of the KL penalty towards each rollout's own sampler. With replay, the default is
-    1."""
+    `auto`, which is lower the more entropy a completion has."""
     klpo_beta_decay: bool = False
     """Divide klpo_beta by 1 plus a rollout's age in steps, so that old rollouts do not pull the
     policy back. With replay, it is on by default."""
