@@ -16,6 +16,7 @@ from afterword.doctor.findings import findings
 from afterword.doctor.history import History, read_history
 from afterword.doctor.learning import verdict
 from afterword.settings.run import TrainSettings
+from afterword.training.auto_lr import AutoLR
 from afterword.training.optimizer import Optimizer
 
 
@@ -81,6 +82,22 @@ def test_the_logged_kl_is_the_updates_own_and_near_its_target(train, settings):
     assert [x["update/kl"] for x in lines] == [first, None, later]
     first, later = (x["update/kl"] / x["update/target_kl"] for x in lines[::2])
     assert 1 / 1.5 <= first <= 1.5 and later <= 4
+
+
+@pytest.mark.parametrize(("gap", "passes"), [(0.0, 1), (0.1, 2)])
+def test_the_samplers_logprobs_save_a_pass_only_where_they_agree(train, monkeypatch, gap, passes):
+    class Coarse(PlainKL):
+        def on_batch(self, run, trajectories):
+            super().on_batch(run, trajectories)
+            made.clear()
+            for x in trajectories:
+                vars(x)["sampler_logprobs"] = tuple(y - gap for y in x.sampler_logprobs)
+
+    made, measure = [], AutoLR._logprobs
+    monkeypatch.setattr(AutoLR, "_logprobs", lambda *a: made.append(a) or measure(*a))
+    last = train(lr="auto", steps=3, callbacks=[plain := Coarse()]).metrics
+    assert last["update/kl"] == pytest.approx(plain.kls[3], rel=1e-3)
+    assert len(made) - last["update/resizes"] == passes
 
 
 def test_the_rate_follows_the_model_and_step_kl(train):

@@ -33,6 +33,7 @@ class AutoLR(Stateful):
         self.policy, self.optimizer, self.settings = policy, optimizer, optimizer.settings
         self.lr = optimizer.lrs["policy"]  # of the next step, before the schedule
         self.is_calibrated = False
+        self.sampler_agrees = False  # whether its log-probs can stand for the policy's
         self.metrics: Metrics = {}  # of the step under way
         self._batch: Batch | None = None  # until its first update is measured
 
@@ -49,10 +50,7 @@ class AutoLR(Stateful):
         scored = [x for x in batch.trajectories if x.reward is not None]
         probed = scored[:: max(_STRIDE, math.ceil(len(scored) / _MOST_COMPLETIONS))]
         batcher = MicroBatcher(probed, self.policy, self.optimizer.processes)
-        if batch.fresh and self._has_sampled(probed):
-            before = batcher.table(lambda x: x.sampler_logprobs)[batcher.mask]
-        else:
-            before = self._logprobs(batcher)
+        before = self._before(batcher, batch.fresh)
         self._batch = None
         norm = self.optimizer.step(step)
         if 0 < norm < math.inf:  # or there is nothing to steer by
@@ -60,15 +58,22 @@ class AutoLR(Stateful):
         return norm
 
     def state(self) -> dict[str, Any]:
-        return {"lr": self.lr, "is_calibrated": self.is_calibrated}
+        return {name: getattr(self, name) for name in ("lr", "is_calibrated", "sampler_agrees")}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.lr, self.is_calibrated = state["lr"], state["is_calibrated"]
+        self.sampler_agrees = state["sampler_agrees"]
 
-    def _has_sampled(self, trajectories: list[Trajectory]) -> bool:
-        """Say whether the sampler's log-probs are the policy's: not older, coarser or remote."""
-        is_exact = self.settings.precision == "fp32" and not getattr(self.settings, "server", None)
-        return is_exact and all(x.version == self.policy.version for x in trajectories)
+    def _before(self, batcher: MicroBatcher, is_fresh: bool) -> Tensor:
+        """Return the log-probs before the update: the sampler's, once those are seen to agree."""
+        if not is_fresh or any(x.version != self.policy.version for x in batcher.trajectories):
+            return self._logprobs(batcher)
+        sampled = batcher.table(lambda x: x.sampler_logprobs)[batcher.mask]
+        if self.sampler_agrees:
+            return sampled
+        own = self._logprobs(batcher)
+        self.sampler_agrees = _k2(sampled, own) < _RESOLUTION[self.settings.precision] / 2
+        return own
 
     def _target(self, trajectories: list[Trajectory], step: int) -> float:
         """Return the KL to aim at. What an uncertain policy needs would ruin a confident one."""
@@ -82,12 +87,12 @@ class AutoLR(Stateful):
         The KL goes as the square of the lr.
         """
         measurable = max(target, _RESOLUTION[self.settings.precision])
-        kl = self._kl_from(before, batcher)
+        kl = _k2(before, self._logprobs(batcher))
         while self._is_far(kl / measurable) and self.metrics["update/resizes"] < _MOST_RESIZES:
             self.lr *= _bounded(math.sqrt(measurable / kl), _LARGEST_RESIZE)
             self.optimizer.resize_last_step("policy", self.lr, step)
             self.metrics["update/resizes"] += 1
-            kl = self._kl_from(before, batcher)
+            kl = _k2(before, self._logprobs(batcher))
         if kl > 0:
             aim = min(max(kl, target), measurable)  # between the two, the lr stays
             self.lr *= _bounded(math.sqrt(aim / kl) ** _GAIN, _LARGEST_CHANGE)
@@ -99,14 +104,15 @@ class AutoLR(Stateful):
             return ratio > _OVERSHOOT
         return ratio > _FIRST_TOLERANCE or 0 < ratio < 1 / _FIRST_TOLERANCE
 
-    def _kl_from(self, before: Tensor, batcher: MicroBatcher) -> float:
-        """Estimate the KL per token between the policy that gave `before` and this one, by k2."""
-        kl = float(torch.square(self._logprobs(batcher) - before).mean()) / 2
-        return math.inf if math.isnan(kl) else kl
-
     def _logprobs(self, batcher: MicroBatcher) -> Tensor:
         (table,) = batcher.measure(self.policy, range(len(batcher.trajectories)))
         return table[batcher.mask]
+
+
+def _k2(before: Tensor, after: Tensor) -> float:
+    """Estimate the KL per token between two policies from their log-probs of the same tokens."""
+    kl = float(torch.square(after - before).mean()) / 2
+    return math.inf if math.isnan(kl) else kl
 
 
 def _bounded(factor: float, limit: float) -> float:
