@@ -50,7 +50,7 @@ class AutoLR(Stateful):
         scored = [x for x in batch.trajectories if x.reward is not None]
         probed = scored[:: max(_STRIDE, math.ceil(len(scored) / _MOST_COMPLETIONS))]
         batcher = MicroBatcher(probed, self.policy, self.optimizer.processes)
-        before = self._before(batcher, batch.fresh)
+        before = self._before(batcher, bool(batch.fresh))
         self._batch = None
         norm = self.optimizer.step(step)
         if 0 < norm < math.inf:  # or there is nothing to steer by
