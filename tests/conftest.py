@@ -1,5 +1,6 @@
 import itertools
 import json
+import signal
 
 import hypothesis
 import pytest
@@ -15,6 +16,8 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from more
+# A shell starts its background jobs with Ctrl-C ignored, and several tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
