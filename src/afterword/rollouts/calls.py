@@ -4,7 +4,7 @@ import inspect
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ class Failure:
 
     reason: str
     error: Exception | None = None  # None if it timed out
+    has_crashed: bool = False  # the user's code raised, as opposed to our check of its result
 
 
 class Call(NamedTuple):
@@ -45,11 +46,11 @@ class Caller:
         def finish(call: Call, began: float, result: Any) -> Any:
             if isinstance(result, Future):
                 result = time_limit.wait(result, began + self.seconds - time.monotonic())
-            return result if isinstance(result, Failure) else call.check(result)
+            return result
 
         with contained():  # async calls also run between ours
             started = [(x, time.monotonic(), self._or_failure(partial(start, x))) for x in calls]
-            return [self._or_failure(partial(finish, *each)) for each in started]
+            return [self._checked(x[0], self._or_failure(partial(finish, *x))) for x in started]
 
     def start(self, call: Call, thread: time_limit.Thread) -> Future[Any]:
         """Begin a call on a thread. An async one goes from there to the event loop."""
@@ -63,7 +64,13 @@ class Caller:
 
     def result(self, call: Call, future: Future[Any]) -> Any:
         """Return what a started call gave. If it is not done, it has timed out."""
-        return self._or_failure(lambda: call.check(time_limit.wait(future, 0)))
+        return self._checked(call, self._or_failure(partial(time_limit.wait, future, 0)))
+
+    def _checked(self, call: Call, result: Any) -> Any:
+        if isinstance(result, Failure):
+            return result
+        checked = self._or_failure(partial(call.check, result))
+        return replace(checked, has_crashed=False) if isinstance(checked, Failure) else checked
 
     def _or_failure(self, call: Callable[[], Any]) -> Any:
         try:
@@ -72,4 +79,4 @@ class Caller:
         except time_limit.OutOfTime:
             return Failure(f"{self.name} timed out after {self.seconds:g} seconds (env_timeout)")
         except Exception as error:
-            return Failure(f"{self.name} raised {describe(error)}", error)
+            return Failure(f"{self.name} raised {describe(error)}", error, has_crashed=True)

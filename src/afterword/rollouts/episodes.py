@@ -37,6 +37,7 @@ class _Episode:
     is_over: bool = False
     is_done: bool = False  # by the environment's word, and not by a limit
     failure: str = ""
+    has_crashed: bool = False  # the environment raised at one of the model's actions
 
     def fail(self, reason: str) -> None:
         self.failure, self.is_over = self.failure or reason, True
@@ -124,6 +125,7 @@ class Episodes:
         episode.transcript += action.completion
         if isinstance(step, Failure):
             episode.fail(step.reason)
+            episode.has_crashed = step.has_crashed
             return
         episode.reward += step.reward
         episode.is_done = step.done and not isinstance(step, Truncated)
@@ -157,6 +159,11 @@ class Episodes:
     def _trajectory(self, episode: _Episode) -> Trajectory:
         turns = episode.actions
         whole = joined(turns) if turns else Trajectory(prompt_ids=episode.context, response_ids=())
+        notes: dict[str, Any] = {"turns": len(turns)}
+        if episode.failure:
+            notes["failure"] = episode.failure
+        if episode.has_crashed:
+            notes["crashed"] = True
         return replace(
             whole,
             finish=whole.finish if episode.is_done else "length",
@@ -165,5 +172,5 @@ class Episodes:
             messages=episode.messages,
             reward=None if episode.failure else episode.reward,
             reward_parts={} if episode.failure else {self.environments.name: episode.reward},
-            notes={"turns": len(turns)} | ({"failure": episode.failure} if episode.failure else {}),
+            notes=notes,
         )

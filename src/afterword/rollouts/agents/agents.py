@@ -90,7 +90,8 @@ class Agents:
         late = (
             f"neither called nor ended in {self.settings.agent_timeout:g} seconds (agent_timeout)"
         )
-        reward, failure = agent.outcome() if agent.future.done() else Outcome(failure=late)
+        outcome = agent.outcome() if agent.future.done() else Outcome(failure=late)
+        reward, failure = outcome.reward, outcome.failure
         self.endpoint.expire(rollout.key)
         trajectory, output = rollout.session.end(), agent.stop()
         if not failure and not trajectory.turns:
@@ -100,6 +101,10 @@ class Agents:
         if not failure:
             parts: dict[str, float | None] = {} if reward is None else {name: reward}
             return replace(trajectory, reward=reward, reward_parts=parts)
-        notes = {"failure": f"{name} {failure}"} | ({"output": output} if output else {})
+        notes: dict[str, Any] = {"failure": f"{name} {failure}"}
+        if output:
+            notes["output"] = output
+        if outcome.has_crashed and trajectory.turns:
+            notes["crashed"] = True
         prompt = trajectory.prompt or self.table.rows[rollout.row]["prompt"]
         return replace(trajectory, prompt=prompt, notes=trajectory.notes | notes)

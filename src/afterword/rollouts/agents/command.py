@@ -61,7 +61,7 @@ class _Running:
 
     def outcome(self) -> Outcome:
         if status := self._process.returncode:
-            return Outcome(failure=f"exited with status {status}")
+            return Outcome(failure=f"exited with status {status}", has_crashed=True)
         lines = self._tails[self._process.stdout].decode(errors="replace").strip().splitlines()
         last = lines[-1].strip() if lines else ""
         if last in ("None", "null"):

@@ -53,7 +53,7 @@ class _Running:
             with contained():
                 value = self.future.result()
         except Exception as error:
-            return Outcome(failure=f"raised {describe(error)}")
+            return Outcome(failure=f"raised {describe(error)}", has_crashed=True)
         if value is None:
             return Outcome()
         try:
