@@ -177,6 +177,22 @@ def test_a_classifier_gives_its_probability_whatever_the_padding(tmp_path):
         score(f"model:{tmp_path}:fine")
 
 
+@pytest.mark.parametrize(("family", "usable"), [("roberta", 10), ("mpnet", 10), ("bert", 12)])
+def test_long_text_is_cut_to_the_positions_that_a_classifier_can_use(tmp_path, family, usable):
+    tokenizer = tiny.tokenizer()
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 12, "vocab_size": len(tokenizer)}
+    config = transformers.AutoConfig.for_model(
+        family, pad_token_id=1, num_labels=1, initializer_range=0.5, **sizes
+    )
+    classifier = transformers.AutoModelForSequenceClassification.from_config(config).eval()
+    classifier.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    text = "abcdefg" * 5
+    expected = classifier(torch.tensor([tokenizer(text)["input_ids"][-usable:]])).logits.item()
+    assert totals(f"model:{tmp_path}", [text], {"prompt": "h"}) == pytest.approx([expected], 1e-4)
+
+
 def test_a_language_model_is_not_taken_for_a_classifier(model_folder):
     with pytest.raises(UsageError, match="no trained scoring head"):
         score(f"model:{model_folder}")

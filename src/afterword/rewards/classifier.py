@@ -13,7 +13,12 @@ from afterword.data.chats import Chat, tool_schemas
 from afterword.data.messages import normalised
 from afterword.errors import UsageError, suggestion
 from afterword.model.backends.choose import backend_for
-from afterword.rewards.classifier_tokens import ClassifierTokens, form_of, with_reply
+from afterword.rewards.classifier_tokens import (
+    ClassifierTokens,
+    form_of,
+    usable_positions,
+    with_reply,
+)
 from afterword.rewards.reward import Batch, Completion
 
 log = logging.getLogger(__name__)
@@ -42,8 +47,7 @@ class Classifier:
         self.name = Path(name).name or type(source).__name__
         config = self.model.config
         self.label = self._label(label, config.id2label)
-        positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-        self.tokens = ClassifierTokens(_tokenizer(folder, self.name), positions)
+        self.tokens = ClassifierTokens(_tokenizer(folder, self.name), usable_positions(self.model))
         self._warnings: set[str] = set()
 
     def __call__(self, batch: Batch) -> list[float]:

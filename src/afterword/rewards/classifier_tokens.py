@@ -3,11 +3,14 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from afterword.data.chats import Chat
 from afterword.data.template import ChatTemplate
 from afterword.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _RECORD = "afterword_reward_model"  # a key of tokenizer_config.json
 
@@ -36,6 +39,16 @@ class ClassifierTokens:
             return ids, False
         cut = self.tokenizer(text, truncation=True, max_length=self.limit, **options)
         return cut["input_ids"], True
+
+
+def usable_positions(model: "PreTrainedModel") -> int | None:
+    """Return the most tokens that a classifier can read; None if its config states no limit."""
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    for name, module in model.named_modules():
+        padding = getattr(module, "padding_idx", None)
+        if positions and name.endswith("position_embeddings") and padding is not None:
+            return positions - padding - 1  # RoBERTa and its kin count from after the padding id
+    return positions
 
 
 def form_of(content: Any) -> str:
