@@ -70,14 +70,20 @@ def _undecided(history: History, evidence: str, fell: bool = False) -> tuple[boo
 
 
 def _advice_on_lr(history: History) -> str:
-    """Suggest `--lr auto` to a run that named no rate."""
-    takes_auto = history.settings.get("algorithm") in (*PRESET_NAMES, "klpo")
-    if not (takes_auto and history.has_default_lr and history.series("grad_norm").values.any()):
+    """Say which setting makes the steps larger, unless the user chose the rate."""
+    if not history.series("grad_norm").values.any():
         return ""  # with no gradient, no rate would help
-    return (
-        f"It has the default learning rate, {history.settings['lr']:g}, and the right one differs "
-        "a hundredfold between models. Try --lr auto."
-    )
+    if history.settings.get("lr") == "auto":
+        return (
+            "Check in samples.jsonl that the better completions get the higher rewards. If they "
+            "do, try a higher --step-kl for larger updates, or more --prompts-per-step for less "
+            "noise."
+        )
+    if not history.has_default_lr:
+        return ""
+    takes_auto = history.settings.get("algorithm") in (*PRESET_NAMES, "klpo")
+    cure = "--lr auto" if takes_auto else "a higher --lr"
+    return f"It has the default learning rate, {history.settings['lr']:g}. Try {cure}."
 
 
 def _named(finding: Finding) -> str:
