@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import secrets
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -52,34 +53,64 @@ class TensorBoard(_Tracker):
 
 
 class Service(_Tracker):
-    """The tracker for Weights & Biases, or for trackio, which has the same interface."""
+    """A tracker with wandb's interface. A run that the caller has open is used, and left open."""
 
     def __init__(self, name: str) -> None:
         try:
             self.client = importlib.import_module(name)
         except ImportError:
             raise UsageError(f"The tracker {name} is not installed: pip install {name}.") from None
+        self.name, self.is_ours = name, False
 
     def on_start(self, run: Run) -> None:
-        folder, service = run.folder.resolve(), self.client.__name__
-        file = folder / "trackers.json"
+        file = run.folder.resolve() / "trackers.json"
         known = json.loads(file.read_bytes()) if file.exists() else {}
-        options: dict[str, Any] = {"name": folder.name, "resume": "allow"}
-        if service == "wandb":  # it resumes by id, and trackio by name
-            identity = known.get(service) or _wandb_id(folder)
-            options |= {"dir": folder, "id": identity}
-        else:
-            identity = options["name"] = known.get(service, folder.name)
-            options["resume"] = "allow" if run.step else "never"
-        project = os.environ.get(f"{service.upper()}_PROJECT", "afterword")
-        self.client.init(project=project, config=run.settings, **options)
-        atomic.write_text(file, json.dumps(known | {service: identity}))
+        project = os.environ.get(f"{self.name.upper()}_PROJECT", "afterword")
+        identity = self.open(run, project, known.get(self.name))
+        self.is_ours = identity is not None
+        if self.is_ours:
+            atomic.write_text(file, json.dumps(known | {self.name: identity}))
+
+    def open(self, run: Run, project: str, identity: str | None) -> str | None:
+        """Start or resume a run, and return what it is known by; None if the caller has one."""
+        raise NotImplementedError
 
     def log(self, numbers: dict[str, float], step: int) -> None:
-        self.client.log(numbers, step=step)
+        if self.is_ours:
+            self.client.log(numbers, step=step)
+        else:  # the caller's run may be at a later step, and wandb drops what is logged before it
+            self.client.log(numbers | {"afterword/step": step})
 
     def on_end(self, run: Run) -> None:
-        self.client.finish()
+        if self.is_ours:
+            self.client.finish()
+
+
+class Wandb(Service):
+    """The tracker for Weights & Biases, which resumes a run by its id."""
+
+    def open(self, run: Run, project: str, identity: str | None) -> str | None:
+        folder, callers = run.folder.resolve(), self.client.run
+        identity = identity or _wandb_id(folder)
+        options = {"name": folder.name, "dir": folder, "id": identity, "resume": "allow"}
+        if callers is not None:  # in a notebook, the default is to finish it
+            options["reinit"] = "return_previous"
+        opened = self.client.init(project=project, config=run.settings, **options)
+        return None if callers is not None and opened is callers else identity
+
+
+class Trackio(Service):
+    """The tracker for trackio, which resumes a run by its name."""
+
+    def open(self, run: Run, project: str, identity: str | None) -> str | None:
+        # Its `init` finishes any open run, and only this module tells whether there is one.
+        state = sys.modules.get("trackio.context_vars")
+        latest = state.current_run.get() if state else None
+        if latest is not None and not latest._stop_flag.is_set():  # `Run.finish` sets it
+            return None
+        name, resume = identity or run.folder.resolve().name, "allow" if run.step else "never"
+        self.client.init(project=project, config=run.settings, name=name, resume=resume)
+        return name
 
 
 def _wandb_id(folder: Path) -> str:
@@ -92,4 +123,5 @@ def _wandb_id(folder: Path) -> str:
 
 def trackers(names: Sequence[str]) -> list[Callback]:
     """Make a callback for each named tracker."""
-    return [TensorBoard() if x == "tensorboard" else Service(x) for x in names if x != "none"]
+    services = {"wandb": Wandb, "trackio": Trackio}
+    return [TensorBoard() if x == "tensorboard" else services[x](x) for x in names if x != "none"]
