@@ -7,9 +7,19 @@ from contextlib import contextmanager
 
 import torch
 
+from afterword._support import activity
+
+_SHOWN_AS = {
+    "sample": "sampling",
+    "reward": "scoring",
+    "teacher": "asking the teacher",
+    "update": "updating",
+    "eval": "evaluating",
+}
+
 
 class Stopwatch:
-    """A timer that adds up the seconds spent in each named phase.
+    """A timer that adds up the seconds spent in each named phase, and notes which is under way.
 
     It waits for `device`, whose queued work would else count towards a later phase.
     """
@@ -21,8 +31,9 @@ class Stopwatch:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         start = self._now()
-        yield
-        self._seconds[f"time/{phase}"] += self._now() - start
+        with activity.phase(_SHOWN_AS.get(phase)):
+            yield
+            self._seconds[f"time/{phase}"] += self._now() - start
 
     @contextmanager
     def waiting(self, busy: Callable[[], float]) -> Iterator[None]:

@@ -1,17 +1,21 @@
-"""Print to standard error. Text from users and models is shown, never interpreted."""
+"""Print to the terminal. Text from users and models is shown, never interpreted."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from rich import progress
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.text import Text
 
 
 class _Console(Console):
-    """A console that survives a closed pipe."""
+    """A console that escapes every string that it is given, and survives a closed pipe."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
 
     def on_broken_pipe(self) -> None:
         """Carry on, not exit: Ctrl-C also ends a `tee`, and the run must still save."""
@@ -39,8 +43,23 @@ def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style=style), soft_wrap=True)
 
 
+def show(text: str) -> None:
+    """Print a result to standard output."""
+    print(printable(text), flush=True)
+
+
+class _Bar(progress.Progress):
+    """A progress bar, with a line below it for the task's field `doing`."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        for task in self.tasks:
+            if task.fields.get("doing"):
+                yield Text(f"  {task.fields['doing']}", style="dim")
+
+
 def progress_bar() -> progress.Progress:
-    return progress.Progress(
+    return _Bar(
         progress.TextColumn("{task.description}"),
         progress.BarColumn(bar_width=20),
         progress.MofNCompleteColumn(),

@@ -22,6 +22,7 @@ class Run:
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     stopping: bool = False
     best: Path | None = None  # with keep_best: the best checkpoint so far, which is a model
+    batch_metrics: dict[str, Any] = field(default_factory=dict)  # of the latest scored batch
 
     def stop(self) -> None:
         """End the run after this step, saving it as if it were the last."""

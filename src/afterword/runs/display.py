@@ -1,11 +1,11 @@
-"""Show a run's progress: a bar on a terminal, or a line now and then in a log file."""
+"""Show a run's progress, some of its samples, and its evaluations."""
 
-import time
 from collections.abc import Sequence
-from datetime import timedelta
+from contextlib import ExitStack
 from typing import Any
 
-from afterword._support.terminal import console, one_line, progress_bar, say
+from afterword._support.progress import Progress
+from afterword._support.terminal import one_line, say
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
 
@@ -20,13 +20,9 @@ _HELD_OUT = {
 class Display(Callback):
     """The callback that prints progress, samples and evaluations."""
 
-    def __init__(self) -> None:
-        self.bar = progress_bar()
-
     def on_start(self, run: Run) -> None:
-        self.steps, self.first, self.began = run.settings["steps"], run.step, time.monotonic()
-        self.task = self.bar.add_task("training", total=self.steps, completed=run.step, status="")
-        self.bar.start()
+        self.steps, self._stack = run.settings["steps"], ExitStack()
+        self.progress = self._stack.enter_context(Progress("training", self.steps, run.step))
 
     def on_batch(self, run: Run, trajectories: Sequence[Trajectory]) -> None:
         if run.step % max(10, self.steps // 10) == 1 and trajectories[0].completion:
@@ -48,11 +44,7 @@ class Display(Callback):
             names = {"loss": "loss", "accuracy": "accuracy", "margin": "margin"}
         values = {label: metrics.get(key) for key, label in names.items()}
         status = "  ".join(f"{label} {_number(x)}" for label, x in values.items() if x is not None)
-        self.bar.update(self.task, completed=run.step, status=status)
-        if not console.is_terminal and run.step % max(1, self.steps // 25) == 0:
-            pace = (time.monotonic() - self.began) / max(run.step - self.first, 1)
-            left = timedelta(seconds=round(pace * (self.steps - run.step)))
-            say(f"step {run.step}/{self.steps}  {status}  {left} left")
+        self.progress.finish_step(run.step, status)
 
     def on_evaluation(
         self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
@@ -66,8 +58,7 @@ class Display(Callback):
         say(line, "bold")
 
     def on_end(self, run: Run) -> None:
-        if console.is_terminal:
-            self.bar.stop()
+        self._stack.close()
 
 
 def _number(value: float | None) -> str:
