@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -21,6 +21,17 @@ _OUR_PARTIAL = re.compile(
 def partial(path: Path) -> Path:
     """Return the path at which to build `path` before `publish`. Readers ignore this name."""
     return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def building(path: Path) -> Iterator[Path]:
+    """Yield `partial(path)`, and remove it if the body fails: a full disk gets its room back."""
+    try:
+        yield partial(path)
+    except BaseException:
+        with suppress(OSError):
+            _remove(partial(path))
+        raise
 
 
 def publish(path: Path) -> None:
@@ -44,8 +55,21 @@ def publish(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial(path).write_text(text, encoding="utf-8", errors="backslashreplace")
-    publish(path)
+    with building(path) as built:
+        built.write_text(text, encoding="utf-8", errors="backslashreplace")
+        publish(path)
+
+
+def append_text(path: Path, text: str) -> None:
+    """Add all of a text to a file or, if the write fails, none of it."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+    except OSError:
+        with suppress(OSError):
+            os.truncate(path, size)
+        raise
 
 
 def discard(folder: Path) -> None:

@@ -102,8 +102,7 @@ class RunFolder:
 
     def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         if self.writes:
-            with self._log(name).open("a", encoding="utf-8") as file:
-                file.writelines(json_line(line) + "\n" for line in lines)
+            atomic.append_text(self._log(name), "".join(json_line(line) + "\n" for line in lines))
 
     def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
         """Yield a log's lines, or those of some steps."""

@@ -13,7 +13,7 @@ from torch import nn
 
 from afterword._support import atomic
 from afterword._support.processes import OtherProcessFailed, Processes
-from afterword.errors import RunError, UsageError
+from afterword.errors import RunError, UsageError, explained_failures
 from afterword.model.merging import merged_in_place
 from afterword.model.saving import (
     classifier_of,
@@ -27,6 +27,7 @@ from afterword.model.storage import is_foreign
 from afterword.runs.checkpoints import ABOUT, Files
 from afterword.runs.classifier import ScoreHead
 from afterword.runs.export import publish
+from afterword.runs.folder import saved_steps
 from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
 from afterword.training.method import Method
@@ -34,10 +35,15 @@ from afterword.user_code.functions import describe
 
 log = logging.getLogger(__name__)
 
+MEMORY_CURE = (
+    "Continue with --resume and a lower max_batch_tokens or kv_cache_gb, or with "
+    "--activation-checkpointing: none changes the result. Or start again with --lora-rank."
+)
+
 
 def run_to_end(loop: Loop) -> None:
     """Train and export the model, between the callbacks' `on_start` and `on_end`."""
-    with ExitStack() as endings:
+    with explained_failures(MEMORY_CURE, lambda: _after_full_disk(loop)), ExitStack() as endings:
         interrupts = endings.enter_context(Interrupts())
         for callback in loop.callbacks:
             callback.on_start(loop.run)
@@ -83,8 +89,11 @@ def _export(loop: Loop, has_failed: bool = False) -> None:
 
 @contextmanager
 def _published(target: Path, writes: bool) -> Iterator[Path | None]:
-    yield atomic.partial(target) if writes else None
-    if writes:
+    if not writes:
+        yield None
+        return
+    with atomic.building(target) as built:
+        yield built
         publish(target)
 
 
@@ -180,4 +189,16 @@ def _unsaved_message(loop: Loop, reason: str) -> str:
     step = loop.snapshot.step
     if loop.saved_step == step:
         return f"Step {step} is saved: continue with --resume."
+    if not loop.saved_step:
+        return f"Step {step} is not saved, as {reason}. --resume starts again from the beginning."
     return f"Step {step} is not saved, as {reason}. --resume continues after {loop.saved_step}."
+
+
+def _after_full_disk(loop: Loop) -> str:
+    """Say what the run's folder holds, and how to go on from there."""
+    step, model = max(saved_steps(loop.run.folder).values(), default=0), loop.run.folder / "model"
+    if step:
+        return f"Step {step} is saved: free some space, then continue with --resume."
+    if model.exists():
+        return f"The trained model is in {model}."
+    return "No step is saved. Free some space, then start again with --resume or another --out."

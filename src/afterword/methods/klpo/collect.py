@@ -1,14 +1,16 @@
 """`afterword.collect`: sample and score rollouts now, to train on them later."""
 
 import logging
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from afterword._support import atomic
 from afterword._support.generators import kept_generators
-from afterword._support.terminal import messages, progress_bar
-from afterword.errors import UsageError, explained_failures
+from afterword._support.progress import Progress
+from afterword._support.terminal import messages
+from afterword.errors import RunError, UsageError, explained_failures
 from afterword.methods.klpo.records import Recording, has_plain_head
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.klpo.store import Store
@@ -22,6 +24,8 @@ from afterword.training.torchrun import joined
 
 log = logging.getLogger(__name__)
 
+_MOST_UNSCORED = 5  # batches at the start
+
 
 @kept_generators()
 @closing_workers()
@@ -32,12 +36,25 @@ def collect(**settings: Any) -> Path:
     is_new = not (path / "store.json").exists()
     if is_new and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
         raise UsageError(f"{path} is neither a store nor an empty folder. Choose a new --out.")
-    with joined(device) as processes, explained_failures():
+    earlier = _count_shards(path)
+
+    def after_full_disk() -> str:
+        added = _count_shards(path) - earlier
+        return (
+            f"{added} of the {given.steps} batches are in the store. Free some space, then run the "
+            f"same command with --steps {given.steps - added} to add the rest."
+        )
+
+    with joined(device) as processes, explained_failures(next_step=after_full_disk):
         level = logging.INFO if processes.is_first and not given.quiet else logging.WARNING
         with messages(level):
             context = Context(device, processes, lambda: load_policy(given, load_tokenizer(given)))
             _fill(path, given, context)
     return path
+
+
+def _count_shards(path: Path) -> int:
+    return len(list(path.glob("shard-*.safetensors")))
 
 
 def _fill(path: Path, given: CollectSettings, context: Context) -> None:
@@ -55,7 +72,8 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         "record": form if recording.kind == "sparse" else recording.kind,
     }
     context.processes.wait()
-    with atomic.locked(path, writes), progress_bar() as bar:
+    display = Progress("collecting", given.steps) if writes and not given.quiet else nullcontext()
+    with atomic.locked(path, writes), display as progress:
         store, written = None, 0
         if writes:
             store = Store.open_or_create(path, about | policy.codec.identity())
@@ -63,16 +81,22 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
             if recorder.layer and recording.kind == "hidden":
                 store.save_head(recorder.layer)
         written = context.processes.gather([written])[0]
-        task, rewards = bar.add_task("collecting", total=given.steps, status=""), []
+        rewards: list[float | None] = []
         # Numbered on from the store's last shard, so that adding to it repeats no sample.
         for step in range(written + 1, written + given.steps + 1):
             groups = batches.groups(step, (step - 1) * size, size)
             rollouts = [x for group in groups for x in group if x.reward is not None]
+            if not rollouts and not rewards and step - written == min(given.steps, _MOST_UNSCORED):
+                raise RunError(
+                    f"No completion of {step - written} batches was scored. See why the reward "
+                    "returns None or fails."
+                )
             if store:
                 store.append(rollouts, step)
             rewards += [rollout.reward for rollout in rollouts]
-            bar.advance(task)
+            if progress:
+                progress.finish_step(step - written, f"{len(rewards):,} rollouts")
     if unscored := given.steps * size * given.group_size - len(rewards):
         log.warning("Left out %d completions that no reward could score.", unscored)
     added = f"{len(rewards)} {recording.kind} rollouts"
-    log.info("Added %s, of mean reward %.3f, to %s.", added, mean(rewards) or 0, path)
+    log.info("Added %s, of mean reward %.3f, to %s.", added, mean(rewards), path)

@@ -146,8 +146,9 @@ class Store:
 
 def _write(path: Path, tensors: dict[str, Tensor], fields: Any) -> None:
     whole = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-    safetensors.torch.save_file(whole, atomic.partial(path), {"json": json.dumps(fields)})
-    atomic.publish(path)
+    with atomic.building(path) as built:
+        safetensors.torch.save_file(whole, built, {"json": json.dumps(fields)})
+        atomic.publish(path)
 
 
 @contextmanager
