@@ -15,7 +15,7 @@ from afterword.settings.config_file import (
     relocated,
     storable,
 )
-from afterword.settings.run import default_lr, overridden
+from afterword.settings.run import overridden
 from afterword.training import resuming
 from afterword.training.resuming import Request
 
@@ -44,7 +44,7 @@ def read_request(
     if values.get("dry_run"):  # which writes nothing, and so needs no folder
         values = {"out": ""} | values
     earlier = _given(stored, {}) if stored else {}
-    chosen = {name for name, x in overridden(earlier, given).items() if not _is_left_open(name, x)}
+    chosen = {name for name, x in overridden(earlier, given).items() if not _is_left_open(x)}
     return Request(train_settings(values), set(given), chosen, stored)
 
 
@@ -59,7 +59,8 @@ def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
     fields, rank = ALGORITHMS[algorithm].settings.model_fields, values.get("lora_rank", 0)
     defaults = {n: f.default for n, f in fields.items() if not f.is_required()}
     usual = storable({name: x for name, x in defaults.items() if x is not None})
-    usual |= {"lr": defaults["lr"] or default_lr(rank), "lora_alpha": 2 * rank}
+    former_lr = 1e-3 if algorithm == "memory" else 1e-4 if rank else 1e-5  # format 1's defaults
+    usual |= {"lr": former_lr, "lora_alpha": 2 * rank}
     usual["activation_checkpointing"] = False
     if algorithm in PRESETS or algorithm == "memory":
         start = PRESETS[algorithm].objective if algorithm in PRESETS else memory_method.OBJECTIVE
@@ -70,6 +71,6 @@ def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
     return {n: x for n, x in values.items() if n == "algorithm" or usual.get(n) != x}
 
 
-def _is_left_open(name: str, value: Any) -> bool:
-    """Say whether a value asks for the default. For the lr, auto is not the default."""
-    return isinstance(value, str) and value == "auto" and name != "lr"
+def _is_left_open(value: Any) -> bool:
+    """Say whether a value asks for the default."""
+    return isinstance(value, str) and value == "auto"

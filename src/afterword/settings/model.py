@@ -19,7 +19,7 @@ class ModelSettings(Settings):
     tokenizer: Source = None
     """The tokenizer, if not the model's own."""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """Where the model runs."""
+    """Where the model runs. `auto` is a CUDA GPU if there is one, and otherwise the CPU."""
     precision: Precision = "auto"
     """The precision of matmuls. `auto` is bf16 where the hardware has it."""
     frozen_precision: FrozenPrecision = "auto"
