@@ -17,6 +17,7 @@ from afterword.inference.settings import (
 )
 from afterword.methods.memory.settings import ChatSettings
 from afterword.settings.data import PreviewSettings
+from afterword.settings.sources import Files
 
 
 def demo(name: str, out: str | None, seed: int) -> None:
@@ -53,11 +54,12 @@ def generate(**settings: Any) -> None:
 def serve(**settings: Any) -> None:
     """Serve a model through OpenAI's API; print its base URL."""
     parsed = ServeSettings.parse(settings)
+    from afterword._support.terminal import show
     from afterword.inference.decoding import Decoder
     from afterword.inference.serving import Server
 
     with closing(Server(parsed, Decoder(parsed))) as server:
-        print(server.url, flush=True)
+        show(server.url)
         logging.getLogger(__name__).info("Serving %s. Ctrl-C stops.", parsed.model)
         server.run(until=Future())
 
@@ -92,16 +94,18 @@ def verify(store: str) -> None:
     _print(Store(store).summary())
 
 
-def data(file: str | None, **settings: Any) -> None:
+def data(files: list[str], **settings: Any) -> None:
     """Print a file's rows as training will read them."""
     from afterword.cli.preview import preview
 
-    for row in preview(PreviewSettings.parse({"data": file} | settings)):
+    names = Files([*files, *settings.get("data", [])])
+    for row in preview(PreviewSettings.parse(settings | {"data": names or None})):
         _print(row)
 
 
 def doctor(runs: list[str], json: bool, report: str | None) -> None:
     """Say whether a run is learning and what is wrong; write its report."""
+    from afterword._support.terminal import show
     from afterword.doctor.findings import findings
     from afterword.doctor.history import read_history
     from afterword.doctor.learning import verdict
@@ -113,9 +117,9 @@ def doctor(runs: list[str], json: bool, report: str | None) -> None:
         if json:
             _print({"learning": learning, "verdict": message, "findings": list(map(asdict, found))})
             continue
-        print(f"{run}: {message}")
+        show(f"{run}: {message}")
         for finding in found:
-            print(f"- {finding.kind}, since step {finding.step}: {finding.message}")
+            show(f"- {finding.kind}, since step {finding.step}: {finding.message}")
     default = histories[0].folder / "report.html" if len(runs) == 1 else "comparison.html"
     try:
         write_report(histories, path := Path(report or default))
@@ -126,18 +130,20 @@ def doctor(runs: list[str], json: bool, report: str | None) -> None:
 
 def algorithms(name: str | None) -> None:
     """List the algorithms, or describe one."""
+    from afterword._support.terminal import show
     from afterword.cli.algorithms import describe, overview
 
-    print(overview() if name is None else describe(name))
+    show(overview() if name is None else describe(name))
 
 
 def check(function: str, algorithm: str | None) -> int:
     """Say which algorithm's loss a function equals, or how it differs."""
+    from afterword._support.terminal import show
     from afterword.conformance import identify
     from afterword.user_code.functions import load_function
 
     verdict = identify(load_function(function, "loss"), algorithm)
-    print(verdict)
+    show(verdict)
     return int(algorithm is not None and not verdict.equals)
 
 

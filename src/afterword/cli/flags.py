@@ -10,8 +10,54 @@ from pydantic.fields import FieldInfo
 from afterword.errors import UsageError, suggestion
 from afterword.settings.base import ADVICE, OTHER_NAMES, Settings
 from afterword.settings.online import OnlineSettings
+from afterword.settings.sources import Files
 
 _FIRST = "Model, Data, Chat template, Prompts, Reward, Judge, Agent, Run, Online training, Sampling"
+_EMPTIED = {"system_prompt": ("", "the system prompt"), "stop": ([], "the stop strings")}
+
+
+class _Once(argparse.Action):
+    """Store a flag's value, and refuse a second one that differs."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        if parser.values_given.setdefault(self.dest, values) != values:
+            # Without the values, since one may be a key.
+            parser.error(f"{self.option_strings[0]} is given twice, and takes one value. Keep one")
+        setattr(namespace, self.dest, values)
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    """A flag and its --no- form, of which only one may be given."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        if parser.values_given.setdefault(self.dest, option_string) != option_string:
+            parser.error(f"{' and '.join(self.option_strings)} are both given. Keep one")
+        super().__call__(parser, namespace, values, option_string)
+
+
+class _Without(argparse.Action):
+    """A flag that empties a setting, and so does not go with the flag that fills it."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        if vars(namespace).get(self.dest):
+            parser.error(f"{flag(self.dest)} and {option_string} are both given. Keep one")
+        parser.values_given[self.dest] = self.const
+        setattr(namespace, self.dest, self.const)
+
+
+class _MoreFiles(argparse.Action):
+    """Collect the names of data files, from one flag or from several."""
+
+    def __call__(
+        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, Files([*vars(namespace).get(self.dest, []), *values]))
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,8 +66,11 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a new flag begins the same way.
         super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _Once)  # in place of argparse's, with which the last wins
+        self.values_given: dict[str, Any] = {}
 
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        self.values_given = {}
         parsed, rest = super().parse_known_args(*arguments, **options)
         if rest and rest[0].startswith("-"):
             given = rest[0].partition("=")[0]
@@ -63,13 +112,26 @@ def add_sections(parser: argparse.ArgumentParser, titled: dict[str, dict[str, Fi
             kinds = list(_parts(field.annotation))
             options: dict[str, Any] = {"metavar": "{" + ",".join(choices(field)) + "}"}
             if bool in kinds:
-                options = {"action": argparse.BooleanOptionalAction}
+                options = {"action": _Switch}
             elif float in kinds or not choices(field):
                 options["metavar"] = "N" if int in kinds and str not in kinds else "X"
             if list in kinds:
                 options |= {"action": "extend", "nargs": "+"}
+            if name in ("data", "eval_data"):
+                options |= {"action": _MoreFiles, "nargs": "+"}
             text = description(field).replace("%", "%%")
             group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
+            if name in _EMPTIED:
+                empty, what = _EMPTIED[name]
+                group.add_argument(
+                    flag(f"no_{name}"),
+                    action=_Without,
+                    nargs=0,
+                    dest=name,
+                    const=empty,
+                    default=argparse.SUPPRESS,
+                    help=f"Leave out {what} that the model's run carries.",
+                )
 
 
 def flag(name: str) -> str:

@@ -9,7 +9,7 @@ from afterword import __version__
 from afterword.cli import commands
 from afterword.cli.flags import Parser, add_flags
 from afterword.cli.train_help import add_config_flag, short_help
-from afterword.errors import RunError, UsageError
+from afterword.errors import RunError, UsageError, explained_failures
 from afterword.inference.settings import (
     EvalSettings,
     ExportSettings,
@@ -71,8 +71,8 @@ def build_parser() -> Parser:
     add_flags(collect, CollectSettings)
     add("verify", commands.verify, "STORE").add_argument("store", metavar="STORE")
 
-    data = add("data", commands.data, "FILE [settings]")
-    data.add_argument("file", nargs="?", metavar="FILE", help="The same as --data.")
+    data = add("data", commands.data, "FILE [FILE ...] [settings]")
+    data.add_argument("files", nargs="*", metavar="FILE", help="The same as --data.")
     add_flags(data, PreviewSettings)
 
     doctor = add("doctor", commands.doctor, "DIR [DIR ...] [--json]")
@@ -104,7 +104,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             full.exit()
         from afterword._support.terminal import messages
 
-        with messages():
+        with messages(), explained_failures():
             return values.pop("command")(**values) or 0
     except (UsageError, RunError) as error:
         from afterword._support.terminal import say

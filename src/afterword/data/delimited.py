@@ -7,7 +7,14 @@ from collections import Counter
 from pathlib import Path
 
 from afterword.data.dialect import split_records
-from afterword.data.header import USUAL_COLUMNS, Record, is_value, starts_with_header, title_length
+from afterword.data.header import (
+    USUAL_COLUMNS,
+    Record,
+    has_usual_name,
+    is_value,
+    starts_with_header,
+    title_length,
+)
 from afterword.data.rows import MAX_ROW_SIZE, Rows
 from afterword.errors import UsageError
 
@@ -41,15 +48,45 @@ def read_delimited(text: str, path: Path, header: bool | None, separator: str) -
         first, records = _without_empty_columns(first, records[1:])
         _check_shape(records, first, path)
         names = _names(first, path)
-        if again := next((x for x in records if x.cells == first.cells), None):
-            log.warning("%s: line %d repeats the header, and is read as a row.", path, again.line)
-    _check_for_total(records, path)
-    rows = [{name: x or None for name, x in zip(names, r.cells, strict=True)} for r in records]
+    kept = records if header is False else _without_headers(records, first, path)
     doubt = (
         f"Cannot tell whether line {first.line} of {path}, {', '.join(first.cells)!r:.60}, names "
         "the columns or is a row. Give --header or --no-header."
     )
-    return Rows(rows, doubt if header is None else None)
+    return Rows(
+        _rows(kept, names),
+        doubt if header is None else None,
+        fault=_total(kept, path),
+        former=_rows(records, names) if len(kept) < len(records) else None,
+    )
+
+
+def _rows(records: list[Record], names: list[str]) -> list[dict[str, str | None]]:
+    return [{name: x or None for name, x in zip(names, r.cells, strict=True)} for r in records]
+
+
+def _without_headers(records: list[Record], header: Record, path: Path) -> list[Record]:
+    """Leave out the header where it comes again, as in files that were joined.
+
+    If it has its names in another order, so have the rows below it, which are put right.
+    """
+    names = list(map(_as_name, header.cells))
+    may_move = has_usual_name(header) and len(set(names)) == len(names)
+    kept, order = [], None
+    for record in records:
+        own = list(map(_as_name, record.cells)) if _as_name(record.cells[0]) in names else []
+        if own == names or (may_move and sorted(own) == sorted(names)):
+            order = None if own == names else [own.index(name) for name in names]
+        else:
+            kept.append(Record(record.line, [record.cells[x] for x in order]) if order else record)
+    if len(kept) < len(records):
+        log.info("%s: left out %d repeats of the header.", path, len(records) - len(kept))
+    return kept
+
+
+def _as_name(cell: str) -> str:
+    # A joined file keeps its byte-order mark, behind which quotes are not taken as quotes.
+    return cell.strip('\ufeff" \t').lower()
 
 
 def _without_empty_columns(header: Record, records: list[Record]) -> tuple[Record, list[Record]]:
@@ -97,19 +134,22 @@ def _unnamed(place: int, record: Record) -> str:
     return f"column{place:0{len(str(len(record.cells) - 1))}}"
 
 
-def _check_for_total(records: list[Record], path: Path) -> None:
-    """Refuse a spreadsheet's last row of sums; warn of one that only looks like it."""
+def _total(records: list[Record], path: Path) -> str | None:
+    """Describe a spreadsheet's last row of sums, or one that looks like it; None if it has none."""
     if len(records) < 3:
-        return
+        return None
     *above, last = records
-    labels = [cell for cell in last.filled if not is_value(cell)]
+    labels = [cell for cell in last.filled if not is_value(cell) and not cell.startswith("=")]
     if len(labels) != 1 or not _TOTAL.fullmatch(labels[0]):
-        return
+        return None
     for place, cell in enumerate(last.cells):
         total = sum(_number(x.cells[place]) for x in above if x.cells[place].strip())
         if total and math.isclose(_number(cell), total, rel_tol=1e-3):
-            raise UsageError(f"Line {last.line} of {path} is a total of the rows above. Remove it.")
-    log.warning("%s: line %d looks like a total, and is read as a row.", path, last.line)
+            return f"Line {last.line} of {path} is a total of the rows above. Remove it."
+    return (
+        f"Line {last.line} of {path} looks like a total of the rows above. Remove it; or, if it is "
+        "a row like the others, move it up."
+    )
 
 
 def _number(cell: str) -> float:

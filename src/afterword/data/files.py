@@ -1,7 +1,6 @@
 """One reader for each kind of file. Text stays text: nothing is converted by guesswork."""
 
 import gzip
-import logging
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,8 +13,6 @@ from afterword.data.header import USUAL_COLUMNS, has_only_names, is_usual_header
 from afterword.data.json_rows import read_json
 from afterword.data.rows import MAX_ROW_SIZE, Rows
 from afterword.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 
@@ -74,8 +71,13 @@ def _read_lines(path: Path, header: bool | None) -> Rows:
     is_all_tabbed = 2 * tabbed > len(lines) and all("\t" in line for line in lines)
     if is_all_tabbed or (header is not False and _has_header(text)):
         return read_delimited(text, path, header, "\t")
-    if 2 * tabbed > len(lines):
-        log.warning("%s: not every line has a tab, so each line is one prompt, tabs too.", path)
+    fault = None
+    if 2 * tabbed > len(lines):  # as prompts, the lines would hold their own answers
+        odd = next(line for line in lines if "\t" not in line)
+        fault = (
+            f"Most lines of {path} have a tab, as a table's do, but {odd!r:.40} has none. Give "
+            "every line all its fields; or, if the tabs belong to the prompts, use JSON Lines."
+        )
     if any(len(line) > MAX_ROW_SIZE for line in lines):
         raise UsageError(f"{path} has a line longer than the limit, {MAX_ROW_SIZE} characters.")
     if header is None and lines and lines[0].strip().lower() in USUAL_COLUMNS:
@@ -83,7 +85,9 @@ def _read_lines(path: Path, header: bool | None) -> Rows:
             f"Cannot tell whether the first line of {path}, {lines[0]!r}, names the column or is "
             "a prompt. Give --header or --no-header."
         )
-    return Rows([line.rstrip() for line in lines[bool(header) :]])
+    rows = [line.rstrip() for line in lines[bool(header) :]]
+    kept = [x for x in rows if x.lstrip("\ufeff") != lines[0].rstrip()] if header else rows
+    return Rows(kept, fault=fault, former=rows)
 
 
 def _has_header(text: str) -> bool:

@@ -2,16 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from afterword.data.files import READERS, SPREADSHEETS, kind_of, read_file
+from afterword.data.files import READERS, SPREADSHEETS, kind_of
 from afterword.data.rows import Rows
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
+
+FileReader = Callable[[Path], Rows]
 
 # The words by which the Hub tells a file's split, from its name or its folder's.
 _SPLITS = {
@@ -29,7 +31,7 @@ def read_hub(name: str, config: str | None, split: str | None) -> Rows:
         return Rows(datasets.load_dataset(name, config, split=split or "train"), is_typed=True)
 
 
-def read_folder(folder: Path, header: bool | None, config: str | None, split: str | None) -> Rows:
+def read_folder(folder: Path, read: FileReader, config: str | None, split: str | None) -> Rows:
     """Read the rows of one split, or of every file where the names show no splits."""
     if (folder / "dataset_dict.json").is_file():
         folder, split = folder / (split or "train"), None
@@ -46,7 +48,7 @@ def read_folder(folder: Path, header: bool | None, config: str | None, split: st
         files = _in_split(folder, _data_files(folder), split)
     if not files or not all(kind_of(file) in (*READERS, *SPREADSHEETS) for file in files):
         return read_hub(str(folder), config, split)  # Arrow, or another format that it knows
-    return _joined(files, header)
+    return _joined(files, read)
 
 
 def _has_card(folder: Path) -> bool:
@@ -99,7 +101,7 @@ def _no_split(folder: Path, split: str, known: list[str]) -> UsageError:
     return UsageError(f"{folder} has no split {split!r}. {cure}")
 
 
-def _joined(files: list[Path], header: bool | None) -> Rows:
+def _joined(files: list[Path], read: FileReader) -> Rows:
     """Concatenate the files' rows. A column that only some have is None in the others."""
     rows: list[Any] = []
     columns: dict[str, str] = {}
@@ -109,7 +111,7 @@ def _joined(files: list[Path], header: bool | None) -> Rows:
         stem = file.with_name(file.name.lower().removesuffix(".gz")).with_suffix("")
         if (twin := stems.setdefault(stem, file)) != file:
             raise UsageError(f"{twin} and {file} may hold the same rows. Name one, or move one.")
-        part = read_file(file, header)
+        part = read(file)
         # `text` is the name that `datasets` gives to a folder's lines.
         values = [{"text": x} if isinstance(x, str) else x for x in part.values]
         own = {k.strip().lower(): k for x in values if isinstance(x, dict) for k in x}

@@ -1,6 +1,6 @@
-"""Read rows as the first release did, only to recognise the digests in its checkpoints.
+"""Read rows as earlier releases did, only to recognise the digests in their checkpoints.
 
-It guessed more, so an unchanged file may now give other rows. Do not mend what it misread.
+An unchanged file may give other rows than it gave them. Do not mend what they misread.
 """
 
 import re
@@ -10,8 +10,8 @@ from typing import Any
 
 from afterword.data.files import kind_of, read_file, read_text
 from afterword.data.prompts import with_prompts
-from afterword.data.rows import MAX_ROW_SIZE
-from afterword.data.table import Table, as_table
+from afterword.data.rows import MAX_ROW_SIZE, Rows
+from afterword.data.table import Table, as_table, read_source
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings
 
@@ -20,9 +20,22 @@ _USUAL_COLUMNS = {"prompt", "question", "text", "completion", "messages", "chose
 
 
 def is_legacy_digest(digest: str, source: Any, settings: Any) -> bool:
-    """Check whether the first release made `digest` of `source`, as rows or as prompts."""
-    if (table := legacy_table(source, settings.header)) is None:
-        return False
+    """Check whether an earlier release made `digest` of `source`, as rows or as prompts."""
+    tables = (read(source, settings.header) for read in (_former_table, legacy_table))
+    return any(_has_digest(table, digest, settings) for table in tables if table is not None)
+
+
+def _former_table(source: Any, header: bool | None) -> Table | None:
+    """Read `source` as the second release did, with any repeated header among its rows."""
+
+    def read(path: Path) -> Rows:
+        rows = read_file(path, header)
+        return rows._replace(values=rows.former or rows.values)
+
+    return read_source(source, read, "data") if isinstance(source, str) else None
+
+
+def _has_digest(table: Table, digest: str, settings: Any) -> bool:
     try:
         has_prompts = isinstance(settings, DataSettings)
         return digest == table.digest() or (

@@ -104,7 +104,7 @@ def _sides(reader: SampleReader, index: int, columns: list[str], cells: list[Any
         raise UsageError(f"{where} has text on one side and messages on the other. Use one form.")
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return sides
-    if reader.settings.system_prompt is not None:
+    if reader.settings.system_prompt and not reader.settings.is_stored("system_prompt"):
         raise UsageError(f"{where} is plain text with no prompt, so it takes no system_prompt.")
     prompt = _common_beginning(chosen, rejected)
     texts = zip(sides, (chosen, rejected), strict=True)

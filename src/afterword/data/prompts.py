@@ -45,6 +45,7 @@ def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
         log.warning("%s Of them, %s learns from the prompts alone.", advice(table), algorithm)
     result = PromptTable(table.name, [], [], ChatReader(table), {})
     result.doubt, result.positions = table.doubt, table.positions or table.columns
+    result.parts = table.parts
     for index, row in enumerate(table.rows):
         where = f"{table.where(index)}: {column!r}"
         prompt = read_prompt(table, row, column, settings, where)
@@ -89,7 +90,7 @@ def with_own_system(
 
 def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """Prepend a system message, unless the chat has one."""
-    if system is None or not messages or messages[0]["role"].lower() in ("system", "developer"):
+    if not system or not messages or messages[0]["role"].lower() in ("system", "developer"):
         return messages
     return [{"role": "system", "content": system}, *messages]
 
@@ -99,7 +100,7 @@ def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[Mess
     if value is None or (isinstance(value, str | list) and not value):
         raise UsageError(f"{where} is empty. Fill it in, or remove the row.")
     if isinstance(value, str) and not settings.chat:
-        if settings.system_prompt is not None:
+        if settings.system_prompt and not settings.is_stored("system_prompt"):
             raise UsageError(f"{where} is plain text, so system_prompt needs --chat.")
         return checked_text(value, where)
     if isinstance(value, str):

@@ -15,6 +15,8 @@ class Rows(NamedTuple):
     values: Iterable[Any]
     doubt: str | None = None  # why the first line, taken as the header, may be a row instead
     is_typed: bool = False  # each column has one type, as in Parquet or a DataFrame
+    fault: str | None = None  # why the rows are refused, unless a stored run began with them
+    former: Iterable[Any] | None = None  # the rows that earlier releases read, where those differ
 
 
 def restore_gaps(rows: list[dict[str, Any]], is_typed: bool) -> None:

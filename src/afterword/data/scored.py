@@ -82,7 +82,7 @@ class SampleReader:
             content = with_system(content, settings.system_prompt)
         elif content == "":
             raise UsageError(f"{where}: {column!r} is empty. Fill it in, or remove the row.")
-        elif settings.chat and isinstance(content, str):
+        elif settings.chat and not settings.is_stored("chat") and isinstance(content, str):
             raise UsageError(f"{where} has no prompt for --chat to wrap. Give --prompt-column.")
         content = self.chats.chat(content, index) if _is_chat(content) else content
         return Sample(content, None, index, row.get(self.finish or "") == "length", completion)

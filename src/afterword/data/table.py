@@ -10,14 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from afterword.data.files import READERS, SPREADSHEETS, check_distinct, kind_of, read_file
-from afterword.data.folders import read_folder, read_hub
+from afterword.data.folders import FileReader, read_folder, read_hub
 from afterword.data.rows import Rows, restore_gaps
 from afterword.errors import UsageError, suggestion
+from afterword.settings.data import FileSettings
+from afterword.settings.sources import HUB_NAME, Files, split_name
 
 MAX_NESTING = 64
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
-_PARTS = re.compile(r"(?P<name>.*?)(:(?P<config>[^@/\\]+))?(@(?P<split>[^@/\\]+))?", re.DOTALL)
+# The columns that say what is trained on, which all the files of one table must agree in.
+_DECIDING_COLUMNS = frozenset(
+    {"prompt", "instruction", "question", "text", "completion", "output", "response"}
+    | {"messages", "conversations", "conversation", "input_ids", "chosen", "rejected"}
+    | {"interactions"}
+)
 
 
 @dataclass
@@ -30,6 +36,8 @@ class Table:
     doubt: str | None = field(default=None, kw_only=True)
     # The source's columns, by which positions count, where `rows` have gained or moved some.
     positions: list[str] | None = field(default=None, kw_only=True)
+    # The name and the number of rows of each source, where several were joined.
+    parts: list[tuple[str, int]] = field(default_factory=list, kw_only=True)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -63,7 +71,16 @@ class Table:
 
     def where(self, index: int) -> str:
         """Name a row for an error message."""
-        return f"Row {index + 1} of {self.name}"
+        name, number = self.place(index)
+        return f"Row {number} of {name}"
+
+    def place(self, index: int) -> tuple[str, int]:
+        """Return the source that a row came from, and its number there, from 1."""
+        for name, size in self.parts:
+            if index < size:
+                return name, index + 1
+            index -= size
+        return self.name, index + 1
 
     def digest(self) -> str:
         """Hash the rows. The hash does not change if the file is merely moved or saved again."""
@@ -73,16 +90,59 @@ class Table:
         return digest.hexdigest()
 
 
-def read_table(source: Any, header: bool | None = None, role: str = "data") -> Table:
-    """Read the rows of a path, a Hub name, or an object from Python."""
+def read_data(settings: FileSettings, role: str) -> Table:
+    """Read the table of a run's `data` or `eval_data`."""
+    return read_table(dict(settings)[role], settings.header, role, settings.is_resumed)
+
+
+def read_table(
+    source: Any, header: bool | None = None, role: str = "data", is_resumed: bool = False
+) -> Table:
+    """Read the rows of a path or a Hub name, of several, or of an object from Python.
+
+    With `is_resumed`, a fault that the run began with is not refused.
+    """
+
+    def read(path: Path) -> Rows:
+        rows = read_file(path, header)
+        if rows.fault and not is_resumed:
+            raise UsageError(rows.fault)
+        return rows
+
+    if isinstance(source, Files):
+        return _joined([read_source(name, read, role) for name in source])
+    return read_source(source, read, role)
+
+
+def read_source(source: Any, read: FileReader, role: str) -> Table:
+    """Read one source as a table. `read` gives the rows of each of its files."""
     name = source if isinstance(source, str) else role
-    found = _open(source, header, role) if isinstance(source, str) else _from_python(source, role)
+    found = _open(source, read, role) if isinstance(source, str) else _from_python(source, role)
     table = as_table(name, found.values)
     table.doubt = found.doubt
     if not table.rows:
         raise UsageError(found.doubt or f"{name} has no rows.")
     restore_gaps(table.rows, found.is_typed)
     return table
+
+
+def _joined(tables: list[Table]) -> Table:
+    """Concatenate tables of one kind. A column that only some have is None in the others."""
+    first = tables[0]
+    for table in tables[1:]:
+        ours, theirs = ({name.lower() for name in x.columns} for x in (first, table))
+        if ours.isdisjoint(theirs) or (ours ^ theirs) & _DECIDING_COLUMNS:
+            raise UsageError(
+                f"{first.name} has the columns {first.columns!r:.200}, and {table.name} has "
+                f"{table.columns!r:.200}. To read them together, give them the same columns. "
+                f"{first.doubt or table.doubt or ''}".strip()
+            )
+    rows = (row for table in tables for row in table.rows)
+    whole = as_table(" + ".join(table.name for table in tables), rows)
+    whole.rows = [dict.fromkeys(whole.columns) | row for row in whole.rows]
+    whole.parts = [(table.name, len(table.rows)) for table in tables]
+    whole.doubt = next((table.doubt for table in tables if table.doubt), None)
+    return whole
 
 
 def as_table(name: str, values: Iterable[Any]) -> Table:
@@ -109,17 +169,17 @@ def _from_python(source: Any, role: str) -> Rows:
     return Rows(source, is_typed=hasattr(source, "features"))
 
 
-def _open(name: str, header: bool | None, role: str) -> Rows:
+def _open(name: str, read: FileReader, role: str) -> Rows:
     path = Path(name).expanduser()
     if path.is_file():
-        return read_file(path, header)
+        return read(path)
     if name and path.is_dir():
-        return read_folder(path, header, None, None)
-    base, config, split = _PARTS.fullmatch(name).group("name", "config", "split")  # type: ignore[union-attr]
+        return read_folder(path, read, None, None)
+    base, config, split = split_name(name)
     if base and Path(base).expanduser().is_dir():
-        return read_folder(Path(base).expanduser(), header, config, split)
+        return read_folder(Path(base).expanduser(), read, config, split)
     is_file_name = kind_of(path) in (*READERS, *SPREADSHEETS) or path.suffix.lower() == ".gz"
-    if is_file_name or not _HUB_NAME.fullmatch(base):
+    if is_file_name or not HUB_NAME.fullmatch(base):
         raise UsageError(f"The {role} file {name} does not exist.")
     return read_hub(base, config, split)
 

@@ -50,8 +50,10 @@ def algorithm_name(values: Mapping[str, Any]) -> str:
     return name
 
 
-def train_settings(values: Mapping[str, Any]) -> TrainSettings:
-    """Check the values against their algorithm's settings."""
+def train_settings(
+    values: Mapping[str, Any], stored: Mapping[str, Any] | None = None
+) -> TrainSettings:
+    """Check the values against their algorithm's settings. `stored` are a run's own."""
     algorithm, values = algorithm_name(values), {k: x for k, x in values.items() if k != "memory"}
     for name in values.keys() - ALGORITHMS[algorithm].settings.model_fields.keys():
         if name in ("top_p", "top_k"):
@@ -69,4 +71,4 @@ def train_settings(values: Mapping[str, Any]) -> TrainSettings:
                 f"{name} would be ignored by the algorithm {algorithm}. "
                 f"Leave it out, or use --algorithm {users[0]}."
             )
-    return ALGORITHMS[algorithm].settings.parse({**values, "algorithm": algorithm})
+    return ALGORITHMS[algorithm].settings.parse({**values, "algorithm": algorithm}, stored)

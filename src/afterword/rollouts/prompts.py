@@ -29,10 +29,7 @@ def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings)
         return [Prompt(index, ()) for index in range(len(table.rows))]
     has_chat = not all(isinstance(content, str) for content in table.contents)
     if not has_chat and getattr(settings, "env", None) is None:  # whose reset may begin a chat
-        if settings.chat_template_kwargs:
-            raise UsageError(
-                "chat_template_kwargs would be ignored: it needs chat prompts or --chat."
-            )
+        settings.refuse_if_set("chat_template_kwargs", "chat prompts or --chat")
         if column := table.find("tools") or table.find("chat_template_kwargs"):
             log.warning("The model is not shown %r: that needs chat prompts or --chat.", column)
     renderer = Renderer(codec, template_arguments(settings))

@@ -1,5 +1,6 @@
 """The base class of all settings, and the types that their fields share."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -76,9 +77,14 @@ class Settings(pydantic.BaseModel):
         defer_build=True,
     )
 
+    _stored: Mapping[str, Any] = pydantic.PrivateAttr(default_factory=dict)
+
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Validate values, and refuse unknown or ignored ones. None means "not given"."""
+    def parse(cls, values: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Self:
+        """Validate values, and refuse unknown or ignored ones. None means "not given".
+
+        `stored` has the settings of a run that is resumed or used. Those may be without effect.
+        """
         for name in values:
             if name not in cls.model_fields:
                 hint = suggestion(OTHER_NAMES.get(name, name), cls.model_fields)
@@ -88,11 +94,25 @@ class Settings(pydantic.BaseModel):
             settings = cls(**given)
         except pydantic.ValidationError as error:
             raise UsageError(cls._explain(error.errors()[0])) from None
+        settings._stored = stored or {}
         for name, need in settings.unused().items():
-            if name in given:
-                raise UsageError(f"{name} would be ignored: it needs {need}.")
+            if name in given and not settings.is_stored(name):
+                raise _ignored(name, need)
         settings.check_together()
         return settings
+
+    def is_stored(self, name: str) -> bool:
+        """Check whether a setting has the value that it was stored with in a run."""
+        if name not in self._stored:
+            return False
+        now, stored = (json.dumps(x, default=str) for x in (dict(self)[name], self._stored[name]))
+        return now == stored
+
+    def refuse_if_set(self, name: str, need: str) -> None:
+        """Refuse a setting that the user gave, and that the data or the model leaves unused."""
+        is_set = dict(self)[name] != type(self).model_fields[name].default
+        if is_set and not self.is_stored(name):
+            raise _ignored(name, need)
 
     def check_together(self) -> None:
         """Refuse values that are each valid, but do not go together."""
@@ -116,6 +136,10 @@ class Settings(pydantic.BaseModel):
         if isinstance(error.get("ctx", {}).get("error"), UsageError):  # from nested settings
             return f"{name} is wrong {problem}."
         return f"{name} cannot be {error['input']!r}: {problem}."
+
+
+def _ignored(name: str, need: str) -> UsageError:
+    return UsageError(f"{name} would be ignored: it needs {need}.")
 
 
 def needs(condition: object, need: str, *names: str) -> dict[str, str]:

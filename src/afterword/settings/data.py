@@ -1,6 +1,11 @@
 """The settings that say where the data is, and which columns to read."""
 
-from afterword.settings.base import Column, Settings, Source
+from typing import Any
+
+from pydantic import field_validator
+
+from afterword.settings.base import Column, Settings, Source, needs
+from afterword.settings.sources import as_source, may_have_header, names_in
 
 
 class FileSettings(Settings):
@@ -8,11 +13,32 @@ class FileSettings(Settings):
 
     data: Source
     """A JSON Lines, JSON, CSV, TSV, Parquet or text file; a FOLDER[@SPLIT] of them; or a Hub data
-    set as OWNER/NAME[:CONFIG][@SPLIT]."""
+    set as OWNER/NAME[:CONFIG][@SPLIT]. Several are read one after the other, as one table."""
     header: bool | None = None
     """Whether a CSV or TSV file starts with column names. Needed where it does not show that."""
     system_prompt: str | None = None
     """A system message for chat prompts that have none."""
+
+    # By name, so that it also holds where a subclass declares the field again.
+    @field_validator("data", "eval_data", mode="before", check_fields=False)
+    @classmethod
+    def _find_names(cls, value: Any) -> Any:
+        return as_source(value)
+
+    @property
+    def sources(self) -> list[Any]:
+        """Every table that the settings name."""
+        return [self.data, dict(self).get("eval_data")]
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether these continue a stored run, whose data was accepted when it began."""
+        return bool(dict(self).get("resume")) and "out" in self._stored
+
+    def unused(self) -> dict[str, str]:
+        names = [name for source in self.sources for name in names_in(source)]
+        has_header = self.header is None or any(map(may_have_header, names))
+        return super().unused() | needs(has_header, "a CSV, TSV or text file", "header")
 
 
 class DataSettings(FileSettings):

@@ -23,7 +23,7 @@ class StageData:
                 if source is None:
                     continue
                 if (key := source_key(source)) not in self._read:
-                    table = read_table(source, settings.header, role)
+                    table = read_table(source, settings.header, role, settings.is_resumed)
                     dialogues, turns = read_dialogues(table, settings.system_prompt)
                     self._read[key] = dialogues, rewards.scorer(turns), table.digest()
                 self.digests[f"stage {number}'s {role}"] = self._read[key][2]

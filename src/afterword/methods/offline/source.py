@@ -12,7 +12,7 @@ from afterword._support import seeds
 from afterword._support.terminal import one_line
 from afterword.data.order import Order
 from afterword.data.scored import Sample, scored_samples
-from afterword.data.table import read_table
+from afterword.data.table import read_data
 from afterword.errors import UsageError
 from afterword.methods.offline.experience import Encoding, Experiences
 from afterword.methods.offline.settings import OfflineSettings
@@ -42,7 +42,7 @@ class OfflineSource(Source):
         self.digests, read = {}, {}
         for role, source in (("data", settings.data), ("eval_data", settings.eval_data)):
             if source is not None:
-                table = read_table(source, settings.header, role)
+                table = read_data(settings, role)
                 samples = list(scored_samples(table, settings, needs_reward))
                 self.digests[role] = table.digest()
                 table.rows = []  # only its name is needed from here on

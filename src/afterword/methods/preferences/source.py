@@ -9,7 +9,7 @@ from statistics import fmean
 from afterword._support.terminal import one_line
 from afterword.data.order import Order
 from afterword.data.pairs import EQUAL, LeftOut, Pair, read_pairs
-from afterword.data.table import read_table
+from afterword.data.table import read_data
 from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import Encoded, Side
 from afterword.methods.preferences.settings import PairSettings
@@ -26,7 +26,7 @@ class PairFile:
     """A table's pairs, read and checked before any model is loaded."""
 
     def __init__(self, settings: PairSettings, role: str, with_margins: bool) -> None:
-        table = read_table(getattr(settings, role), settings.header, role)
+        table = read_data(settings, role)
         self.digest, self.left_out = table.digest(), LeftOut(table)
         self.pairs = list(read_pairs(table, settings, self.left_out, with_margins))
         if not self.pairs:
