@@ -10,12 +10,14 @@ from typing import Any
 import tomli_w
 
 from afterword._support.formats import VERSIONS, check_version
+from afterword._support.secrets import MASK, masked_values
 from afterword.errors import UsageError
 from afterword.settings.judge import rubric_file
 
 _LIVE = "<passed from Python: "
 _PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts", "teacher")
 _FUNCTIONS = ("reward", "loss", "advantage_function", "env", "tools", "agent")
+_MAY_HOLD_KEYS = ("agent_command", "judge_url", "judge_kwargs", "server")
 _DERIVED_NOTE = (
     "# What the run chose for the settings that were not given. --resume keeps these values, and\n"
     "# --config chooses them anew: to set one, move it to the top of this file.\n"
@@ -94,13 +96,18 @@ def stored_file(name: str, value: Any) -> Path | None:
 
 
 def storable(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Convert settings for writing: paths become absolute, and live objects their names."""
+    """Convert settings for writing: paths become absolute, objects their names, and keys masks."""
     return {name: _storable(name, value) for name, value in values.items()}
 
 
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
-    """Refuse a stored setting that only names a Python object, which must be given again."""
+    """Refuse a stored setting that only names a Python object, or whose key was masked."""
     for name, value in values.items():
+        if name in _MAY_HOLD_KEYS and MASK in str(value):
+            raise UsageError(
+                f"That run's {name} held a key, which was not stored. Give {name} again, with the "
+                f"key in place of {MASK}."
+            )
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, dict) and name not in _PATHS:  # nested settings
                 refuse_placeholders(item)
@@ -114,6 +121,8 @@ def _reward_model(value: str) -> str | None:
 
 
 def _storable(name: str, value: Any) -> Any:
+    if name in _MAY_HOLD_KEYS:
+        return masked_values(value)
     if name == "reward" and isinstance(value, list):
         return [_storable(name, item) for item in value]
     if isinstance(value, list) and name not in _PATHS and all(isinstance(x, dict) for x in value):

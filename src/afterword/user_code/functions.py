@@ -8,9 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from afterword._support.secrets import masked
 from afterword.errors import UsageError, suggestion
 from afterword.user_code import files
 from afterword.user_code.containment import LIBRARIES, Escaped, contained
+
+_MOST_CHARACTERS = 4000  # of an error's message
 
 
 def load_function(source: Any, role: str) -> Callable[..., Any]:
@@ -47,7 +50,8 @@ def describe(error: BaseException) -> str:
     others = (*LIBRARIES, "<string>", "<frozen")
     own = [frame for frame in frames if not frame.filename.startswith(others)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
-    text = files.readable(str(error))
+    # Masked before the last cut, which could leave half of a key.
+    text = masked(files.readable(str(error)[: 2 * _MOST_CHARACTERS]))[:_MOST_CHARACTERS]
     return f"{type(error).__name__}{': ' if text else ''}{text}{place}"
 
 
