@@ -2,7 +2,6 @@
 
 import copy
 import json
-from dataclasses import replace
 
 import pytest
 import small_runs
@@ -13,8 +12,7 @@ import afterword
 from afterword import UsageError
 from afterword._support.processes import Processes
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History, read_history
-from afterword.doctor.learning import verdict
+from afterword.doctor.history import History
 from afterword.settings.run import TrainSettings
 from afterword.training.auto_lr import AutoLR
 from afterword.training.optimizer import Optimizer
@@ -133,7 +131,7 @@ def uneven(completions, trainer_state):
 
 def test_steps_with_nothing_to_learn_leave_the_rate_alone(train):
     tied, first, unscored, _ = metrics(train(lr="auto", reward=uneven, steps=4))
-    assert tied["update/kl"] is unscored["update/kl"] is None and tied["lr"] == 1e-5
+    assert tied["update/kl"] is unscored["update/kl"] is None and tied["lr"] == 0.00019
     assert 1 / 1.5 <= first["update/kl"] / first["update/target_kl"] <= 1.5
 
 
@@ -149,24 +147,6 @@ def test_it_resumes_bit_for_bit(tmp_path, name, event, step, call):
         small_runs.train(name, tmp_path / "broken", callbacks=[crash], **settings)
     small_runs.train(name, tmp_path / "broken", **settings)
     small_runs.assert_same_run(tmp_path / "broken", tmp_path / "whole")
-
-
-def test_a_run_that_named_no_rate_and_does_not_learn_is_told_of_it(train):
-    flat = [{"step": step, "reward/mean": 0.5, "grad_norm": 1.0} for step in range(1, 19)]
-    default, named = (read_history(train(lr=lr, steps=1).folder) for lr in (None, 1e-5))
-
-    def said(history, lines=flat, **settings):
-        return verdict(replace(history, lines=lines, settings=history.settings | settings))[1]
-
-    assert "default learning rate, 1e-05" in said(default) and "--lr auto" in said(default)
-    for message in (
-        said(named),
-        said(default, algorithm="distill"),
-        said(default, flat[:5]),
-        said(default, [line | {"grad_norm": 0} for line in flat]),
-        said(default, [line | {"reward/mean": line["step"]} for line in flat]),
-    ):
-        assert "--lr auto" not in message
 
 
 def test_findings_name_step_kl_in_place_of_the_rate(tmp_path):
@@ -195,12 +175,8 @@ def test_the_command_stores_it_and_repeats_it(cli, model_folder):
     assert status == 2 and "lr" in error
 
 
-@pytest.mark.parametrize("name", ["sft", "dpo", "distill"])
-def test_other_methods_refuse_it(tmp_path, name):
-    with pytest.raises(UsageError, match="for the policy-gradient methods and KLPO"):
-        small_runs.train(name, tmp_path, lr="auto")
-
-
-def test_step_kl_needs_it(train):
+def test_step_kl_needs_a_steered_rate(train, tmp_path):
     with pytest.raises(UsageError, match="step_kl would be ignored: it needs lr auto"):
         train(step_kl=0.1)
+    with pytest.raises(UsageError, match="it needs a policy-gradient method or KLPO"):
+        small_runs.train("sft", tmp_path, lr=None, step_kl=0.1)

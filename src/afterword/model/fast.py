@@ -113,7 +113,9 @@ class FastPath:
 
     def forward(self, attention: Attention, ids: Tensor, positions: Tensor, **cache: Any) -> Tensor:
         """Run the whole model, so that whatever it does before its head is included."""
-        with torch.autocast(ids.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+        casts = self.dtype == torch.bfloat16
+        # Inside another autocast, its cache of cast weights would outlive an update.
+        with torch.autocast(ids.device.type, torch.bfloat16, casts, cache_enabled=False):
             self.model(
                 input_ids=ids,
                 position_ids=positions,

@@ -89,7 +89,9 @@ class PlainPath:
             if head is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: captured.extend(x)))
             if self.dtype == torch.bfloat16:
-                stack.enter_context(torch.autocast(self.device.type, self.dtype))
+                # Inside another autocast, its cache of cast weights would outlive an update.
+                casting = torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+                stack.enter_context(casting)
             output = self.model(input_ids=ids.to(self.device), **arguments)
         return output, captured[0] if captured else None
 

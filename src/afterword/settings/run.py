@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword.errors import UsageError
 from afterword.settings.base import OneOrMore, Settings, Source, needs
@@ -79,14 +79,15 @@ class RunSettings(Settings):
 class OptimizerSettings(Settings):
     """Optimiser (AdamW)"""
 
-    takes_auto_lr: ClassVar[bool] = False
+    steers_lr: ClassVar[bool] = False  # whether `auto` follows the KL, or is one number
+    lr_share: ClassVar[float] = 1.0  # of supervised training's rate, that `auto` starts at
 
-    lr: NonNegativeFloat | Literal["auto"] | None = None
-    """The learning rate. By default 1e-5, or 1e-4 with LoRA; in Memory RL, 1e-3. `auto` steers it
-    by the KL of each update."""
+    lr: NonNegativeFloat | Literal["auto"] = "auto"
+    """The learning rate. The policy-gradient methods and KLPO steer `auto` by the KL of each
+    update; the others choose it by the model's width. Memory RL takes a number, by default 1e-3."""
     step_kl: PositiveFloat = 0.01
-    """With lr `auto`: the KL per token that a step aims at, as a multiple of the squared entropy.
-    Four times as much is about twice the learning rate."""
+    """The KL per token that a step with a steered lr aims at, as a multiple of the squared
+    entropy. Four times as much is about twice the learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -102,21 +103,15 @@ class OptimizerSettings(Settings):
     lora_targets: Annotated[list[str], OneOrMore] = ["all-linear"]
     """Names of the layers that get adapters."""
 
-    @field_validator("lr")
-    @classmethod
-    def _check_auto_lr(cls, lr: Any) -> Any:
-        if lr == "auto" and not cls.takes_auto_lr:
-            raise ValueError("that is for the policy-gradient methods and KLPO. Give a number")
-        return lr
-
     @property
     def first_lr(self) -> float:
-        """The learning rate as a number: the one given, or else the default, where auto starts."""
-        return default_lr(self.lora_rank) if self.lr is None or self.lr == "auto" else self.lr
+        return default_lr(self.lora_rank) if self.lr == "auto" else self.lr
 
     def unused(self) -> dict[str, str]:
         lora = needs(self.lora_rank, "a lora_rank", "lora_alpha", "lora_targets")
-        return super().unused() | lora | needs(self.lr == "auto", "lr auto", "step_kl")
+        steered = needs(self.lr == "auto", "lr auto", "step_kl")
+        steered |= needs(self.steers_lr, "a policy-gradient method or KLPO", "step_kl")
+        return super().unused() | lora | steered
 
 
 class TrainSettings(OptimizerSettings, RunSettings, FileSettings, SaveSettings, ModelSettings):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
+from afterword.training.default_lr import supervised_lr
 from afterword.training.method import Batch, Stateful
 from afterword.training.micro_batches import MicroBatcher
 from afterword.training.optimizer import Optimizer
@@ -19,6 +20,9 @@ _FIRST_TOLERANCE = 1.5  # the run's first update is resized until its KL is this
 _OVERSHOOT = 4.0  # a later one is resized if its KL is over this many times the target
 _MOST_RESIZES, _LARGEST_RESIZE = 4, 30.0
 _GAIN, _LARGEST_CHANGE = 0.5, 2.0  # of the lr from one step to the next; the gain is in logs
+# Where the policy cannot move any further, as under LoRA once its logits reach their bound, no
+# rate meets the target. So the rate stops at this multiple of supervised training's.
+_CEILING = 5.0
 # A smaller KL may be mostly rounding, so the lr is not lowered to reach one.
 _RESOLUTION = {"fp32": 1e-9, "bf16": 2e-3}
 
@@ -32,6 +36,7 @@ class AutoLR(Stateful):
     def __init__(self, policy: Policy, optimizer: Optimizer) -> None:
         self.policy, self.optimizer, self.settings = policy, optimizer, optimizer.settings
         self.lr = optimizer.lrs["policy"]  # of the next step, before the schedule
+        self.ceiling = _CEILING * supervised_lr(policy)
         self.is_calibrated = False
         self.sampler_agrees = False  # whether its log-probs can stand for the policy's
         self.metrics: Metrics = {}  # of the step under way
@@ -89,20 +94,25 @@ class AutoLR(Stateful):
         measurable = max(target, _RESOLUTION[self.settings.precision])
         kl = _k2(before, self._logprobs(batcher))
         while self._is_far(kl / measurable) and self.metrics["update/resizes"] < _MOST_RESIZES:
-            self.lr *= _bounded(math.sqrt(measurable / kl), _LARGEST_RESIZE)
+            self._scale(math.sqrt(measurable / kl), _LARGEST_RESIZE)
             self.optimizer.resize_last_step("policy", self.lr, step)
             self.metrics["update/resizes"] += 1
             kl = _k2(before, self._logprobs(batcher))
         if kl > 0:
             aim = min(max(kl, target), measurable)  # between the two, the lr stays
-            self.lr *= _bounded(math.sqrt(aim / kl) ** _GAIN, _LARGEST_CHANGE)
+            self._scale(math.sqrt(aim / kl) ** _GAIN, _LARGEST_CHANGE)
             self.is_calibrated = True
         self.metrics |= {"update/kl": kl, "update/target_kl": measurable}
 
     def _is_far(self, ratio: float) -> bool:
         if self.is_calibrated:
             return ratio > _OVERSHOOT
-        return ratio > _FIRST_TOLERANCE or 0 < ratio < 1 / _FIRST_TOLERANCE
+        is_short = 0 < ratio < 1 / _FIRST_TOLERANCE and self.lr < self.ceiling
+        return ratio > _FIRST_TOLERANCE or is_short
+
+    def _scale(self, factor: float, limit: float) -> None:
+        """Multiply the rate, by no more than `limit` either way, and keep it under the ceiling."""
+        self.lr = min(self.lr * min(max(factor, 1 / limit), limit), self.ceiling)
 
     def _logprobs(self, batcher: MicroBatcher) -> Tensor:
         (table,) = batcher.measure(self.policy, range(len(batcher.trajectories)))
@@ -113,7 +123,3 @@ def _k2(before: Tensor, after: Tensor) -> float:
     """Estimate the KL per token between two policies from their log-probs of the same tokens."""
     kl = float(torch.square(after - before).mean()) / 2
     return math.inf if math.isnan(kl) else kl
-
-
-def _bounded(factor: float, limit: float) -> float:
-    return min(max(factor, 1 / limit), limit)

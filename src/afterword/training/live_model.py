@@ -47,7 +47,8 @@ def apart_from_caller(model: object, device: torch.device) -> Iterator[LiveModel
             kept_generators(device),
             torch.inference_mode(False),
             torch.enable_grad(),
-            torch.autocast(device.type, enabled=False),
+            # Users' code inherits this. Nested in ours, its cache would outlive an update.
+            torch.autocast(device.type, enabled=False, cache_enabled=False),
         ):
             yield live
     except BaseException:

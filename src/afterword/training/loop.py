@@ -49,7 +49,8 @@ class Loop:
     def __post_init__(self) -> None:
         settings = self.settings
         self.best = Best(settings.held_out_score if settings.keep_best else None, self.folder)
-        self.auto_lr = AutoLR(self.method.policy, self.optimizer) if settings.lr == "auto" else None
+        is_steered = settings.steers_lr and settings.lr == "auto"
+        self.auto_lr = AutoLR(self.method.policy, self.optimizer) if is_steered else None
         self._take_snapshot()
 
     def train(self, interrupts: Interrupts) -> None:

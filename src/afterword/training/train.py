@@ -23,9 +23,10 @@ from afterword.runs.display import Display
 from afterword.runs.folder import RunFolder
 from afterword.runs.trackers import trackers
 from afterword.settings.config_file import storable
-from afterword.settings.run import TrainSettings, default_lr
+from afterword.settings.run import TrainSettings
 from afterword.training import resuming
 from afterword.training.building import Build, Builder
+from afterword.training.default_lr import first_lr
 from afterword.training.live_model import apart_from_caller
 from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
@@ -107,18 +108,18 @@ def _memory_limit(request: Request) -> float | None:
 def _config(settings: TrainSettings, method: Method) -> dict[str, Any]:
     """Return the settings that a run stores."""
     config = storable(settings.in_effect() | method.resolved)
+    if not settings.steers_lr:
+        config["lr"] = first_lr(settings, method.policy)
     del config["resume"], config["dry_run"]
     return config
 
 
 def _fill_in(settings: TrainSettings, device: torch.device) -> None:
-    """Resolve the settings that were left open: the path, the precision, the lr and alpha."""
+    """Resolve the settings that were left open: the path, the precisions and alpha."""
     # Absolute, since users' code may change the working directory.
     settings.out = str(Path(settings.out).expanduser().absolute())
     settings.precision = choose_precision(settings.precision, device)
     settings.frozen_precision = choose_frozen_precision(settings, device)
-    if settings.lr is None:
-        settings.lr = default_lr(settings.lora_rank)
     if settings.lora_alpha is None:
         settings.lora_alpha = 2.0 * settings.lora_rank
 
@@ -130,7 +131,7 @@ def _build_loop(
     folder: RunFolder,
     callbacks: Sequence[Callback],
 ) -> Loop:
-    policy, learner, lr = method.policy, method.learner, settings.first_lr
+    policy, learner, lr = method.policy, method.learner, first_lr(settings, method.policy)
     config = _config(settings, method)
     identity = resuming.model_identity(policy)  # while the weights are whole
     learner.heads.to(context.device)

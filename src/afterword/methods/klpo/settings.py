@@ -42,7 +42,7 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """KLPO"""
 
     title = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
-    takes_auto_lr = True
+    steers_lr, lr_share = True, 0.1
     former: ClassVar[dict[str, Any]] = {"normalize_advantages": False, "klpo_beta_decay": False}
 
     data: Source = None

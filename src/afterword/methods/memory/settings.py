@@ -79,7 +79,7 @@ class MemorySettings(UpdateSettings):
     eval_every: PositiveInt | None = None  # type: ignore[assignment]
     group_size: PositiveInt = 1
     update_epochs: PositiveInt = 2
-    lr: NonNegativeFloat | None = 1e-3
+    lr: NonNegativeFloat = 1e-3
 
     memory: bool = True
     """Train on episodes that the model sees only through a fixed-size memory."""

@@ -81,7 +81,7 @@ class ILQL(Supervised):
         """Average the terms, and correlate each held-out sample's mean Q with its score."""
         tally = Tally(torch.zeros(5, device=self.policy.device), self._q_moments)
         metrics, _ = self.evaluate(held_out, tally)
-        q, g, qq, gg, qg = (tally.total.double() / len(held_out)).tolist()
+        q, g, qq, gg, qg = (tally.total.cpu().double() / len(held_out)).tolist()
         variances = qq - q * q, gg - g * g
         varies = variances[0] > 1e-5 * qq and variances[1] > 1e-5 * gg  # by more than rounding
         correlation = (qg - q * g) / math.sqrt(math.prod(variances)) if varies else 0.0
@@ -178,7 +178,7 @@ def build(settings: ILQLSettings, context: Context) -> Method:
     else:
         heads = _embedding_heads(settings, source, context)
         learner = EmbeddingILQL(policy, context.processes, settings, heads)
-        if not (settings.lr or settings.lora_rank or settings.shard):
+        if settings.lr == 0 and not (settings.lora_rank or settings.shard):
             policy.requires_grad_(False)
     source.description += f"\nThe Q heads and their loss are the `{heads.variant}` variant."
     evaluate = partial(learner.evaluate_q, source.held_out) if source.held_out else None

@@ -78,7 +78,7 @@ class UpdateSettings(ObjectiveSettings, RLSettings):
 class PolicyGradientSettings(TeacherSettings, UpdateSettings, OnlineSettings):
     """Policy gradient"""
 
-    takes_auto_lr = True
+    steers_lr, lr_share = True, 0.1
 
     advantage: choices.Advantage | None = None
     """How rewards become advantages."""

@@ -30,6 +30,7 @@ class DPOSettings(PairSettings):
     """Preference pairs (dpo, reward_model)"""
 
     title = "Direct Preference Optimization, from chosen and rejected replies (arXiv 2305.18290)"
+    lr_share = 0.25  # its loss is as content with unlearning the rejected replies
 
     dpo_beta: PositiveFloat = 0.1
     """How closely DPO holds the policy to the starting model."""
@@ -43,6 +44,7 @@ class RewardModelSettings(PairSettings):
     """Preference pairs (dpo, reward_model)"""
 
     title = "A reward model for --reward model:RUN, from chosen and rejected replies"
+    lr_share = 0.5
 
     truncate: Literal["right", "left"] = "left"
     """The side on which a longer one is cut."""

@@ -17,7 +17,6 @@ from afterword.settings.model import Precision
 log = logging.getLogger(__name__)
 
 _BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
-_ACCELERATORS = ("cuda", "mps")  # that `auto` takes
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -57,9 +56,8 @@ def backend_for_model(
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        found = torch.accelerator.current_accelerator(check_available=True)
-        name = found.type if found and found.type in _ACCELERATORS else "cpu"
+    if name == "auto":  # MPS has never been tested, so it must be asked for
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     if not torch.get_device_module(name).is_available():
         raise UsageError(f"device is {name!r}, but torch finds none here. Use 'auto' or 'cpu'.")
     return torch.device(name)

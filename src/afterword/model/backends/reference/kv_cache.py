@@ -13,7 +13,7 @@ from afterword.model.backends.reference.attention import (
     eager_attention,
     masked_attention,
 )
-from afterword.model.backends.transfers import upload
+from afterword.model.backends.transfers import may_queue, upload
 from afterword.model.sequences import CachedSequence, Chunk
 
 Forward = Callable[[Tensor, Tensor], Tensor]  # runs the model on ids and positions of [B, 1]
@@ -117,7 +117,7 @@ class KVCache:
         inputs.T[: self.count] = [
             (x.ids[-1], len(x.slots) - 1, self._rows[x], x.slots[-1]) for x in sequences
         ]
-        self.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
+        self.inputs.copy_(torch.from_numpy(inputs), non_blocking=may_queue(self.device))
         _, positions, rows, new_slots = self.inputs[:, : self.count]
         self.table[rows, positions] = new_slots.int()
 
