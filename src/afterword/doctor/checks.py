@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from afterword.doctor import lag_checks, pair_checks, q_checks, reward_checks
+from afterword.doctor import lag_checks, pair_checks, q_checks, reward_checks, ties
+from afterword.doctor.collapse import has_improved
 from afterword.doctor.history import History
 from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, starting_value
-from afterword.doctor.trend import has_improved
 
 
 def _above(history: History, name: str, limit: float, message: str, window: int = 5) -> Found:
@@ -130,7 +130,7 @@ CHECKS: dict[str, Callable[[History], Found]] = {
     "reward_collapse": reward_checks.reward_collapse,
     "unscored": reward_checks.unscored,
     "abstentions": reward_checks.abstentions,
-    "tied_groups": reward_checks.tied_groups,
+    "tied_groups": ties.tied_groups,
     "entropy_collapse": _entropy_collapse,
     "runaway_kl": _runaway_kl,
     "sampler_mismatch": _sampler_mismatch,

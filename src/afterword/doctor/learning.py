@@ -5,9 +5,11 @@ from afterword.doctor.findings import Finding, all_findings
 from afterword.doctor.history import History
 from afterword.doctor.pair_checks import pair_verdict
 from afterword.doctor.q_checks import q_verdict
-from afterword.doctor.trend import change_in, held_out_change
+from afterword.doctor.reward_checks import held_out_gap
+from afterword.doctor.trend import Change, change_in, gain_that_matters, held_out_change, is_flat
 
 _STEPS_TO_SAY_NO = 12
+_GAIN_IN_ACCURACY = 0.1  # a fifth of the spread of a coin's toss, as for rewards
 # While one of these holds, an earlier rise of the reward counts for nothing.
 _FATAL = {
     "reward_collapse": "The reward collapsed at step {}.",
@@ -20,6 +22,8 @@ def verdict(history: History) -> tuple[bool | None, str]:
     found = all_findings(history)
     fatal = next((x for x in found if x.kind in _FATAL and x.until is None), None)
     learning, message = _judged(history.latest_stage(), fatal)
+    if not learning and any(x.kind == "tied_groups" and x.until is None for x in found):
+        message += " Nearly all rewards tie, which leaves it little to learn from."
     if others := [_named(finding) for finding in found if finding is not fatal]:
         message += f" Found: {'; '.join(others)}."
     return learning, message
@@ -29,14 +33,7 @@ def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
     if fatal:
         return False, f"It is not learning. {_FATAL[fatal.kind].format(fatal.step)}"
     if history.learns_pairs:
-        learning, evidence = pair_verdict(history)
-        if (
-            learning is None
-            and not history.evaluations
-            and history.series("passes").values.max(initial=0) > 1
-        ):
-            return None, f"{evidence} Only --eval-data can say if that holds for new pairs.".strip()
-        return _undecided(history, evidence) if learning is None else (learning, evidence.strip())
+        return _judged_by_pairs(history)
     if by_q := q_verdict(history):
         return by_q
     held_out = held_out_change(history)
@@ -45,28 +42,60 @@ def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
     evidence = " ".join(f"{name} went {change}." for name, change in changes.items() if change)
     if held_out and held_out.fell and training and training.rose:
         return False, f"It is getting worse on held-out prompts. {evidence}"
+    shows_no_gain = is_flat(changes.values(), gain_that_matters(history))
     if history.distills and (kl := change_in(history.series("teacher/kl"))):
         evidence = f"The KL from the teacher went {kl}. {evidence}".strip()
         if kl.fell and held_out and held_out.fell:
             return False, f"It is nearing its teacher, and getting worse for it. {evidence}"
         if kl.fell:
             return True, f"It is learning. {evidence}"
-    if any(change and change.rose for change in changes.values()):
+        shows_no_gain = is_flat([-kl], gain_that_matters(history, "teacher/kl"))
+    if held_out and held_out.rose:
         return True, f"It is learning. {evidence}"
+    if training and training.rose:
+        learning, claim = _judged_by_transfer(history, training, held_out)
+        return learning, f"{claim} {evidence}"
     if not history.samples_online and not held_out and (loss := change_in(history.series("loss"))):
         return None, f"The loss went {loss}. Only `afterword eval` can say if the model is better."
-    return _undecided(history, evidence, any(c and c.fell for c in changes.values()))
+    return _undecided(history, evidence, shows_no_gain, any(x.fell for x in changes.values() if x))
 
 
-def _undecided(history: History, evidence: str, fell: bool = False) -> tuple[bool | None, str]:
-    """Judge a run that has shown no gain."""
-    if len(history.lines) >= _STEPS_TO_SAY_NO or fell:
+def _judged_by_transfer(
+    history: History, training: Change, held_out: Change | None
+) -> tuple[bool | None, str]:
+    """Judge a run whose training reward rose, and whose held-out reward has not surely done so."""
+    # A small held-out set can prove no gain, so it is enough that it goes the same way.
+    if not held_out or held_out.size > max(training.size, held_out.margin) / 2:
+        return True, "It is learning."
+    is_recent = 3 * history.evaluations[-1]["step"] >= 2 * history.lines[-1]["step"]
+    has_room = held_out.after + held_out.margin < training.after
+    gain = min(gain_that_matters(history), training.size / 2)
+    if held_out_gap(history) or (is_recent and has_room and is_flat([held_out], gain)):
+        return False, "It does better on its training prompts, but hardly on held-out ones."
+    return None, "The training reward rose, but it is too early to tell if held-out reward follows."
+
+
+def _judged_by_pairs(history: History) -> tuple[bool | None, str]:
+    learning, evidence, change = pair_verdict(history)
+    if learning is not None:
+        return learning, evidence.strip()
+    if not history.evaluations and history.series("passes").values.max(initial=0) > 1:
+        return None, f"{evidence} Only --eval-data can say if that holds for new pairs.".strip()
+    return _undecided(history, evidence.strip(), is_flat([change], _GAIN_IN_ACCURACY))
+
+
+def _undecided(
+    history: History, evidence: str, shows_no_gain: bool, fell: bool = False
+) -> tuple[bool | None, str]:
+    """Judge a run that has shown no gain: either there is none, or noise may hide one."""
+    count = len(history.lines)
+    if fell or (shows_no_gain and count >= _STEPS_TO_SAY_NO):
         parts = "There is no sign that it is learning.", evidence, _advice_on_lr(history)
         return False, " ".join(filter(None, parts))
-    steps = f"{len(history.lines)} steps"
+    steps = f"{count} step{'' if count == 1 else 's'}"
     if history.lines and (stage := history.lines[-1].get("stage")):
         steps += f" of stage {stage}"
-    return None, f"After {steps} it is too early to say. {evidence}".strip()
+    return None, f"After {steps} it is too early to tell. {evidence}".strip()
 
 
 def _advice_on_lr(history: History) -> str:

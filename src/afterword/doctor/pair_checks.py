@@ -2,7 +2,7 @@
 
 from afterword.doctor.history import History, Series
 from afterword.doctor.spells import Found, Spell, latest_spell
-from afterword.doctor.trend import change_in, held_out_change
+from afterword.doctor.trend import Change, change_in, held_out_change
 
 
 def overfitting(history: History) -> Found:
@@ -36,22 +36,25 @@ def unlikely_chosen(history: History) -> Found:
     )
 
 
-def pair_verdict(history: History) -> tuple[bool | None, str]:
+def pair_verdict(history: History) -> tuple[bool | None, str, Change | None]:
     """Judge by the share of pairs that are ranked rightly before they are trained on.
 
-    Returns None, with the evidence, where that shows no change.
+    Returns the verdict (None where that shows no change), its evidence, and the change.
     """
     training = change_in(history.series("accuracy"))
     evidence = f"Training accuracy went {training}." if training else ""
     if held_out := held_out_change(history, "accuracy", "accuracy/interval"):
         evidence = f"Held-out accuracy went {held_out}. {evidence}"
         if held_out.rose:
-            return True, f"It is learning. {evidence}"
+            return True, f"It is learning. {evidence}", held_out
         if held_out.fell:
-            return False, f"It is getting worse on held-out pairs. {evidence}"
-    elif (unseen := change_in(_first_pass(history))) and unseen.rose:
-        return True, f"It is learning. Accuracy on pairs that it had not yet seen went {unseen}."
-    return None, evidence
+            return False, f"It is getting worse on held-out pairs. {evidence}", held_out
+        return None, evidence, held_out
+    unseen = change_in(_first_pass(history))
+    if unseen and unseen.rose:
+        evidence = f"Accuracy on pairs that it had not yet seen went {unseen}."
+        return True, f"It is learning. {evidence}", unseen
+    return None, evidence, unseen
 
 
 def _first_pass(history: History) -> Series:

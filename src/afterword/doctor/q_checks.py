@@ -5,6 +5,7 @@ from afterword.doctor.spells import Found, Spell
 
 _FEWEST_SAMPLES = 20
 _STEPS_TO_LEARN = 100
+_WEAK = 0.3  # a correlation above this is not nothing, though few samples cannot prove it
 _STANDARD_ERRORS = 2.33  # chance gives a correlation above this once in a hundred runs
 
 
@@ -15,7 +16,7 @@ def uninformative_q(history: History) -> Found:
     if samples < _FEWEST_SAMPLES or steps[-1] < enough_steps:
         return None
     is_informed = correlations > _STANDARD_ERRORS / samples**0.5
-    if is_informed[-1]:
+    if is_informed[-1] or correlations[-1] > _WEAK:
         return None
     advice = "Check that the scores belong to these texts, or train on more rows or for more steps."
     last_informed = steps[is_informed].max(initial=0)

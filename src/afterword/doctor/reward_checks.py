@@ -1,21 +1,18 @@
 """The checks that concern the reward itself."""
 
+from collections import defaultdict
 from itertools import takewhile
 
+from afterword.doctor.collapse import held_out_collapse, training_collapse
 from afterword.doctor.history import History
 from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell
-from afterword.doctor.trend import (
-    change_in,
-    collapse_in,
-    has_improved,
-    held_out_change,
-    held_out_collapse,
-)
+from afterword.doctor.trend import change_in, held_out_change
+from afterword.runs.folder import RunFolder
 
 
 def reward_collapse(history: History) -> Found:
     """Find a collapse of the training reward, or else of the held-out reward."""
-    name, fall = "Training", history.samples_online and collapse_in(history.series("reward/mean"))
+    name, fall = "Training", history.samples_online and training_collapse(history)
     if not fall:
         name, fall = "Held-out", held_out_collapse(history)
     elif _held_out_stayed_up(history, fall.step):  # the prompts grew harder, not the model worse
@@ -49,34 +46,37 @@ def unscored(history: History) -> Found:
 
 
 def abstentions(history: History) -> Found:
-    """Find the reward that most often returns None."""
-    names = [name for name in history.names("reward/") if name.endswith("/abstained")]
-    spells = {name: latest_spell(history, name, lambda x: x > 0.05) for name in names}
-    found = [(spell, name) for name, spell in spells.items() if spell]
+    """Find the reward that most often returns None for only a part of a group."""
+    names = [x for x in history.names("reward/") if x.endswith("/abstained")]
+    rewards = [x.removeprefix("reward/").removesuffix("/abstained") for x in names]
+    spells = {reward: _uneven_abstentions(history, reward) for reward in rewards}
+    found = [(spell, reward) for reward, spell in spells.items() if spell]
     if not found:
         return None
-    spell, name = max(found, key=lambda pair: (pair[0].until is None, pair[0].value))
+    spell, reward = max(found, key=lambda pair: (pair[0].until is None, pair[0].value))
     effect = (
         "Where another reward scores them, None counts as 0 in the sum, which ranks them against "
-        "the rest of their group. Unless it abstains on whole groups, return a number."
+        "the rest of their group. Return a number for each, or None for the whole group."
         if len(names) > 1
         else "They are left out of training. See in samples.jsonl which they are."
     )
-    reward = name.removeprefix("reward/").removesuffix("/abstained")
-    return spell, f"The reward {reward} returns None for some completions. {effect}"
+    return spell, f"The reward {reward} returns None for some completions of a group. {effect}"
 
 
-def tied_groups(history: History) -> Found:
-    """Find steps in which most groups have a single reward, and so give no gradient."""
-    # Ties are no fault once the task is solved, nor where a teacher still grades each token.
-    bad = latest_spell(history, "groups/tied", lambda x: x > 0.8)
-    if not bad or has_improved(history) or "teacher" in history.settings:
+def _uneven_abstentions(history: History, reward: str) -> Spell | None:
+    name = f"reward/{reward}/abstained_unevenly"
+    if len(history.series(name).values):
+        return latest_spell(history, name, lambda x: x > 0.05)
+    # Logs without that metric have only the share of all completions, so their samples must tell.
+    spell = latest_spell(history, f"reward/{reward}/abstained", lambda x: x > 0.05)
+    if not spell:
         return None
-    return bad, (
-        f"In {bad.value:.0%} of groups every completion has the same reward, so they give no "
-        "gradient. Check the reward on samples.jsonl; then raise group_size or temperature, use "
-        "prompts that the model sometimes solves, or set resample_tied."
-    )
+    last = spell.until or history.lines[-1]["step"]
+    groups = defaultdict(set)
+    for line in RunFolder(history.folder).read("samples", range(last - 4, last + 1)):
+        if reward in line.get("rewards", ()):
+            groups[line["step"], line["group"]].add(line["rewards"][reward] is None)
+    return spell if not groups or {True, False} in groups.values() else None
 
 
 def held_out_gap(history: History) -> Found:

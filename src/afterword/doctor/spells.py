@@ -20,7 +20,11 @@ Found = tuple[Spell, str] | None  # when a fault held, and what to try
 
 
 def latest_spell(
-    history: History, name: str, is_bad: Callable[[np.ndarray], np.ndarray], window: int = 5
+    history: History,
+    name: str,
+    is_bad: Callable[[np.ndarray], np.ndarray],
+    window: int = 5,
+    fewest: int | None = None,
 ) -> Spell | None:
     """Find the last stretch over which the running mean of `name` was bad, ended or not."""
     steps, values = history.series(name)
@@ -29,7 +33,7 @@ def latest_spell(
     # The first means are over fewer steps, just as they were while the run was that short.
     counts = np.minimum(np.arange(1, len(values) + 1), window)
     means = np.convolve(values, np.ones(window))[: len(values)] / counts
-    bad = is_bad(means) & (counts >= min(window, fewest_steps(history)))
+    bad = is_bad(means) & (counts >= min(window, fewest or fewest_steps(history)))
     if not bad.any():
         return None
     end = int(np.flatnonzero(bad)[-1])

@@ -1,17 +1,17 @@
-"""Test whether a reward has risen, fallen or collapsed, beyond what its noise explains."""
+"""Test whether a reward has risen, fallen or stayed flat, beyond what its noise explains."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import stdtrit
 
 from afterword.doctor.history import History, Series
 
 _FEWEST_STEPS = 6
-_TAILS = (3, 10, 30)  # steps; a noisy reward shows its collapse only over many
+_OPENINGS = (30, 10, 3)  # steps; what is learnt within them hardly shows in the first third
+_SMALL_EFFECT = 0.2  # standard deviations, by Cohen's convention
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class Change:
 
     @property
     def fell(self) -> bool:
-        return Change(-self.before, -self.after, self.margin).rose
+        return (-self).rose
+
+    def __neg__(self) -> "Change":
+        return Change(-self.before, -self.after, self.margin)
 
     def __str__(self) -> str:
         low, high = self.size - self.margin, self.size + self.margin
@@ -42,23 +45,49 @@ class Change:
         )
 
 
-class Collapse(NamedTuple):
-    """A reward's fall from a peak, and the step at which it began."""
-
-    step: int
-    peak: float
-    level: float  # what is left
-
-
 def change_in(series: Series) -> Change | None:
-    """Compare the last third of the steps with the first, by Student's t."""
+    """Compare the last third of the steps with the first, or with the very first steps."""
     if len(series.values) < _FEWEST_STEPS:
         return None
     count = len(series.values) // 3
     first, last = series.values[:count], series.values[-count:]
     error = math.sqrt((first.var(ddof=1) + last.var(ddof=1)) / count)
     margin = float(stdtrit(2 * count - 2, 0.975)) * error
-    return Change(float(first.mean()), float(last.mean()), margin)
+    change = Change(float(first.mean()), float(last.mean()), margin)
+    if change.rose or change.fell:
+        return change
+    for steps in (x for x in _OPENINGS if x < count):
+        opening = series.values[:steps]
+        # A few steps may agree by chance, so they are taken to be as noisy as any others.
+        variance = max(first.var(ddof=1), last.var(ddof=1))
+        error = math.sqrt(variance / steps + last.var(ddof=1) / count)
+        # Strict, since this is a second look.
+        if abs(last.mean() - opening.mean()) > stdtrit(count - 1, 0.9995) * error > 0:
+            margin = float(stdtrit(count - 1, 0.975)) * error
+            return Change(float(opening.mean()), float(last.mean()), margin)
+    return change
+
+
+def gain_that_matters(history: History, name: str = "reward/mean") -> float:
+    """Return the least change of a metric that counts: a fifth of its spread between samples."""
+    source = "" if len(history.series(name).values) else "eval/"
+    means, spreads = (history.series(source + x).values for x in (name, "reward/std"))
+    if not len(means):
+        return 0.0
+    if name == "reward/mean" and len(spreads):
+        spread = math.sqrt((spreads**2).mean() + means.var())
+    elif name != "teacher/kl" and means.min() >= 0 and means.max() <= 1:  # a rate of success
+        spread = math.sqrt(means.mean() * (1 - means.mean()))
+    else:
+        spread = max(abs(means.mean()) / 2, means.std())
+    return _SMALL_EFFECT * spread
+
+
+def is_flat(changes: Iterable[Change | None], gain: float) -> bool:
+    """Check that one of the measures rules out a rise by `gain`, and that none points to it."""
+    known = [change for change in changes if change]
+    gain += 1e-9
+    return any(x.size + x.margin <= gain for x in known) and all(x.size <= gain for x in known)
 
 
 def held_out_change(
@@ -71,10 +100,10 @@ def held_out_change(
     scored = [line for line in history.evaluations if line.get(interval)]
     if len(scored) < 2:
         return change_in(history.series(f"eval/{name}"))
-    return _between(scored[0], scored[-1], name, interval)
+    return between(scored[0], scored[-1], name, interval)
 
 
-def _between(
+def between(
     before: dict[str, Any],
     after: dict[str, Any],
     name: str = "reward/mean",
@@ -84,67 +113,3 @@ def _between(
     # The intervals may be lopsided, and it is the sides facing each other that decide.
     margin = math.hypot(low[interval][1] - low[name], high[name] - high[interval][0])
     return Change(before[name], after[name], margin)
-
-
-def collapse_in(series: Series) -> Collapse | None:
-    """Find a fall from the best level that the series held to that of its latest steps."""
-    steps, values = series
-    for tail in _TAILS:
-        if len(values) < 2 * tail:
-            break
-        for window in (5, 3) if tail == _TAILS[0] else (tail,):
-            if (start := _plateau_above(values, tail, window)) is not None:
-                peak, level = np.median(values[start : start + window]), values[-tail:].mean()
-                # It begins where the steps from then on lie furthest below half way.
-                shortfall = np.cumsum(((peak + level) / 2 - values[start:])[::-1])
-                return Collapse(int(steps[-1 - shortfall.argmax()]), float(peak), float(level))
-    return None
-
-
-def _plateau_above(values: np.ndarray, tail: int, window: int) -> int | None:
-    """Find where the best `window` steps start, if the last `tail` have collapsed from there."""
-    earlier, latest = values[:-tail], values[-tail:]
-    if len(earlier) < window:
-        return None
-    windows = sliding_window_view(earlier, window)
-    # Medians, so that neither one lucky batch nor one bad one counts.
-    start = int(np.minimum(np.median(windows, axis=1), windows.mean(axis=1)).argmax())
-    peak, level = np.median(windows[start]), np.quantile(latest, 0.75, method="higher")
-    if np.quantile(windows[start], 0.25, method="lower") <= level:
-        return None
-    # The noise is that from step to step around the peak, less the rise to it and the fall.
-    jumps = np.abs(np.sort(np.diff(values[max(start - 10, 0) :]))[1:-1])
-    error = math.sqrt((jumps**2).mean() / 2 * (1 / window + 1 / tail))
-    # The test is strict, since the best window was picked and every step is looked at.
-    margin = stdtrit(len(jumps), 1 - 1e-4 / len(values)) * error
-    # A sparse reward moves by whole successes, and to lose two a step is chance.
-    if np.count_nonzero(jumps) > 2:
-        margin = max(margin, 2.1 * jumps[jumps > 0].min())
-    is_sure = peak - latest.mean() > margin
-    return start if is_sure and _is_collapse(values[:3].mean(), peak, level) else None
-
-
-def held_out_collapse(history: History) -> Collapse | None:
-    """Find a fall from the best evaluation to the last."""
-    scored = [line for line in history.evaluations if line.get("reward/interval")]
-    if len(scored) < 2:
-        return collapse_in(history.series("eval/reward/mean"))
-    means = [line["reward/mean"] for line in scored]
-    peak, level = max(means), means[-1]
-    change = _between(scored[means.index(peak)], scored[-1])
-    # Half as wide again, since the best was picked.
-    if -change.size <= 1.5 * change.margin or not _is_collapse(means[0], peak, level):
-        return None
-    last_high = max(place for place, mean in enumerate(means) if mean >= (peak + level) / 2)
-    return Collapse(scored[last_high + 1]["step"], peak, level)
-
-
-def _is_collapse(start: float, peak: float, level: float) -> bool:
-    """Check whether over half of the gain is lost, and over a quarter of the reward."""
-    return bool(peak - level > max((peak - start) / 2, abs(peak) / 4, 1e-9))
-
-
-def has_improved(history: History) -> bool:
-    """Check whether the training reward rose, and has stayed up."""
-    rewards = history.series("reward/mean")
-    return bool((change := change_in(rewards)) and change.rose and not collapse_in(rewards))

@@ -2,13 +2,17 @@
 
 import logging
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from afterword.doctor.findings import findings
 from afterword.doctor.history import History, read_history
 from afterword.doctor.learning import verdict
 from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
+
+if TYPE_CHECKING:
+    from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +28,10 @@ class Watchdog(Callback):
     def on_start(self, run: Run) -> None:
         self.warned: set[str] = set()
         self.next_check, self.next_report = run.step + 1, time.monotonic() + _REPORT_SECONDS
+
+    def on_batch(self, run: Run, trajectories: Sequence["Trajectory"]) -> None:
+        if run.step == 1:  # before its update, which may take minutes
+            self._warn(History(run.folder, run.settings, [{"step": 1} | run.batch_metrics], []))
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         began = time.monotonic()
@@ -42,11 +50,14 @@ class Watchdog(Callback):
 
     def _check(self, run: Run) -> History:
         history = read_history(run.folder)
+        self._warn(history)
+        return history
+
+    def _warn(self, history: History) -> None:
         for finding in findings(history):
             if finding.kind not in self.warned:
                 self.warned.add(finding.kind)
                 log.warning("Since step %d: %s", finding.step, finding.message)
-        return history
 
     def _report(self, run: Run, history: History) -> None:
         if run.settings["report"]:
@@ -56,3 +67,5 @@ class Watchdog(Callback):
                 write_report([history], run.folder / "report.html")
             except UsageError:
                 log.warning("report.html in %s is not our report, and is left alone.", run.folder)
+            except OSError as error:  # no reason to end the run, nor to hide what ended it
+                log.warning("report.html in %s could not be written: %s", run.folder, error)
