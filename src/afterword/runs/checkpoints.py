@@ -1,6 +1,7 @@
 """Checkpoints: safetensors files and one JSON file, in a folder that appears only when whole."""
 
 import json
+import shutil
 import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -71,6 +72,8 @@ class Checkpoints:
             if self.processes.is_first:
                 state = {"format_version": VERSIONS["checkpoint"], **state, "checksums": checksums}
                 (built / "state.json").write_text(json.dumps(state), encoding="utf-8")
+                for file in built.rglob("*.safetensors"):  # which are made for their owner alone
+                    shutil.copymode(built / "state.json", file)
                 atomic.publish(target)
                 for old, step in list(saved_steps(self.run_folder).items())[:-keep]:
                     if step not in spare and _is_all_ours(old):

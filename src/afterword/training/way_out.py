@@ -76,7 +76,7 @@ def _export(loop: Loop, has_failed: bool = False) -> None:
         if policy.model is not policy.network:
             with _published(run.folder / "adapter", is_first) as folder:
                 save_adapter(policy.model, run.tokenizer, folder, policy.origin, head)
-        precision = loop.settings.save_precision or held_precision(policy.model)
+        precision = loop.settings.save_precision or "fp32"
         with _published(run.folder / "model", is_first) as folder:
             save_model(policy.model, run.tokenizer, folder, policy.origin, precision, head)
     if is_first:
@@ -105,7 +105,7 @@ def _left_to_caller(loop: Loop, has_failed: bool) -> Any:
         has_experts = any(name.endswith(".experts") for name, _ in policy.model.named_modules())
         if has_experts or not (loop.run.folder / "model" / "config.json").exists():
             return policy.model
-        return open_model(str(loop.run.folder), as_stored=True).model
+        return open_model(str(loop.run.folder / "model"), as_stored=True).model
     model, is_live = policy.origin.live or policy.model, not isinstance(settings.model, str)
     if policy.origin.live:  # what trained has moved to the device, and the rest has not
         nn.Module.to(model, next(x.device for x in model.parameters() if not x.requires_grad))
