@@ -70,6 +70,12 @@ class RunSettings(Settings):
     gather_for_sampling: bool | None = None
     """With shard: gather the weights once per batch, not per token. By default, if they fit."""
 
+    def check_together(self) -> None:
+        super().check_together()
+        is_mixed = "none" in self.trackers and len(set(self.trackers)) > 1
+        if is_mixed and not self.is_stored("trackers"):
+            raise UsageError("trackers has 'none' beside others. Give it alone, or leave it out.")
+
     def unused(self) -> dict[str, str]:
         evaluates = needs(self.eval_data is not None, "eval_data", "eval_every")
         evaluates |= needs(not (evaluates and self.keep_best), "eval_data", "keep_best")

@@ -88,7 +88,7 @@ class Loop:
         stopwatch.read()
         with stopwatch("step"):
             batch = self.method.source.batch(step)
-            run.step = step
+            run.step, run.batch_metrics = step, batch.metrics
             self._notify("on_batch", batch.trajectories)
             with stopwatch("update"):
                 metrics = self._learn(batch, step)

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from afterword._support import activity
 from afterword._support.processes import Processes
 from afterword.errors import is_out_of_memory
 from afterword.model.paths import Scores
@@ -104,7 +105,7 @@ class MicroBatcher:
 
     def _run_all(self, indices: Sequence[int], one_pass: Pass) -> None:
         limit = self.policy.max_batch_tokens
-        for part in self._micro_batches(indices):
+        for part in activity.counted(self._micro_batches(indices), "passes"):
             for piece in [part] if self.policy.max_batch_tokens == limit else self._split(part):
                 self._run(piece, one_pass, set())
 

@@ -41,7 +41,9 @@ class Prompting:
     def __init__(self, settings: Any, context: Context) -> None:
         self.settings = settings
         tables = {
-            role: with_prompts(read_table(source, settings.header, role), settings)
+            role: with_prompts(
+                read_table(source, settings.header, role, settings.is_resumed), settings
+            )
             for role in ("data", "eval_data")
             if (source := getattr(settings, role, None)) is not None
         }

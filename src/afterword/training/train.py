@@ -34,7 +34,7 @@ from afterword.training.optimizer import Optimizer
 from afterword.training.plan.target import Target, dry_run_device, is_here
 from afterword.training.resuming import Request
 from afterword.training.torchrun import joined
-from afterword.training.way_out import describer, run_to_end
+from afterword.training.way_out import MEMORY_CURE, describer, run_to_end
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def train_method(build: Build, request: Request, callbacks: Sequence[Callback]) 
         processes = stack.enter_context(joined(device))
         level = logging.WARNING if settings.quiet else logging.INFO
         stack.enter_context(messages(level if processes.is_first else logging.ERROR))
-        stack.enter_context(explained_failures())
+        stack.enter_context(explained_failures(MEMORY_CURE))
         if settings.deterministic:
             stack.enter_context(deterministic_kernels())
         stack.enter_context(closing_workers())

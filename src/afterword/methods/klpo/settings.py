@@ -111,7 +111,7 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
 _SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature max_lag"
 _PROMPTING = """env reward reward_weights reward_timeout reward_workers header prompt_column chat
 system_prompt stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts tools
-agent agent_command server"""
+agent agent_command server kv_cache_gb gather_for_sampling"""
 
 
 class CollectSettings(RecordSettings, PromptSettings, ModelSettings):

@@ -22,7 +22,11 @@ class OfflineSettings(ScoredDataSettings, TemplateSettings, TrainSettings):
     max_length: int | None = Field(None, ge=2)
     """The most tokens in a sample. By default the model's context."""
     truncate: Literal["right", "left"] = "right"
-    """The side on which a longer sample is cut."""
+    """The side on which a longer sample is cut. For ilql and reward_model, by default `left`."""
+
+    def unused(self) -> dict[str, str]:
+        samples = "an algorithm that samples", "kv_cache_gb", "gather_for_sampling"
+        return super().unused() | needs(False, *samples)
 
 
 class SupervisedSettings(OfflineSettings):
@@ -39,6 +43,7 @@ class ILQLSettings(OfflineSettings):
 
     title = "Implicit Language Q-Learning, from scored text (arXiv 2206.11871)"
 
+    truncate: Literal["right", "left"] = "left"
     ilql_variant: Literal["embedding", "paper"] | None = None
     """The Q heads and their loss. By default `embedding`, which learns from a few hundred rows; or
     `paper` if gamma, tau or cql_scale is given, or the vocabulary is within the model's width."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from afterword._support import choices
-from afterword.settings.base import OneOrMore
+from afterword.settings.base import OneOrMore, needs
 from afterword.settings.data import PairDataSettings
 from afterword.settings.run import HeldOutScore, TrainSettings
 from afterword.settings.sampling import TemplateSettings
@@ -24,6 +24,10 @@ class PairSettings(PairDataSettings, TemplateSettings, TrainSettings):
     @property
     def held_out_score(self) -> HeldOutScore:
         return HeldOutScore("accuracy", higher_is_better=True)
+
+    def unused(self) -> dict[str, str]:
+        samples = "an algorithm that samples", "kv_cache_gb", "gather_for_sampling"
+        return super().unused() | needs(False, *samples)
 
 
 class DPOSettings(PairSettings):
