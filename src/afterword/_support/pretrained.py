@@ -8,7 +8,7 @@ from typing import Any
 import safetensors
 import transformers
 
-from afterword.errors import UsageError, is_out_of_memory
+from afterword.errors import UsageError, is_disk_full, is_out_of_memory
 
 
 def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
@@ -17,7 +17,7 @@ def from_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
         with no_progress_bars():
             return auto_class.from_pretrained(name, **options)
     except Exception as error:  # each file format's reader has errors of its own
-        if is_out_of_memory(error) or isinstance(error, UsageError):
+        if is_out_of_memory(error) or is_disk_full(error) or isinstance(error, UsageError):
             raise
         reason = str(error).strip().partition("\n")[0]
         cure = _damage(Path(name)) or "Give a Hub name, a model folder or a run folder."

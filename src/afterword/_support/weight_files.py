@@ -14,8 +14,9 @@ from afterword.errors import UsageError
 def save(kind: str, path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
     """Write tensors atomically, with the format's version and `about` as metadata."""
     metadata = {name: str(x) for name, x in {"format_version": VERSIONS[kind], **about}.items()}
-    safetensors.torch.save_file(tensors, atomic.partial(path), metadata)
-    atomic.publish(path)
+    with atomic.building(path) as built:
+        built.write_bytes(safetensors.torch.save(tensors, metadata))  # save_file ignores the umask
+        atomic.publish(path)
 
 
 def load(kind: str, path: Path, cure: str) -> tuple[dict[str, Tensor], dict[str, str]]:

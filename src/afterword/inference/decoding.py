@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 
 from afterword.errors import UsageError
 from afterword.inference.settings import GuidanceSettings
-from afterword.methods.memory.networks import Memory
+from afterword.methods.memory import networks
 from afterword.methods.offline.q_heads import FILE_NAME, QHeads
 from afterword.model.loading import load_policy, load_tokenizer
 from afterword.model.policy import Policy
+from afterword.runs.prompting import Given, with_prompting
+from afterword.runs.stored_models import resolve
 from afterword.sampling.interface import Sampling
 from afterword.settings.model import ModelSettings
 
@@ -19,14 +20,19 @@ class Decoder:
     """Loads the model at its first use, and keeps it."""
 
     def __init__(self, settings: ModelSettings) -> None:
-        if Memory.saved_with(settings.model):
+        stored = resolve(settings.model) if isinstance(settings.model, str) else None
+        if stored and stored.side_files.find(networks.FILE_NAME):
+            alone = f" For the model alone, give {stored.run / 'model'}." if stored.run else ""
             raise UsageError(
-                f"{settings.model} answers through its memory: use `afterword chat`. For the model "
-                f"alone, give {Path(settings.model) / 'model'}."
+                f"{stored.name} answers through its memory: use `afterword chat`.{alone}"
             )
         self.settings = settings
-        self._heads_file = Path(str(settings.model)).expanduser() / FILE_NAME
-        self._has_heads = isinstance(settings.model, str) and self._heads_file.exists()
+        self._prompting = stored.prompting if stored else None
+        self._heads_file = stored.side_files.find(FILE_NAME) if stored else None
+
+    def with_prompting(self, given: Given) -> Given:
+        """Fill in the settings of prompts that the user left open, from the model's run."""
+        return with_prompting(given, self._prompting)
 
     @cached_property
     def policy(self) -> Policy:
@@ -34,13 +40,13 @@ class Decoder:
 
     @cached_property
     def heads(self) -> QHeads | None:
-        return QHeads.load(self._heads_file, self.policy.device) if self._has_heads else None
+        return QHeads.load(self._heads_file, self.policy.device) if self._heads_file else None
 
     def samplings(self, given: GuidanceSettings) -> Iterator[tuple[float | None, Sampling]]:
         """Yield a way to sample for each guidance, or just one for a model without Q heads."""
-        if given.guidance is not None and not self._has_heads:
+        if given.guidance is not None and not self._heads_file:
             raise UsageError(
-                "guidance would be ignored: it needs an ILQL run's folder as the model."
+                "guidance would be ignored: it needs an ILQL run, or its export, as the model."
             )
         forbidden: dict[int, list[int]] = {}
         for previous, following in given.forbidden_pairs:

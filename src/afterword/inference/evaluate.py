@@ -22,11 +22,19 @@ from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.evaluation import evaluation_metrics
 from afterword.rollouts.summary import Metrics
+from afterword.runs.prompting import prompting_of, with_prompting, with_run_prompting
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
-_OF_THE_OTHER = ("reward/mean", "reward/interval", "reward/unscored", "length/mean")
+_OF_THE_OTHER = (
+    "reward/mean",
+    "reward/interval",
+    "reward/unscored",
+    "reward/failed",
+    "episodes/failed",
+    "length/mean",
+)
 
 
 @kept_generators()
@@ -47,24 +55,41 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
     if Memory.saved_with(given.model):
         for name in given.model_fields_set & {"against", "save_samples"}:
             raise UsageError(f"{name} would be ignored: it needs a model without memory.")
-        yield evaluate_memory(given)
+        yield evaluate_memory(with_run_prompting(given))
         return
     if given.memory_control:
         raise UsageError(
             "memory_control would be ignored: the model must be a memory run's folder."
         )
-    table = with_prompts(read_table(given.data, given.header), given)
-    scorer = Rewards(given, choose_device(given.device)).scorer(table)
+    given, other = _both_models(given)
+    rows = read_table(given.data, given.header)
+    rewards, table = Rewards(given, choose_device(given.device)), with_prompts(rows, given)
+    scorer = rewards.scorer(table)
     saved = SavedSamples(given.save_samples, given.data) if given.save_samples else None
     theirs = None
-    if given.against is not None:
+    if other is not None:
         load_tokenizer(given)  # a wrong name is refused before the other model is scored
-        other = given.model_copy(update={"model": given.against, "guidance": None})
-        ((_, theirs),) = _sample(other, table, scorer, saved)
+        is_alike = (other.chat, other.system_prompt) == (given.chat, given.system_prompt)
+        their_table = table if is_alike else with_prompts(rows, other)
+        their_scorer = scorer if is_alike else rewards.scorer(their_table)
+        ((_, theirs),) = _sample(other, their_table, their_scorer, saved)
         gc.collect()  # so that the two models are never in memory together
     for label, ours in _sample(given, table, scorer, saved):
         comparison = {} if theirs is None else _comparison(ours, theirs, given)
         yield label | evaluation_metrics(ours) | _passes(ours, given) | comparison
+
+
+def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None]:
+    """Return the settings of the model, and of any that it is compared with.
+
+    Each is prompted as its run was. One that no run made, such as a base, is prompted as the other.
+    """
+    ours, theirs = prompting_of(given.model), prompting_of(given.against)
+    own = with_prompting(given, theirs if ours is None else ours)
+    if given.against is None:
+        return own, None
+    other = with_prompting(given, ours if theirs is None else theirs)
+    return own, other.model_copy(update={"model": given.against, "guidance": None})
 
 
 def _sample(
@@ -99,5 +124,5 @@ def _comparison(ours: list[Trajectory], theirs: list[Trajectory], given: EvalSet
             rows,
         )
     own = evaluation_metrics(theirs)
-    shown = {name: own[name] for name in _OF_THE_OTHER} | _passes(theirs, given)
+    shown = {name: own[name] for name in _OF_THE_OTHER if name in own} | _passes(theirs, given)
     return metrics | {f"against/{name}": value for name, value in shown.items()}

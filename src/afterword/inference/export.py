@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from afterword._support.generators import kept_generators
-from afterword.errors import UsageError
+from afterword.errors import UsageError, explained_failures, is_disk_full
 from afterword.inference.model_card import model_card
 from afterword.inference.settings import ExportSettings
 from afterword.methods.memory import networks
 from afterword.methods.offline import q_heads
 from afterword.model.converting import save_as_model
+from afterword.runs.stored_models import resolve
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +33,15 @@ def write_export(given: ExportSettings) -> Path:
     if not isinstance(given.model, str):
         raise UsageError("export takes a name or a folder. For a run from Python, give run.folder.")
     scores = [(file.name, line) for file in given.scores for line in _read_scores(file)]
-    out = given.out.expanduser()
-    with _filling(out) as folder:
+    out, stored = given.out.expanduser(), resolve(given.model)
+    with explained_failures(), _filling(out) as folder:
         save_as_model(given.model, folder, as_adapter=given.adapter, precision=given.save_precision)
         for name in (q_heads.FILE_NAME, networks.FILE_NAME):
-            if (file := Path(given.model).expanduser() / name).is_file():
+            file = stored.side_files.find(name)
+            if file:
                 shutil.copyfile(file, folder / name)
                 log.warning("Only afterword reads %s: transformers loads the model alone.", name)
-        card = model_card(given.model, folder, out.resolve().name, scores)
+        card = model_card(stored, folder, out.resolve().name, scores)
         (folder / "README.md").write_text(card, encoding="utf-8")
     if given.adapter:
         _warn_of_local_base(out)
@@ -63,6 +65,8 @@ def _filling(out: Path) -> Iterator[Path]:
             for file in sorted(Path(name).iterdir()):
                 file.rename(out / file.name)
     except OSError as error:
+        if is_disk_full(error):
+            raise
         raise UsageError(f"Cannot write {out}: {error.strerror}. Choose a new --out.") from error
     finally:
         if is_new:

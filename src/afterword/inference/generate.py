@@ -28,16 +28,22 @@ def stream_completions(
     """Yield each prompt's completions as they are sampled."""
     if (given.prompt is None) == (given.data is None):
         raise UsageError("Give either --prompt or --data.")
+    decoder = decoder or Decoder(given)
+    given = decoder.with_prompting(given)
     source: Any = given.data if given.prompt is None else given.prompt
     if given.prompt and isinstance(given.prompt[0], dict):  # one conversation
         source = [given.prompt]
     table = with_prompts(read_table(source, given.header), given)
     check_one_guidance(given)
-    for _, collector in collectors(given, table, None, decoder or Decoder(given)):
+    for _, collector in collectors(given, table, None, decoder):
         is_silent = True
         for trajectory in chain.from_iterable(sample_rounds(collector, given.seed)):
             prompt, completion = trajectory.prompt, trajectory.completion
             is_silent = is_silent and isinstance(prompt, str) and not completion.strip()
             yield {"prompt": prompt, "completion": completion, "finish": trajectory.finish}
-        if is_silent and collector.thinking.tokenizer.chat_template:
+        if (
+            is_silent
+            and "chat" not in given.model_fields_set
+            and collector.thinking.tokenizer.chat_template
+        ):
             log.warning("Every completion is empty. The model has a chat template: try --chat.")

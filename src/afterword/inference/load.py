@@ -1,9 +1,12 @@
 """`afterword.load`: a model that is loaded once, and used many times."""
 
+import itertools
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Any
+
+import numpy as np
 
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
@@ -19,10 +22,14 @@ class LoadedModel:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder, self._is_serving = decoder, False
+        self._calls = itertools.count()
 
     @kept_generators()
     def generate(self, prompt: Any = None, **settings: Any) -> list[dict[str, Any]]:
-        """Complete a prompt, a chat or a list of them, as `afterword.generate` does."""
+        """Complete a prompt, a chat or a list of them, as `afterword.generate` does.
+
+        Each call draws new samples, unless it is given a `seed`.
+        """
         given = GenerateSettings.parse(self._with_model(settings | {"prompt": prompt}))
         return list(stream_completions(given, self._decoder))
 
@@ -45,7 +52,14 @@ class LoadedModel:
             raise UsageError("This model is being served. Call its endpoint, or leave `serve`.")
         for name in settings.keys() & ModelSettings.model_fields.keys() - {"seed"}:
             raise UsageError(f"{name} would be ignored: give it to afterword.load.")
-        return dict(self._decoder.settings) | settings
+        own = self._decoder.settings
+        seed = self._next_seed() if settings.get("seed") is None else settings["seed"]
+        return dict(own) | settings | {"seed": seed}
+
+    def _next_seed(self) -> int:
+        """Return the load's own seed at first, and then others that follow from it."""
+        seed, call = self._decoder.settings.seed, next(self._calls)
+        return int(np.random.SeedSequence((seed, call)).generate_state(1)[0]) if call else seed
 
 
 @kept_generators()

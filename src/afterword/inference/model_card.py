@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from afterword._support.terminal import one_line
+from afterword.errors import UsageError
+from afterword.inference.card_usage import needs_afterword, usage
 from afterword.runs.folder import RunFolder
-from afterword.runs.stored_models import run_config, run_of
+from afterword.runs.stored_models import StoredModel, resolve
 
 Scores = dict[str, Any]
 
@@ -17,8 +19,8 @@ Scores = dict[str, Any]
 _NOT_SHOWN = """out trackers report quiet checkpoint_every keep_checkpoints agent_command judge_url
 judge_kwargs server"""
 _HEADLINES = re.compile(
-    r"reward/(mean|unscored)|rewards/.*|pass@\d+|accuracy|loss|margin|teacher/kl|length/mean"
-    r"|prompts|samples|pairs|guidance"
+    r"reward/(mean|unscored|failed)|episodes/failed|rewards/.*|pass@\d+|accuracy|loss|margin"
+    r"|teacher/kl|length/mean|prompts|samples|pairs|guidance"
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FOLDERS = re.compile(r"\A((?:model|judge):)?(?:~|[A-Z]:)?[/\\](?:.*[/\\])?")
@@ -30,45 +32,73 @@ class Stage(NamedTuple):
 
     run: RunFolder
     step: int
-    settings: dict[str, Any]
+    model: StoredModel
 
 
-def model_card(name: str, files: Path, title: str, scores: list[tuple[str, Scores]]) -> str:
-    """Write the card of the model `name`, exported to `files`. `scores` are by file name."""
-    stages = _stages(name)
-    base = stages[0].settings["model"] if stages else name
-    is_adapter = (files / "adapter_config.json").exists()
-    is_reward_model = bool(stages) and stages[-1].settings.get("algorithm") == "reward_model"
+def model_card(
+    stored: StoredModel, files: Path, title: str, scores: list[tuple[str, Scores]]
+) -> str:
+    """Write the card of a model that is exported to `files`. `scores` are by file name."""
+    stages = _stages(stored)
+    adapter = resolve(str(files)).adapter_config
+    is_adapter, (base, revision) = bool(adapter), _base(stored, stages, adapter)
+    is_reward_model = _is_reward_model(files, adapter)
+    library = "peft" if is_adapter else "transformers"
     about: dict[str, Any] = {
-        "library_name": "peft" if is_adapter else "transformers",
+        "library_name": "afterword" if needs_afterword(stored, files) else library,
         "pipeline_tag": "text-classification" if is_reward_model else "text-generation",
         "tags": ["afterword"],
     }
     if _HUB_NAME.fullmatch(base) and not Path(base).exists():
         about["base_model"] = base
     kind = ("LoRA adapter of a " * is_adapter) + ("reward" if is_reward_model else "language")
+    source = _code(base) + (f" at commit {_code(revision)}" if revision else "")
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(x)}" for key, x in about.items()), "---"]),
         f"# {_code(title)}",
-        f"A {kind} model made from {_code(base)}, exported by afterword {version('afterword')}.",
+        f"A {kind} model made from {source}, exported by afterword {version('afterword')}.",
         "## Scores",
         *([*_evaluated(scores), *_held_out(stages)] or ["It has no recorded score."]),
         "## Training",
         *([x for stage in stages for x in _training(stage)] or ["No run of afterword is known."]),
         "## Use",
-        _usage(is_adapter, is_reward_model, stages[-1].settings if stages else {}),
+        usage(stored, files, is_reward_model),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _stages(name: str) -> list[Stage]:
+def _stages(stored: StoredModel) -> list[Stage]:
     """Follow a model back through the runs that made it. The earliest comes first."""
     stages: list[Stage] = []
-    while (found := run_of(name)) and all(found[0] != stage.run.path for stage in stages):
-        run = RunFolder(found[0])
-        stages.insert(0, Stage(run, found[1] or run.last_step(), run_config(run.path)))
-        name = stages[0].settings["model"]
+    while stored.run and all(stored.run != stage.model.run for stage in stages):
+        run, name = RunFolder(stored.run), stored.settings["model"]
+        stages.insert(0, Stage(run, stored.step or run.last_step(), stored))
+        if not Path(name).exists():
+            break
+        try:
+            stored = stored.starting_model(name)
+        except UsageError:  # that run has lost its model
+            break
     return stages
+
+
+def _base(
+    stored: StoredModel, stages: list[Stage], adapter: dict[str, Any]
+) -> tuple[str, str | None]:
+    """Name the model that an adapter lies on, or else the first run's, with its commit."""
+    if adapter:
+        return adapter["base_model_name_or_path"] or "a Python object", adapter.get("revision")
+    if not stages:
+        return stored.name, stored.files.revision
+    name, record = stages[0].model.settings["model"], stages[0].model.record
+    return name, record.get("revision") if record.get("base") == name else None
+
+
+def _is_reward_model(files: Path, adapter: dict[str, Any]) -> bool:
+    if adapter:
+        return adapter.get("task_type") == "SEQ_CLS"
+    config = resolve(str(files)).files.read_json("config.json")
+    return "".join(config.get("architectures", ())).endswith("ForSequenceClassification")
 
 
 def _evaluated(scores: list[tuple[str, Scores]]) -> Iterator[str]:
@@ -83,7 +113,7 @@ def _evaluated(scores: list[tuple[str, Scores]]) -> Iterator[str]:
 def _held_out(stages: list[Stage]) -> Iterator[str]:
     if not stages:
         return
-    run, step, settings = stages[-1]
+    run, step, settings = stages[-1].run, stages[-1].step, stages[-1].model.settings
     lines = {line["step"]: line for line in run.read("evals", [0, step])}
     if step not in lines:
         return
@@ -106,7 +136,7 @@ def _figure(scores: Scores, name: str) -> str:
     match scores.get(f"{name.removesuffix('/mean')}/interval"):
         case [low, high]:
             return f"{_number(scores.get(name))} (95%: {_number(low)} to {_number(high)})"
-    return _number(scores.get(name))
+    return "no figure" if name in scores and scores[name] is None else _number(scores.get(name))
 
 
 def _number(value: Any) -> str:
@@ -114,31 +144,13 @@ def _number(value: Any) -> str:
 
 
 def _training(stage: Stage) -> Iterator[str]:
-    settings = stage.settings
+    settings = stage.model.settings
     sources = {"on": "data", "with the reward": "reward", "with the teacher": "teacher"}
     named = "".join(f", {x} {_code(settings[k])}" for x, k in sources.items() if settings.get(k))
     yield f"{stage.step} step{'s' * (stage.step > 1)} of {_code(settings['algorithm'])}{named}."
     hidden = _NOT_SHOWN.split()
     shown = (f"- {_code(k)}: {_code(x)}" for k, x in sorted(settings.items()) if k not in hidden)
     yield "<details><summary>All settings</summary>\n\n" + "\n".join(shown) + "\n\n</details>"
-
-
-def _usage(is_adapter: bool, is_reward_model: bool, settings: dict[str, Any]) -> str:
-    lines = [
-        "from transformers import pipeline" + "  # with peft installed" * is_adapter,
-        "",
-        f'run = pipeline("text-{"classification" if is_reward_model else "generation"}", FOLDER)',
-    ]
-    prompt = '[{"role": "user", "content": "..."}]' if settings.get("chat") else '"..."'
-    if is_reward_model:
-        lines.append('run("a prompt and its reply", function_to_apply="none")')
-    elif "temperature" in settings:
-        temperature, limit = float(settings["temperature"]), int(settings["max_new_tokens"])
-        options = f"{temperature=}, top_k=0, top_p=1.0, max_new_tokens={limit}"
-        lines += ["# As it was sampled in training.", f"run({prompt}, do_sample=True, {options})"]
-    else:
-        lines.append(f"run({prompt})")
-    return "\n".join(["```python", *lines, "```"])
 
 
 def _code(value: Any) -> str:

@@ -56,12 +56,14 @@ class GenerateSettings(DecodingSettings, SamplingSettings, DataSettings, ModelSe
     """A prompt, in place of data. Repeat it for several."""
 
     def unused(self) -> dict[str, str]:
-        return needs(self.data is not None, "data", "header", "prompt_column")
+        return super().unused() | needs(self.data is not None, "data", "header", "prompt_column")
 
 
 class ServeSettings(GuidanceSettings, LengthSettings, ModelSettings):
     """Serving"""
 
+    system_prompt: str | None = None
+    """A system message for calls that have none. By default that of the model's run."""
     host: NonEmpty = "127.0.0.1"
     """The address to listen on. Any but loopback needs api_key."""
     port: int = Field(8000, ge=0, le=65535)
@@ -80,7 +82,7 @@ class ExportSettings(Settings):
     adapter: bool = False
     """Write a LoRA run's adapter alone, and not the merged model."""
     save_precision: SavePrecision | None = None
-    """The precision of the merged weights."""
+    """The precision of the merged weights. By default none of the update is rounded away."""
     scores: Annotated[list[Path], OneOrMore] = []
     """Files of what `afterword eval` printed for this model, to show in its card."""
 

@@ -8,6 +8,7 @@ from afterword.methods.memory import method as memory_method
 from afterword.methods.registry import ALGORITHMS, algorithm_name, train_settings
 from afterword.objectives.presets import PRESETS
 from afterword.runs.folder import RunFolder
+from afterword.runs.prompting import prompting_of
 from afterword.settings.config_file import (
     Config,
     read_config,
@@ -38,14 +39,25 @@ def read_request(
         stored = read_config(run.path / "config.toml")
         values = resuming.resumed_values(relocated(stored, run.path).values, given)
         values = ALGORITHMS[algorithm_name(values)].settings.former | values
+        refuse_placeholders(values)
+        from_run = stored.values
     else:
-        values = given
-    refuse_placeholders(values)
+        refuse_placeholders(given)
+        from_run = _carried(given)
+        values = from_run | given
     if values.get("dry_run"):  # which writes nothing, and so needs no folder
         values = {"out": ""} | values
     earlier = _given(stored, {}) if stored else {}
     chosen = {name for name, x in overridden(earlier, given).items() if not _is_left_open(x)}
-    return Request(train_settings(values), set(given), chosen, stored)
+    return Request(train_settings(values, from_run), set(given), chosen, stored)
+
+
+def _carried(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of prompts that a new run takes from the run that made its model."""
+    left_open = ALGORITHMS[algorithm_name(given)].settings.model_fields.keys() - given.keys()
+    model = given.get("model")
+    prompting = prompting_of(os.fspath(model) if isinstance(model, os.PathLike) else model)
+    return {name: value for name, value in (prompting or {}).items() if name in left_open}
 
 
 def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:

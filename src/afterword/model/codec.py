@@ -30,7 +30,7 @@ class Codec:
             if ids is not None
             for token in ([ids] if isinstance(ids, int) else ids)
         )
-        self._own_eos_ids = self.eos_ids
+        self._saves_stops = False
         # A padded head has rows that no token stands for. They are never sampled or scored.
         known = max(tokenizer.get_vocab().values()) + 1
         self.vocabulary = min(known, getattr(_text_config(model), "vocab_size", known))
@@ -91,11 +91,19 @@ class Codec:
         """End completions at this added token too."""
         if token:
             self.eos_ids |= {self.tokenizer.convert_tokens_to_ids(token)}
+            if self._saves_stops:
+                self.save_stops()
 
     def save_stops(self) -> None:
-        """Add those tokens to the generation config, since the trained model ends with them."""
-        if self._generation is not None and self.eos_ids != self._own_eos_ids:
-            self._generation.eos_token_id = sorted(self.eos_ids)
+        """Keep every token that ends a completion in the generation config, from here on.
+
+        The trained model ends with any of them, and transformers stops only at those it lists.
+        """
+        self._saves_stops = True
+        if self._generation is not None and self.eos_ids:
+            listed = self._generation.eos_token_id
+            if self.eos_ids != set(listed if isinstance(listed, list) else [listed]):
+                self._generation.eos_token_id = sorted(self.eos_ids)
 
     @property
     def eos_texts(self) -> tuple[str, ...]:

@@ -1,17 +1,14 @@
 """Load a policy from a name, a folder or a live model, onto the right device."""
 
 import copy
-import logging
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from afterword._support.pretrained import from_pretrained
 from afterword._support.processes import Processes
 from afterword.errors import UsageError
 from afterword.model import nf4, pretrained, storage
@@ -19,17 +16,16 @@ from afterword.model.backends.choose import choose_device, choose_precision
 from afterword.model.blocks import network_of, towers_of
 from afterword.model.holding import frozen_checksum, hold, paged_out, twin_of
 from afterword.model.lora import check_targets, with_lora
-from afterword.model.merging import Rounding, sampled
+from afterword.model.merging import sampled
 from afterword.model.origin import Origin
 from afterword.model.policy import Policy
-from afterword.model.saving import MUCH_LOST
 from afterword.model.sources import Opened, open_model, open_shape
-from afterword.runs.folder import saved_steps
-from afterword.runs.stored_models import StoredCheckpoint, tokenizer_folder, warn_if_stale
-from afterword.settings.model import FrozenPrecision, ModelSettings
+from afterword.model.warm_start import resolve_model, starting_point
+from afterword.runs.model_files import ModelFiles
+from afterword.runs.stored_models import resolve
+from afterword.settings.model import FrozenPrecision, ModelSettings, narrowest
 from afterword.settings.run import TrainSettings
-
-log = logging.getLogger(__name__)
+from afterword.settings.sampling import PROMPTING
 
 Lora = dict[str, Any] | None  # arguments of peft's LoraConfig
 
@@ -42,14 +38,18 @@ def load_tokenizer(settings: ModelSettings) -> Any:
             raise UsageError("This model was not loaded by name, so pass tokenizer= with it.")
     if not isinstance(source, str):
         return source
-    tokenizer = from_pretrained(transformers.AutoTokenizer, tokenizer_folder(source))
+    stored = resolve_model(settings) if source == settings.model else resolve(source)
+    tokenizer = stored.tokenizer_files().load(transformers.AutoTokenizer)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise UsageError(f"{source} has no tokenizer files. Name a model that has, as --tokenizer.")
     return tokenizer
 
 
 def choose_frozen_precision(settings: ModelSettings, device: torch.device) -> FrozenPrecision:
-    """Resolve `auto`: bfloat16 off the CPU if matmuls are, or if a live base is so already."""
+    """Resolve `auto`: bfloat16 off the CPU if matmuls are, or if a live base is so already.
+
+    LoRA on an earlier adapter holds the base as that adapter's run did.
+    """
     if settings.frozen_precision != "auto":
         return settings.frozen_precision
     if isinstance(settings.model, nn.Module):
@@ -57,6 +57,14 @@ def choose_frozen_precision(settings: ModelSettings, device: torch.device) -> Fr
         frozen = (x for x in settings.model.parameters() if is_all_frozen or not x.requires_grad)
         if any(weight.dtype == torch.bfloat16 for weight in frozen):
             return "bf16"
+    elif (
+        isinstance(settings, TrainSettings)
+        and settings.lora_rank
+        and isinstance(settings.model, str)
+    ):
+        stored = resolve_model(settings)
+        if stored.has_adapter and stored.frozen_precision != "fp32":
+            return stored.frozen_precision
     is_bfloat16 = device.type != "cpu" and choose_precision(settings.precision, device) == "bf16"
     return "bf16" if is_bfloat16 else "fp32"
 
@@ -75,12 +83,14 @@ def load_policy(
     lazily = (
         isinstance(settings, TrainSettings) and settings.shard and isinstance(settings.model, str)
     )
+    matmuls = choose_precision(settings.precision, device)
+    is_exact = precision == matmuls == "fp32"  # so that merging an adapter rounds nothing
     sharers = Processes.joined() if lazily else Processes()
     with pretrained.experts_on_disk(sharers) if lazily or precision == "nf4" else nullcontext():
         if isinstance(settings, TrainSettings):
-            model, origin = _for_training(settings, precision, lora, is_resume)
+            model, origin = _for_training(settings, precision, lora, is_resume, is_exact)
         else:
-            model, origin = _for_inference(settings, precision)
+            model, origin = _for_inference(settings, precision, is_exact)
     hold(model, origin.precision, device, lazily)
     is_standard = isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
     if is_standard and getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
@@ -90,12 +100,14 @@ def load_policy(
         policy = Policy(
             model,
             tokenizer,
-            dtype[choose_precision(settings.precision, device)],
+            dtype[matmuls],
             fast=settings.fast_path,
             max_batch_tokens=settings.max_batch_tokens,
             kv_cache_bytes=settings.kv_cache_gb and settings.kv_cache_gb * 1e9,
         )
     policy.origin = origin
+    if isinstance(settings, TrainSettings):
+        policy.codec.save_stops()
     return policy
 
 
@@ -106,7 +118,8 @@ def meta_model(settings: ModelSettings, lora: Lora = None) -> Any:
     """
     precision, meta = settings.frozen_precision, torch.device("meta")
     if isinstance(settings.model, str):
-        model = _language_model(open_shape(settings.model), settings.model).model
+        stored = resolve_model(settings)
+        model = _checked_kind(open_shape(stored if lora else stored.flat()), settings).model
     else:
         model = copy.deepcopy(settings.model, _meta_weights(settings.model))
         for module in model.modules():
@@ -125,44 +138,63 @@ def meta_model(settings: ModelSettings, lora: Lora = None) -> Any:
     return model
 
 
-def origin_of(model: Any, files: str) -> Origin:
+def origin_of(model: Any, processor: ModelFiles | None) -> Origin:
     """Note the model's name and, if it has towers, its processor's files."""
     network = network_of(model)
-    found = pretrained.processor_files(files) if files and towers_of(network) else {}
+    found = pretrained.processor_files(processor) if processor and towers_of(network) else {}
     return Origin(name=getattr(network, "name_or_path", ""), processor_files=found)
 
 
-def _for_inference(settings: ModelSettings, precision: FrozenPrecision) -> tuple[Any, Origin]:
+def _for_inference(
+    settings: ModelSettings, precision: FrozenPrecision, is_exact: bool
+) -> tuple[Any, Origin]:
     model = settings.model
     if not isinstance(model, str):
         pretrained.check_quantisation(model)
         model = twin_of(model, trains=False) if _is_compact(model, precision) else model
         return model, Origin(precision)
-    warn_if_stale(model)
-    opened = _language_model(open_model(model, as_stored=precision != "fp32"), model)
-    if settings.frozen_precision == "auto" and opened.precision != "fp32":
-        precision = opened.precision
-    if _is_compact(opened.model, precision):  # an adapter stays apart, as merging would round it
+    stored = resolve(model)
+    stored.warn_if_unfinished()
+    if settings.frozen_precision == "auto" and stored.has_adapter:
+        is_exact = is_exact and stored.frozen_precision == "fp32"
+    opened = open_model(stored.flat() if is_exact else stored, as_stored=precision != "fp32")
+    _checked_kind(opened, settings)
+    if opened.has_adapter and not is_exact:  # it stays apart, as merging would round it
+        return opened.model.requires_grad_(False), Origin(narrowest(precision, opened.precision))
+    if _is_compact(opened.model, precision):
         return opened.model.requires_grad_(False), Origin(precision)
     return _unfrozen(opened.merged(torch.float32)), Origin()
 
 
 def _for_training(
-    settings: TrainSettings, precision: FrozenPrecision, lora: Lora, is_resume: bool
+    settings: TrainSettings, precision: FrozenPrecision, lora: Lora, is_resume: bool, is_exact: bool
 ) -> tuple[Any, Origin]:
     if isinstance(settings.model, str):
-        model, files = _starting_point(settings, precision, lora, is_resume)
+        opened = _checked_kind(starting_point(settings, precision, lora, is_exact), settings)
+        model = opened.model if opened.has_adapter else _unfrozen(opened.model)
+        base = opened.base if opened.base and opened.has_adapter else opened.source
+        continues = opened.source.name if opened.has_adapter else None
+        origin = origin_of(model, opened.processor)
+        origin = replace(origin, revision=base.revision, continues=continues, head=opened.head)
     else:
-        model, files = settings.model, getattr(settings.model, "name_or_path", "")
+        model = settings.model
         pretrained.check_quantisation(model)
+        name = getattr(model, "name_or_path", "")
+        has_processor = name and towers_of(network_of(model))
+        origin = origin_of(model, resolve(name).files if has_processor else None)
     if settings.shard and any(map(storage.is_foreign, model.parameters())):
         raise UsageError(
             "shard cannot divide a model that comes quantised. Give its unquantised form, with "
             "--frozen-precision nf4."
         )
-    model = _made_trainable(model, precision, lora, is_resume)
-    origin = origin_of(model, files)
-    origin = replace(origin, precision=precision, checksum=frozen_checksum(model, precision))
+    if not origin.continues:
+        model = _made_trainable(model, precision, lora, is_resume)
+    elif lora and not is_resume:
+        check_targets(model, lora["target_modules"])
+    if lora:
+        model.active_peft_config.revision = origin.revision
+    checksum, prompting = frozen_checksum(model, precision), _prompting(settings)
+    origin = replace(origin, precision=precision, checksum=checksum, prompting=prompting)
     if settings.save_precision == "bf16" and model is network_of(model):
         start = {name: sampled(x) for name, x in model.named_parameters() if x.requires_grad}
         origin = replace(origin, start=start)
@@ -172,28 +204,12 @@ def _for_training(
     return model, origin
 
 
-def _starting_point(
-    settings: TrainSettings, precision: FrozenPrecision, lora: Lora, is_resume: bool
-) -> tuple[Any, str]:
-    """Open the named model. Its adapter is merged, and so is part of the KL's reference."""
-    warn_if_stale(settings.model)
-    # Earlier releases left some models' towers out, and such a run goes on without them.
-    begun = list(saved_steps(Path(settings.out))) if is_resume else []
-    text_only = bool(begun) and pretrained.is_text_only(StoredCheckpoint(begun[-1]).weight_names)
-    opened = open_model(settings.model, precision != "fp32" or settings.shard, text_only)
-    rounding, is_narrow = Rounding(), lora and precision != "fp32"
-    _language_model(opened, settings.model)
-    model = opened.merged(torch.bfloat16 if is_narrow else torch.float32, rounding)
-    if is_narrow and rounding.share > MUCH_LOST:
-        log.warning(
-            "Merging the adapter of %s into a bfloat16 base rounds away about %.0f%% of what it "
-            "had learnt. --frozen-precision fp32 keeps it.",
-            settings.model,
-            100 * rounding.share,
-        )
-    if opened.precision != "fp32":
-        hold(model, "bf16" if is_narrow else "fp32", torch.device("cpu"))
-    return _unfrozen(model), opened.files
+def _prompting(settings: TrainSettings) -> dict[str, Any]:
+    """Return the run's settings of prompts, with its model's for those that it has no use for."""
+    inherited = resolve_model(settings).prompting if isinstance(settings.model, str) else None
+    unused = settings.unused()
+    own = {name: value for name, value in settings if name in PROMPTING and name not in unused}
+    return {name: value for name, value in ((inherited or {}) | own).items() if value}
 
 
 def _made_trainable(model: Any, precision: FrozenPrecision, lora: Lora, is_resume: bool) -> Any:
@@ -210,8 +226,11 @@ def _made_trainable(model: Any, precision: FrozenPrecision, lora: Lora, is_resum
     return model
 
 
-def _language_model(opened: Opened, name: str) -> Opened:
-    if opened.head is not None:
+def _checked_kind(opened: Opened, settings: ModelSettings) -> Opened:
+    """Refuse a reward model, unless it is to be trained further as one."""
+    trains_one = isinstance(settings, TrainSettings) and settings.algorithm == "reward_model"
+    if opened.head is not None and not trains_one:
+        name = settings.model
         raise UsageError(f"{name} is a reward model. Use it as --reward model:{name}.")
     return opened
 

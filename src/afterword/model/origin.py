@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from afterword.runs.classifier import ScoreHead
 from afterword.settings.model import FrozenPrecision
 
 
@@ -14,12 +15,27 @@ class Origin:
     precision: FrozenPrecision = "fp32"  # of the frozen weights
     checksum: int = 0  # of the frozen weights
     name: str = ""  # by which the model can be opened again, if it has one
+    revision: str | None = None  # the commit, if that name is on the Hub
+    continues: str | None = None  # the earlier adapter that the one in training began as
+    prompting: dict[str, Any] | None = None  # the settings of prompts that go with the model
+    head: ScoreHead | None = None  # if it came as a reward model
     start: dict[str, Tensor] = field(default_factory=dict)  # samples of the weights that train
     processor_files: dict[str, bytes] = field(default_factory=dict)
     live: Any = None  # the caller's model, if the policy runs a twin of it
 
     def __deepcopy__(self, _: Any) -> "Origin":
         return self
+
+    def record(self) -> dict[str, Any]:
+        """Return what is saved with an adapter or a checkpoint, to open it as it was trained."""
+        return {
+            "base": self.name,
+            "revision": self.revision,
+            "frozen_precision": self.precision,
+            "checksum": self.checksum,
+            "continues": self.continues,
+            "prompting": self.prompting or {},
+        }
 
     def write_processor_files(self, folder: Path) -> None:
         for name, content in self.processor_files.items():

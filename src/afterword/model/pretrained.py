@@ -1,9 +1,7 @@
 """Open a model's own files with transformers: as the class that holds all of its weights."""
 
-import logging
 from collections.abc import Iterable
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +10,13 @@ from torch import nn
 from transformers.initialization import no_init_weights
 
 from afterword._support import mapped
-from afterword._support.pretrained import from_pretrained
 from afterword._support.processes import Processes
 from afterword.errors import UsageError
 from afterword.model import storage
 from afterword.runs.classifier import ScoreHead, as_language_model
+from afterword.runs.model_files import ModelFiles
 
-log = logging.getLogger(__name__)
-
+_NAMED = 10  # weights, in an error
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
@@ -30,26 +27,44 @@ _PROCESSOR_FILES = (
 
 
 def read_model(
-    name: str, as_stored: bool, text_only: bool = False, on_meta: bool = False
+    files: ModelFiles, as_stored: bool, text_only: bool = False, on_meta: bool = False
 ) -> tuple[Any, ScoreHead | None]:
     """Load a language model, with its score head if the files are a reward model's.
 
     It is float32. With `as_stored` its matrices are left as the files have them, and so are only
     mapped, not read. With `on_meta` it has no values, and only the config is read.
     """
-    config = from_pretrained(transformers.AutoConfig, name)
+    config = files.load(transformers.AutoConfig)
     kind = auto_class(config, text_only)
     if on_meta:
         with torch.device("meta"):
-            model = empty_model(config, kind, name)
+            model = empty_model(config, kind, files.name)
     else:
         stored = getattr(config, "dtype", None) or getattr(config.get_text_config(), "dtype", None)
         with _matrices_in(stored) if as_stored else nullcontext():
-            model = from_pretrained(kind, name, dtype=torch.float32)
+            model, loading = files.load(kind, dtype=torch.float32, output_loading_info=True)
+        check_is_whole(files, loading)
         check_quantisation(model)
         mapped.mark(model.parameters())
     is_classifier = kind is transformers.AutoModelForSequenceClassification
     return as_language_model(model) if is_classifier else (model, None)
+
+
+def check_is_whole(files: ModelFiles, loading: dict[str, Any]) -> None:
+    """Refuse a model whose files lack some of its weights, which transformers fills at random."""
+    missing, unused = loading["missing_keys"], loading["unexpected_keys"]
+    if missing:
+        instead = f" They have {some_of(unused)}, which the model does not use." if unused else ""
+        raise UsageError(
+            f"The files of {files.name} lack {some_of(missing)}, which would be random.{instead} "
+            "Give a whole model, as save_pretrained writes it."
+        )
+
+
+def some_of(keys: Iterable[str]) -> str:
+    """List the first few names of weights."""
+    names = sorted(keys)
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" * (len(names) > _NAMED))
 
 
 def auto_class(config: Any, text_only: bool = False) -> Any:
@@ -96,20 +111,10 @@ def check_quantisation(model: Any) -> None:
         )
 
 
-def processor_files(name: str) -> dict[str, bytes]:
+def processor_files(files: ModelFiles) -> dict[str, bytes]:
     """Read the files with which a model that has towers is given images or sound."""
-    found = {}
-    for file in _PROCESSOR_FILES:
-        try:
-            path = transformers.utils.cached_file(
-                name, file, _raise_exceptions_for_missing_entries=False
-            )
-        except OSError:
-            log.warning("Cannot fetch %s of %s, so the saved model will lack it.", file, name)
-            continue
-        if path:
-            found[file] = Path(path).read_bytes()
-    return found
+    paths = {name: files.find(name) for name in _PROCESSOR_FILES}
+    return {name: path.read_bytes() for name, path in paths.items() if path}
 
 
 def experts_on_disk(processes: Processes) -> Any:

@@ -4,6 +4,7 @@ import copy
 import json
 import logging
 import re
+import shutil
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
@@ -22,7 +23,7 @@ from afterword.model.merging import Rounding, plain_tensors, untie
 from afterword.model.origin import Origin
 from afterword.runs.classifier import ScoreHead, add_score_to_adapter, as_classifier
 from afterword.runs.export import write_weights
-from afterword.runs.stored_models import ORIGIN_FILE
+from afterword.runs.stored_models import ORIGIN_FILE, RECORD_FILE
 from afterword.settings.model import SavePrecision
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,9 @@ def save_model(
             pass
         return
     _save_companions(network, tokenizer, folder, origin)
+    if origin.prompting is not None:
+        on_hub = {"base": origin.name, "revision": origin.revision} if origin.revision else {}
+        _write_json(folder / RECORD_FILE, on_hub | {"prompting": origin.prompting})
     if isinstance(network, transformers.PreTrainedModel):
         config = _plain_config(network, dtype)
         untie(config, network)
@@ -94,6 +98,10 @@ def save_adapter(
         model.save_pretrained(folder, state_dict=trained)
         if head:
             add_score_to_adapter(folder, head)
+        for weights in folder.glob("*.safetensors"):  # which safetensors makes private
+            shutil.copymode(folder / "tokenizer_config.json", weights)
+        if origin.prompting is not None:
+            _write_json(folder / RECORD_FILE, origin.record())
 
 
 def describe_model(model: Any, tokenizer: Any, folder: Path, origin: Origin) -> None:
@@ -104,14 +112,17 @@ def describe_model(model: Any, tokenizer: Any, folder: Path, origin: Origin) -> 
         _plain_config(network, torch.float32).save_pretrained(folder)
     if model is not network:
         model.peft_config[model.active_adapter].save_pretrained(folder)
-    about = {"base": origin.name, "frozen_precision": origin.precision}
-    (folder / ORIGIN_FILE).write_text(json.dumps(about), encoding="utf-8")
+    _write_json(folder / ORIGIN_FILE, origin.record())
 
 
 def classifier_of(network: Any, head: ScoreHead, tokenizer: Any) -> Any:
     classifier = as_classifier(network, head, tokenizer)
     classifier.score = copy.deepcopy(head.score)  # not rounded to a compact body's type
     return classifier
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, default=str), encoding="utf-8")
 
 
 def _is_sharded(model: Any) -> bool:

@@ -1,10 +1,7 @@
-"""Open whatever a name stands for: a Hub model, a folder, a run, an adapter or a checkpoint."""
+"""Open the weights of a resolved model: plain files, an adapter or a checkpoint."""
 
-import json
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,15 +9,17 @@ import transformers
 
 from afterword._support import mapped
 from afterword._support.generators import kept_generators
-from afterword._support.pretrained import from_pretrained
 from afterword.errors import UsageError
 from afterword.model import pretrained
 from afterword.model.blocks import network_of, towers_of
 from afterword.model.holding import frozen_checksum, hold
 from afterword.model.lora import lora_options, with_lora
 from afterword.model.merging import Rounding, flattened
+from afterword.model.peft_files import SCORE, adapter_weights, with_adapter
 from afterword.runs.classifier import ScoreHead
-from afterword.runs.stored_models import StoredCheckpoint, is_checkpoint, model_folder, run_config
+from afterword.runs.model_files import ModelFiles
+from afterword.runs.stored_checkpoint import StoredCheckpoint
+from afterword.runs.stored_models import StoredModel, resolve
 from afterword.settings.model import FrozenPrecision
 
 log = logging.getLogger(__name__)
@@ -34,8 +33,10 @@ class Opened:
 
     model: Any
     head: ScoreHead | None  # of a reward model
-    files: str  # where its processor's files are, if it has any
+    source: ModelFiles  # from which these weights can be opened again
+    processor: ModelFiles  # where its processor's files are, if it has any
     precision: FrozenPrecision = "fp32"  # of the base, while that adapter was trained
+    base: ModelFiles | None = None  # of that adapter
 
     @property
     def has_adapter(self) -> bool:
@@ -43,174 +44,185 @@ class Opened:
 
     def merged(self, dtype: torch.dtype, rounding: Rounding | None = None) -> Any:
         """Merge any adapter into its base, as that was held in training."""
-        if not self.has_adapter:
-            return self.model
-        if self.precision != "fp32":
-            hold(self.model.requires_grad_(False), self.precision, _CPU)
-        return flattened(self.model, dtype, rounding or Rounding())
+        model = self.model
+        if self.has_adapter:
+            if self.precision != "fp32":
+                hold(model.requires_grad_(False), self.precision, _CPU)
+            model = flattened(model, dtype, rounding or Rounding())
+        model.name_or_path = self.source.name  # an adapter that is added later names this base
+        return model
 
 
 @kept_generators()
-def open_model(name: str, as_stored: bool, text_only: bool = False) -> Opened:
+def open_model(model: str | StoredModel, as_stored: bool, text_only: bool = False) -> Opened:
     """Open a model. With `as_stored` its matrices keep their files' type, or else are float32."""
-    name = model_folder(name)
-    if is_checkpoint(name):
-        opened = _open_checkpoint(StoredCheckpoint(Path(name)), as_stored)
-    elif _is_adapter(name):
-        opened = _open_adapter(name, as_stored)
-    else:
-        opened = Opened(*pretrained.read_model(name, as_stored, text_only), name)
-    if Path(name).exists():  # an adapter that is added later names this as its base
-        network_of(opened.model).name_or_path = str(Path(name).resolve())
-    return opened
+    stored = resolve(model) if isinstance(model, str) else model
+    if stored.checkpoint:
+        return _open_checkpoint(stored, stored.checkpoint, as_stored)
+    if not stored.adapter_config:
+        files = stored.files
+        return Opened(*pretrained.read_model(files, as_stored, text_only), files, files)
+    try:
+        return _open_adapter(stored, as_stored)
+    except UsageError as error:
+        if stored.merged is None:
+            raise
+        if stored.flat() is stored:
+            log.warning(
+                "%s Until then the run's model/ is used, which was rounded to bfloat16.", error
+            )
+        return open_model(stored.merged, as_stored, text_only)
 
 
-def open_shape(name: str, text_only: bool = False) -> Opened:
-    """Build the model of this name on the meta device, with any adapter merged."""
-    name = model_folder(name)
-    if is_checkpoint(name):
-        stored = StoredCheckpoint(Path(name))
-        source = str(stored.about) if (stored.about / "config.json").exists() else stored.base()
-        return open_shape(source, pretrained.is_text_only(stored.weight_names))
-    if _is_adapter(name):
-        return open_shape(_adapter_config(name).base_model_name_or_path)
-    return Opened(*pretrained.read_model(name, False, text_only, on_meta=True), name)
+def open_shape(stored: StoredModel, text_only: bool = False) -> Opened:
+    """Build a model on the meta device, with any adapter merged."""
+    files = stored.files
+    if stored.checkpoint:
+        text_only = pretrained.is_text_only(stored.checkpoint.weight_names)
+        files = ModelFiles(str(stored.checkpoint.about))
+        if not files.find("config.json"):
+            return open_shape(stored.base(), text_only)
+    elif stored.adapter_config:
+        try:
+            return open_shape(stored.base())
+        except UsageError:
+            if stored.merged is None:
+                raise
+            return open_shape(stored.merged)
+    return Opened(*pretrained.read_model(files, False, text_only, on_meta=True), files, files)
 
 
-def _is_adapter(name: str) -> bool:
-    if Path(name).exists():
-        return (Path(name) / "adapter_config.json").exists()
-    with suppress(OSError, ValueError):  # loading it as a model will say what is wrong
-        return transformers.utils.find_adapter_config_file(name) is not None
-    return False
-
-
-def _adapter_config(name: str) -> Any:
-    import peft  # slow to import, and most runs do without
-
-    config = from_pretrained(peft.PeftConfig, name)
-    if not config.base_model_name_or_path:
-        raise UsageError(f"The adapter {name} names no base model, as that was a Python object.")
-    return config
-
-
-def _open_base(name: str, as_stored: bool, text_only: bool, dtype: torch.dtype) -> Opened:
-    base = open_model(name, as_stored, text_only)
+def _open_base(stored: StoredModel, as_stored: bool, text_only: bool) -> Opened:
+    """Open the model that an adapter or a checkpoint lies on, with any adapter of its own merged."""
+    is_narrow = stored.frozen_precision != "fp32"
+    source = stored.base().flat()
+    if source.files == stored.files:
+        raise UsageError(
+            f"{stored.name} names itself as its base model. Name the one it was made on."
+        )
+    base = open_model(source, as_stored or is_narrow, text_only)
+    dtype = torch.bfloat16 if is_narrow and stored.has_adapter else torch.float32
     return replace(base, model=base.merged(dtype))
 
 
-def _open_adapter(name: str, as_stored: bool) -> Opened:
-    import peft
+def _open_adapter(stored: StoredModel, as_stored: bool) -> Opened:
+    import peft  # slow to import, and most runs do without
 
-    config, folder = _adapter_config(name), Path(name)
-    is_a_runs = folder.is_dir() and folder.resolve().name == "adapter"
-    settings = run_config(folder.resolve().parent) if is_a_runs else {}
-    precision = settings.get("frozen_precision", "fp32")
-    weights = peft.load_peft_weights(name, device="cpu")
-    base = _open_base(
-        config.base_model_name_or_path,
-        as_stored or precision != "fp32",
-        pretrained.is_text_only(weights),
-        _dtype(precision),
-    )
-    if (folder / "tokenizer_config.json").exists():  # as peft does, for tokens that it added
-        tokens = len(from_pretrained(transformers.AutoTokenizer, name))
-        if tokens > len(base.model.get_input_embeddings().weight):
+    files, weights = stored.files, adapter_weights(stored.files)
+    config = files.load(peft.PeftConfig)
+    base = _open_base(stored, as_stored, pretrained.is_text_only(weights))
+    if files.find("tokenizer_config.json"):  # as peft does, for tokens that it added
+        tokens = len(files.load(transformers.AutoTokenizer))
+        is_added = tokens > len(base.model.get_input_embeddings().weight)
+        if is_added and not stored.is_ours:  # ours may have spare tokens, which were never used
             base.model.resize_token_embeddings(tokens)
-    head = _score_head(weights.get("base_model.model.score.weight"))
-    if head:
-        config.task_type, config.modules_to_save = "CAUSAL_LM", None
-    _read_stops(base.model, folder)
-    try:
-        model = peft.PeftModel.from_pretrained(base.model, name, config=config, torch_device="cpu")
-    except (RuntimeError, ValueError) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise UsageError(f"The adapter {name} does not fit its base model: {reason}") from None
-    return Opened(model, head, base.files, precision)
+    head = _score_head(weights.get(SCORE))
+    if head or base.head:
+        saved = set(config.modules_to_save or ()) - {"score", "classifier"}
+        config.task_type, config.modules_to_save = "CAUSAL_LM", sorted(saved) or None
+    config.base_model_name_or_path, config.revision = base.source.name, base.source.revision
+    _read_stops(base.model, files)
+    model = with_adapter(base.model, files, config, apart=(SCORE,))
+    if config.peft_type == "LORA":
+        for name, weight in model.named_parameters():
+            if "lora_" in name or "modules_to_save" in name:
+                weight.requires_grad_(True)
+        _check_base(model, stored, base.source, stored.base_checksum)
+    precision = stored.frozen_precision
+    return Opened(model, head or base.head, files, base.processor, precision, base.source)
 
 
-def _open_checkpoint(stored: StoredCheckpoint, as_stored: bool) -> Opened:
-    state, precision = stored.verified_state(), stored.frozen_precision
-    opened = _self_contained(stored) or _on_its_base(stored, as_stored)
+def _open_checkpoint(stored: StoredModel, checkpoint: StoredCheckpoint, as_stored: bool) -> Opened:
+    state, trained = checkpoint.verified_state(), checkpoint.weight_names
+    opened = _self_contained(checkpoint) or _on_its_base(stored, checkpoint, as_stored)
     weights = dict(opened.model.named_parameters())
     towers = tuple(f"{name}." for name in towers_of(network_of(opened.model)))
     # Earlier releases trained the towers too, with gradients of zero.
-    unknown = [
-        x for x in stored.weight_names if x not in weights and not any(t in x for t in towers)
-    ]
-    missing = [x for x in weights if "lora_" in x and x not in stored.weight_names]
+    unknown = [x for x in trained if x not in weights and not any(t in x for t in towers)]
+    missing = [x for x in weights if "lora_" in x and x not in trained]
     for name in unknown + missing:
-        raise UsageError(f"{stored.path} and its base model differ in the weight {name}.")
+        raise UsageError(f"{checkpoint.path} and its base model differ in the weight {name}.")
     for name, weight in weights.items():
         if weight.is_floating_point():
-            weight.requires_grad_(name in stored.weight_names)
-    expected = state.get("model", {}).get("frozen weights")
-    is_whole = all(weight.requires_grad for weight in weights.values())
-    if expected and not is_whole and frozen_checksum(opened.model, precision) != expected:
+            weight.requires_grad_(name in trained)
+    if not all(weight.requires_grad for weight in weights.values()):
+        _check_base(
+            opened.model, stored, opened.source, state.get("model", {}).get("frozen weights")
+        )
+    for name in trained & weights.keys():
+        weights[name].data = checkpoint.weight(name, weights[name].shape)
+    mapped.mark(weights[name] for name in trained & weights.keys())
+    _read_stops(network_of(opened.model), stored.companions)
+    processor = ModelFiles(str(checkpoint.about)) if checkpoint.about.exists() else opened.processor
+    head = _score_head(checkpoint.head("score.weight"))
+    if not checkpoint.about.exists() and stored.settings.get("algorithm") in ("ilql", "memory"):
+        log.warning(
+            "%s is from an earlier release, so it is the language model alone, without the "
+            "run's Q heads or memory. For those, give the run's folder.",
+            checkpoint.path,
+        )
+    if not opened.has_adapter:
+        return Opened(opened.model, head, stored.files, processor)
+    precision = stored.frozen_precision
+    return Opened(opened.model, head, stored.files, processor, precision, opened.source)
+
+
+def _check_base(model: Any, stored: StoredModel, base: ModelFiles, expected: int | None) -> None:
+    if expected and frozen_checksum(model, stored.frozen_precision) != expected:
         raise UsageError(
-            f"{stored.base()} is no longer the base model that {stored.path} was trained on. "
+            f"{base.name} is no longer the base model that {stored.files.name} was trained on. "
             "Restore it."
         )
-    for name in stored.weight_names & weights.keys():
-        weights[name].data = stored.weight(name, weights[name].shape)
-    mapped.mark(weights[name] for name in stored.weight_names & weights.keys())
-    _read_stops(network_of(opened.model), stored.files)
-    stored.warn_if_incomplete()
-    files = str(stored.about) if stored.about.exists() else opened.files
-    head = _score_head(stored.head("score.weight"))
-    return Opened(opened.model, head, files, precision if opened.has_adapter else "fp32")
 
 
-def _self_contained(stored: StoredCheckpoint) -> Opened | None:
+def _self_contained(checkpoint: StoredCheckpoint) -> Opened | None:
     """Build the model from the checkpoint's own config, if the checkpoint has all its weights."""
-    if stored.has_adapter or not (stored.about / "config.json").exists():
+    about = ModelFiles(str(checkpoint.about))
+    if checkpoint.has_adapter or not about.find("config.json"):
         return None
-    config = from_pretrained(transformers.AutoConfig, str(stored.about))
+    config = about.load(transformers.AutoConfig)
     config.architectures = None  # a reward model trains as a language model
-    model = pretrained.empty_model(config, pretrained.auto_class(config), str(stored.path))
+    model = pretrained.empty_model(config, pretrained.auto_class(config), str(checkpoint.path))
     repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
         model.named_parameters()
     )
-    is_whole = model.state_dict().keys() - repeats == stored.weight_names
-    return Opened(model, None, str(stored.about)) if is_whole else None
+    is_whole = model.state_dict().keys() - repeats == checkpoint.weight_names
+    return Opened(model, None, about, about) if is_whole else None
 
 
-def _on_its_base(stored: StoredCheckpoint, as_stored: bool) -> Opened:
+def _on_its_base(stored: StoredModel, checkpoint: StoredCheckpoint, as_stored: bool) -> Opened:
     """Open the model that the run began with, and add the adapter that it trained, if any."""
-    precision = stored.frozen_precision
-    as_stored = as_stored or precision != "fp32"
-    text_only = pretrained.is_text_only(stored.weight_names)
-    dtype = _dtype(precision) if stored.has_adapter else torch.float32
-    base = _open_base(stored.base(), as_stored, text_only, dtype)
-    if (stored.about / "adapter_config.json").exists():
+    base = _open_base(stored, as_stored, pretrained.is_text_only(checkpoint.weight_names))
+    about, settings = ModelFiles(str(checkpoint.about)), stored.settings
+    if about.find("adapter_config.json"):
         import peft
 
-        config = from_pretrained(peft.PeftConfig, str(stored.about))
+        config = about.load(peft.PeftConfig)
+        config.base_model_name_or_path, config.revision = base.source.name, base.source.revision
         return replace(base, model=peft.get_peft_model(base.model, config))
-    if not stored.has_adapter:
+    if not checkpoint.has_adapter:
         return base
-    settings = stored.settings
     if not settings.get("lora_rank"):
-        raise UsageError(f"{stored.path} does not describe its adapter. Give the run's adapter/.")
+        raise UsageError(
+            f"{checkpoint.path} does not describe its adapter. Give the run's adapter/."
+        )
     targets = settings.get("lora_targets", ["all-linear"])
     options = lora_options(settings["lora_rank"], settings.get("lora_alpha"), targets)
     return replace(base, model=with_lora(base.model, options))
 
 
-def _read_stops(network: Any, folder: Path | None) -> None:
+def _read_stops(network: Any, files: ModelFiles | None) -> None:
     """Take the generation config that was saved with the run, which has its stop tokens."""
-    if folder and (file := folder / "generation_config.json").exists():
-        saved = json.loads(file.read_text(encoding="utf-8"))
+    saved = files.read_json("generation_config.json") if files else None
+    if saved:
         network.generation_config = transformers.GenerationConfig.from_dict(saved)
 
 
 def _score_head(weight: torch.Tensor | None) -> ScoreHead | None:
     if weight is None:
         return None
+    if len(weight) != 1:
+        raise UsageError("That adapter is a classifier's. Use it as --reward model:NAME:LABEL.")
     head = ScoreHead(weight.shape[1])
     head.load_state_dict({"score.weight": weight})
     return head
-
-
-def _dtype(precision: FrozenPrecision) -> torch.dtype:
-    return torch.float32 if precision == "fp32" else torch.bfloat16

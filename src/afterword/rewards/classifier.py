@@ -7,12 +7,12 @@ from typing import Any
 import torch
 import transformers
 
-from afterword._support.pretrained import from_pretrained
 from afterword.data.cells import structured, without_nulls
 from afterword.data.chats import Chat, tool_schemas
 from afterword.data.messages import normalised
 from afterword.errors import UsageError, suggestion
 from afterword.model.backends.choose import backend_for
+from afterword.model.classifiers import open_classifier
 from afterword.rewards.classifier_tokens import (
     ClassifierTokens,
     form_of,
@@ -20,6 +20,7 @@ from afterword.rewards.classifier_tokens import (
     with_reply,
 )
 from afterword.rewards.reward import Batch, Completion
+from afterword.runs.stored_models import StoredModel, resolve
 
 log = logging.getLogger(__name__)
 
@@ -37,17 +38,16 @@ class Classifier:
             name, _, label = source.rpartition(":")
             if not name or Path(source).exists():
                 name, label = source, ""
-            folder = classifier_folder(name)
-            self.model = load_classifier(folder, backend_for(device).reward_dtype, device).to(
-                device
-            )
+            stored, dtype = resolve(name), backend_for(device).reward_dtype
+            stored.warn_if_unfinished()
+            self.model = open_classifier(stored, dtype, device.type == "meta").to(device)
         else:  # the caller's own, which stays on its device
-            self.model, label = source, ""
-            name = folder = source.config.name_or_path
+            self.model, label, name = source, "", source.config.name_or_path
+            stored = resolve(name) if name else None
         self.name = Path(name).name or type(source).__name__
         config = self.model.config
         self.label = self._label(label, config.id2label)
-        self.tokens = ClassifierTokens(_tokenizer(folder, self.name), usable_positions(self.model))
+        self.tokens = ClassifierTokens(_tokenizer(stored, self.name), usable_positions(self.model))
         self._warnings: set[str] = set()
 
     def __call__(self, batch: Batch) -> list[float]:
@@ -126,41 +126,8 @@ class Classifier:
         )
 
 
-def classifier_folder(name: str) -> str:
-    """Return a run's model folder; any other name stays as it is."""
-    folder = Path(name).expanduser()
-    if (folder / "config.toml").exists() and not (folder / "config.json").exists():
-        if not (folder / "model").is_dir():
-            raise UsageError(f"The run in {name} has no model yet. Finish it with train --resume.")
-        folder /= "model"
-    return str(folder) if folder.exists() else name
-
-
-def is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def load_classifier(name: str, dtype: torch.dtype | str, device: torch.device) -> Any:
-    """Load a sequence classifier on the CPU; or for the meta device, only its shapes.
-
-    One whose head would be random is refused.
-    """
-    auto_class = transformers.AutoModelForSequenceClassification
-    if device.type != "meta":
-        model, loading = from_pretrained(auto_class, name, dtype=dtype, output_loading_info=True)
-        if not loading["missing_keys"]:
-            return model
-    elif is_classifier(config := from_pretrained(transformers.AutoConfig, name)):
-        with device:
-            return auto_class.from_config(config, dtype=config.dtype if dtype == "auto" else dtype)
-    raise UsageError(
-        f"{name} has no trained scoring head. Name a classifier instead, or train one with "
-        "--algorithm reward_model."
-    )
-
-
-def _tokenizer(source: str, name: str) -> Any:
-    tokenizer = from_pretrained(transformers.AutoTokenizer, source) if source else None
+def _tokenizer(stored: StoredModel | None, name: str) -> Any:
+    tokenizer = stored.tokenizer_files().load(transformers.AutoTokenizer) if stored else None
     # For a folder with none, transformers makes up an empty one.
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(

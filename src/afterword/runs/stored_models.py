@@ -1,131 +1,171 @@
-"""Find the files behind a model's name, when that is a run or one of its checkpoints."""
+"""Resolve a model's name: a Hub name, a folder, a run, a checkpoint, an adapter or an export."""
 
-import json
 import logging
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Size, Tensor
-
-from afterword._support.processes import Processes
 from afterword.errors import UsageError
-from afterword.runs.checkpoint_files import StoredTensors
-from afterword.runs.checkpoints import ABOUT, damaged, read_state
+from afterword.runs.checkpoints import ABOUT
 from afterword.runs.folder import RunFolder, saved_steps
+from afterword.runs.model_files import ModelFiles
+from afterword.runs.stored_checkpoint import StoredCheckpoint, is_checkpoint
 from afterword.settings.config_file import read_config, refuse_placeholders, relocated
 from afterword.settings.model import FrozenPrecision
+from afterword.settings.sampling import PROMPTING
 
 log = logging.getLogger(__name__)
 
+# What we record of a model beside transformers' files. A checkpoint has it as ORIGIN_FILE.
+RECORD_FILE = "afterword.json"
 ORIGIN_FILE = "origin.json"
-_POLICY = "policy.model."
 
 
-def is_checkpoint(name: object) -> bool:
-    folder = Path(name).expanduser() if isinstance(name, str | Path) else None
-    return bool(folder and any(folder.glob("shard-*-model-*.safetensors")))
+@dataclass(frozen=True)
+class StoredModel:
+    """All that a model's name stands for. What its files do not record, its run's config does."""
 
-
-def model_folder(name: str) -> str:
-    """Return the folder that holds the named model, or the name itself if it is not on disk."""
-    folder = Path(name).expanduser()
-    if (folder / "model").is_dir():
-        return str(folder / "model")
-    if (folder / "config.toml").exists() and not (folder / "config.json").exists():
-        newest = next(reversed(saved_steps(folder)), None)
-        other = f", or give its checkpoint {newest}" if newest else ""
-        raise UsageError(
-            f"The run in {name} has no model yet. Finish it with train --resume{other}."
-        )
-    if folder.parent.name == "checkpoints" and not folder.exists():
-        names = ", ".join(path.name for path in saved_steps(folder.parent.parent)) or "none"
-        raise UsageError(f"There is no checkpoint {name}. That run has: {names}.")
-    return str(folder) if folder.exists() else name
-
-
-def tokenizer_folder(name: str) -> str:
-    """Return where the tokenizer of the named model is."""
-    if not is_checkpoint(name := model_folder(name)):
-        return name
-    stored = StoredCheckpoint(Path(name))
-    if stored.files:
-        return str(stored.files)
-    return tokenizer_folder(stored.named("tokenizer") or stored.base())
-
-
-def run_of(name: str) -> tuple[Path, int | None] | None:
-    """Return the run that a model's name leads into, and the step of those weights."""
-    folder = Path(model_folder(name)).resolve()
-    if is_checkpoint(folder):
-        run = folder.parent.parent
-        return (run, saved_steps(run).get(folder)) if RunFolder(run).holds_run() else None
-    parent = RunFolder(folder.parent)
-    is_export = folder.name in ("model", "adapter") and parent.holds_run()
-    return (parent.path, parent.model_step()) if is_export else None
-
-
-def run_config(run: Path) -> dict[str, Any]:
-    """Read a run's settings, with its paths followed if it has moved; none if it is no run."""
-    if not RunFolder(run).holds_run():
-        return {}
-    return relocated(read_config(run / "config.toml"), run).values
-
-
-def warn_if_stale(name: str) -> None:
-    folder = Path(model_folder(name))
-    run = RunFolder(folder.parent)
-    exported = run.model_step() if folder.name in ("model", "adapter") else None
-    if exported is not None and (reached := run.last_step()) > exported:
-        log.warning(
-            "%s is older than its run: it is from step %d, and the run went on to step %d. For the "
-            "newer weights, finish the run with train --resume.",
-            folder,
-            exported,
-            reached,
-        )
-
-
-class StoredCheckpoint:
-    """A checkpoint, read as a model. What an older one does not say of itself, its run does."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path.resolve()
-        self.about, self.run = self.path / ABOUT, self.path.parent.parent
-        # Where its tokenizer and generation config are.
-        self.files = next((x for x in (self.about, self.run / "model") if x.is_dir()), None)
+    name: str  # as the user gave it
+    files: ModelFiles  # which hold its weights
+    side_files: ModelFiles  # which hold any Q heads or memory
+    run: Path | None = None  # that it lies in
+    merged: "StoredModel | None" = None  # the run's model/, where `files` are the run's adapter/
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        return run_config(self.run)
+    def checkpoint(self) -> StoredCheckpoint | None:
+        folder = Path(self.files.name)
+        return StoredCheckpoint(folder) if self.files.is_local and is_checkpoint(folder) else None
 
     @cached_property
-    def weight_names(self) -> set[str]:
-        """The names, in the model, of the weights that were trained."""
-        return {x.removeprefix(_POLICY) for x in self._tensors.names if x.startswith(_POLICY)}
+    def adapter_config(self) -> dict[str, Any]:
+        """peft's description, if the files are a saved adapter."""
+        return self.files.read_json("adapter_config.json")
 
     @property
     def has_adapter(self) -> bool:
-        return any(name.startswith("base_model.") for name in self.weight_names)
+        return self.checkpoint.has_adapter if self.checkpoint else bool(self.adapter_config)
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return self.files.read_json(f"{ABOUT}/{ORIGIN_FILE}" if self.checkpoint else RECORD_FILE)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its run's settings, with their paths followed if the run has moved."""
+        if self.run is None:
+            return {}
+        return relocated(read_config(self.run / "config.toml"), self.run).values
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether a run is known to have made it."""
+        return bool(self.run or self.record)
+
+    @property
+    def step(self) -> int | None:
+        """The step of its run that the weights are from, if that is known."""
+        if self.run is None:
+            return None
+        if self.checkpoint:
+            return saved_steps(self.run).get(self.checkpoint.path)
+        return RunFolder(self.run).model_step()
 
     @property
     def frozen_precision(self) -> FrozenPrecision:
-        return self._origin.get("frozen_precision", "fp32")
+        """The precision in which its frozen weights were held in training."""
+        return (self.settings | self.record).get("frozen_precision", "fp32")
 
-    def verified_state(self) -> dict[str, Any]:
-        return read_state(self.path, Processes())
+    @cached_property
+    def base_checksum(self) -> int | None:
+        """The checksum of the frozen weights that its adapter was trained on, if it is known."""
+        if "checksum" in self.record or self.run is None:
+            return self.record.get("checksum")
+        for checkpoint in saved_steps(self.run):
+            state = ModelFiles(str(checkpoint)).read_json("state.json")
+            return state.get("model", {}).get("frozen weights")
+        return None
 
-    def weight(self, name: str, shape: Size) -> Tensor:
-        try:
-            return self._tensors.read(_POLICY + name, shape)
-        except ValueError as error:
-            raise damaged(self.path, error) from None
+    @property
+    def prompting(self) -> dict[str, Any] | None:
+        """The settings with which its run made prompts; None if no run is known."""
+        if not self.is_ours:
+            return None
+        stored = self.record.get("prompting", self.settings)
+        return {name: stored[name] for name in PROMPTING if stored.get(name)}
 
-    def head(self, name: str) -> Tensor | None:
-        name = f"heads.{name}"
-        return self._tensors.read(name) if name in self._tensors.names else None
+    @property
+    def companions(self) -> ModelFiles | None:
+        """The files with its generation config and tokenizer. An early checkpoint may have none."""
+        if self.checkpoint is None:
+            return self.files
+        folders = [self.checkpoint.about, *([self.run / "model"] if self.run else [])]
+        return next((ModelFiles(str(folder)) for folder in folders if folder.is_dir()), None)
 
-    def named(self, setting: str) -> str | None:
+    def tokenizer_files(self) -> ModelFiles:
+        """Find its tokenizer, which for an adapter or an early checkpoint may be its base's."""
+        files = self.companions
+        if files and (not self.adapter_config or files.find("tokenizer_config.json")):
+            return files
+        name = self._named("tokenizer")
+        return (resolve(name) if name else self.base()).tokenizer_files()
+
+    def flat(self) -> "StoredModel":
+        """Return the run's merged model if it is float32, and so has lost nothing; else this."""
+        merged = self.merged
+        is_exact = merged and merged.files.read_json("config.json").get("dtype") == "float32"
+        return merged if merged and is_exact else self
+
+    def base(self) -> "StoredModel":
+        """Find the model with the weights that this adapter or checkpoint does not hold."""
+        recorded = self.adapter_config.get("base_model_name_or_path") or self.record.get("base")
+        named = self._named("model")
+        # A checkpoint with no record of its prompts is from a release that recorded its base badly.
+        trusts_record = not self.checkpoint or "prompting" in self.record or not named
+        if recorded and trusts_record and _may_exist(recorded):
+            return resolve(recorded, (self.adapter_config or self.record).get("revision"))
+        if named and _may_exist(named):
+            start = self.starting_model(named)
+            return start.base() if self.record.get("continues") else start
+        if recorded and _may_exist(recorded):
+            return resolve(recorded)
+        if self.run and not self.has_adapter and (self.run / "model").is_dir():
+            return resolve(str(self.run / "model"))
+        missing = recorded or named
+        raise UsageError(
+            f"{self.files.name} holds only the weights that trained, and needs its base model. "
+            + (f"Restore {missing}." if missing else "That had no name: save it before you train.")
+        )
+
+    def starting_model(self, name: str) -> "StoredModel":
+        """Resolve the `model` of this one's run as it stood when that run began.
+
+        Since then a Hub name may have gained commits, and a run may have gained steps.
+        """
+        begun = self.record.get("continues") or self.record.get("base") or "model"
+        folder, part = Path(name).expanduser(), Path(begun).name
+        if _is_run(folder):
+            inside = folder / "checkpoints" / part if part.startswith("step-") else folder / part
+            return replace(resolve(str(inside if inside.is_dir() else folder)), name=name)
+        return resolve(
+            name, self.record.get("revision") if name == self.record.get("base") else None
+        )
+
+    def warn_if_unfinished(self) -> None:
+        """Say which weights these are, if the run has gone on since it saved its model."""
+        if self.run is None:
+            return
+        run = RunFolder(self.run)
+        is_named_run = Path(self.name).expanduser().resolve() == self.run
+        exported = run.model_step()
+        if (is_named_run or not self.checkpoint) and exported and run.last_step() > exported:
+            log.warning(
+                "The model that %s saved is from step %d, and the run went on to step %d without "
+                "finishing. This uses step %d. Finish the run with train --resume.",
+                *(self.run, exported, run.last_step(), self.step),
+            )
+
+    def _named(self, setting: str) -> str | None:
         """Return a setting of the run, unless it was not given or was a Python object."""
         try:
             refuse_placeholders({setting: self.settings.get(setting)})
@@ -133,35 +173,59 @@ class StoredCheckpoint:
             return None
         return self.settings.get(setting)
 
-    def base(self) -> str:
-        """Name a model that has the weights which the run did not train."""
-        names = [x for x in (self.named("model"), self._origin.get("base")) if x]
-        if not self.has_adapter and (self.run / "model").is_dir():
-            names.append(str(self.run / "model"))
-        for name in names:
-            if not Path(name).is_absolute() or Path(name).exists():
-                return name
+
+def resolve(name: str, revision: str | None = None) -> StoredModel:
+    """Find what a model's name stands for. `revision` applies if that is on the Hub."""
+    given = Path(name).expanduser()
+    if not given.exists():
+        if given.parent.name == "checkpoints":
+            names = ", ".join(path.name for path in saved_steps(given.parent.parent)) or "none"
+            raise UsageError(f"There is no checkpoint {name}. That run has: {names}.")
+        files = ModelFiles.on_hub(name, revision)
+        return StoredModel(name, files, files)
+    folder = given.resolve()
+    if _is_run(folder):
+        return _resolve_run(name, folder)
+    # A run's model/ may be a link that leads out of it.
+    places = (folder, given.absolute().parent.resolve() / given.name)
+    runs = (_run_around(place) for place in places)
+    files = ModelFiles(str(folder))
+    return StoredModel(name, files, files, next(filter(None, runs), None))
+
+
+def _resolve_run(name: str, run: Path) -> StoredModel:
+    """Choose a run's latest weights, in the form in which they were trained."""
+    steps, saved = saved_steps(run), RunFolder(run).model_step()
+    newest = next(reversed(steps), None)
+    if not (run / "model").is_dir():
+        other = f", or give its checkpoint {newest}" if newest else ""
         raise UsageError(
-            f"{self.path} holds only the weights that trained, and needs its base model. "
-            + (f"Restore {names[0]}." if names else "That had no name: save it before you train.")
+            f"The run in {name} has no model yet. Finish it with train --resume{other}."
         )
+    if newest and saved is not None and steps[newest] > saved:
+        return replace(resolve(str(newest)), name=name)
+    merged = replace(resolve(str(run / "model")), name=name, side_files=ModelFiles(str(run)))
+    if not (run / "adapter").is_dir():
+        return merged
+    adapter = replace(merged, files=ModelFiles(str(run / "adapter")), merged=merged)
+    return adapter if adapter.base_checksum else adapter.flat()  # the base may have changed
 
-    def warn_if_incomplete(self) -> None:
-        if not self.about.exists() and self.settings.get("algorithm") in ("ilql", "memory"):
-            log.warning(
-                "%s is from an earlier release, so it is the language model alone, without the "
-                "run's Q heads or memory. For those, give the run's folder.",
-                self.path,
-            )
 
-    @cached_property
-    def _origin(self) -> dict[str, Any]:
-        file = self.about / ORIGIN_FILE
-        return json.loads(file.read_text(encoding="utf-8")) if file.exists() else {}
+def _is_run(folder: Path) -> bool:
+    is_model = (folder / "config.json").exists()
+    return (folder / "model").is_dir() or ((folder / "config.toml").exists() and not is_model)
 
-    @cached_property
-    def _tensors(self) -> StoredTensors:
-        try:
-            return StoredTensors(self.path)
-        except ValueError as error:
-            raise damaged(self.path, error) from None
+
+def _run_around(folder: Path) -> Path | None:
+    """Return the run of which this is the model, the adapter or a checkpoint."""
+    if folder.parent.name == "checkpoints":
+        run = folder.parent.parent
+    elif folder.name in ("model", "adapter", "best"):
+        run = folder.parent
+    else:
+        return None
+    return run if RunFolder(run).holds_run() else None
+
+
+def _may_exist(name: str) -> bool:
+    return not Path(name).is_absolute() or Path(name).exists()

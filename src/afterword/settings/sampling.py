@@ -6,6 +6,9 @@ from pydantic import Field, Json, PositiveInt
 
 from afterword.settings.base import NonEmpty, OneOrMore, Settings
 
+# A run's way of making prompts, which goes with its model to every command that uses it.
+PROMPTING = ("chat", "system_prompt", "chat_template_kwargs", "stop")
+
 
 class TemplateSettings(Settings):
     """Chat template"""

@@ -70,7 +70,8 @@ def check_same_settings(
     assert stored is not None
     earlier = _FORMER | request.settings.former | storable(stored.values)
     moved = [relocated(stored, folder, always).values for always in (False, True)]
-    for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested}):
+    idle = filter(request.settings.is_stored, request.settings.unused())  # and so not in `config`
+    for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested, *idle}):
         was, now = earlier.get(name), config.get(name)
         if not any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
             raise _refusal(f"{name} was {was!r} and is now {now!r}. Set it back")
@@ -114,7 +115,7 @@ def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settin
     for name, digest in state["digests"].items():
         if digests.get(name) == digest:
             continue
-        source = settings.table_source(name) if state["format_version"] == 1 else None
+        source = settings.table_source(name)
         if source is None or not is_legacy_digest(digest, source, settings):
             raise _refusal(f"the rows of {name} have changed since the checkpoint. Restore them")
         log.warning("%s is unchanged, but is now read more exactly than at the start.", name)

@@ -19,6 +19,7 @@ from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.settings import ChatSettings
 from afterword.model.loading import load_policy, load_tokenizer
 from afterword.model.packing import Ids
+from afterword.runs.prompting import with_run_prompting
 from afterword.sampling.interface import Request, Sampling
 
 # A pass puts hooks on its model, and patches code that all models of a family share.
@@ -34,7 +35,9 @@ class MemoryModel:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._settings = given = ChatSettings.parse({"model": model, **settings})
+        self._settings = given = with_run_prompting(
+            ChatSettings.parse({"model": model, **settings})
+        )
         with _ONE_PASS:
             self._memory_policy = load_memory_policy(given)
         self._sampling = Sampling.of(given)

@@ -20,7 +20,8 @@ forbidden_pairs"""
 
 def evaluate_memory(given: Any) -> dict[str, Any]:
     for name in given.model_fields_set & set(_NOT_WITH_MEMORY.split()):
-        raise UsageError(f"{name} would be ignored: it needs a model without memory.")
+        if not given.is_stored(name):
+            raise UsageError(f"{name} would be ignored: it needs a model without memory.")
     dialogues, turns = read_dialogues(read_table(given.data, given.header), given.system_prompt)
     given.reward, memory_reward = with_memory_reward(given.reward)
     scorer = Rewards(given, choose_device(given.device)).scorer(turns)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from afterword._support import weight_files
+from afterword.runs.stored_models import resolve
 
 FILE_NAME = "memory.safetensors"
 _HEADS = 4
@@ -151,9 +152,8 @@ class Memory(nn.Module):
 
     @classmethod
     def saved_with(cls, model: object) -> Path | None:
-        """Return the memory's file, if `model` names a run that has one."""
-        path = Path(model).expanduser() / FILE_NAME if isinstance(model, str) else None
-        return path if path and path.exists() else None
+        """Return the memory's file, if `model` names a run, checkpoint or export that has one."""
+        return resolve(model).side_files.find(FILE_NAME) if isinstance(model, str) else None
 
     @classmethod
     def load(cls, path: Path) -> "Memory":

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
@@ -17,7 +16,6 @@ from afterword.model.loading import load_tokenizer
 from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
 from afterword.objectives import reward_model_losses
-from afterword.rewards.classifier import classifier_folder, is_classifier, load_classifier
 from afterword.runs.classifier import ScoreHead, as_classifier, as_language_model
 from afterword.training.method import Context, Method
 from afterword.trajectory import Trajectory
@@ -78,22 +76,12 @@ def _prepare(network: Any, head: ScoreHead, tokenizer: Any) -> None:
 
 def _load(settings: RewardModelSettings, context: Context) -> tuple[Policy, ScoreHead | None]:
     """Load the policy; and its head too, if the model is a reward model already."""
-    if (classifier := _classifier(settings.model, context.device)) is None:
-        return context.load_policy(), None
+    if not type(settings.model).__name__.endswith("ForSequenceClassification"):
+        policy = context.load_policy()
+        return policy, policy.origin.head
     given, tokenizer = (settings.model, settings.tokenizer), load_tokenizer(settings)
-    (settings.model, head), settings.tokenizer = as_language_model(classifier), tokenizer
+    (settings.model, head), settings.tokenizer = as_language_model(settings.model), tokenizer
     try:
         return context.load_policy(), head
     finally:
         settings.model, settings.tokenizer = given
-
-
-def _classifier(source: Any, device: torch.device) -> Any:
-    """Return the sequence classifier that `source` is or names; None for any other model."""
-    if not isinstance(source, str):
-        return source if type(source).__name__.endswith("ForSequenceClassification") else None
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder := classifier_folder(source))
-    except (OSError, ValueError):  # an adapter, a checkpoint, or a fault that loading explains
-        return None
-    return load_classifier(folder, torch.float32, device) if is_classifier(config) else None
