@@ -41,9 +41,5 @@ def stream_completions(
             prompt, completion = trajectory.prompt, trajectory.completion
             is_silent = is_silent and isinstance(prompt, str) and not completion.strip()
             yield {"prompt": prompt, "completion": completion, "finish": trajectory.finish}
-        if (
-            is_silent
-            and "chat" not in given.model_fields_set
-            and collector.thinking.tokenizer.chat_template
-        ):
+        if is_silent and collector.thinking.tokenizer.chat_template:
             log.warning("Every completion is empty. The model has a chat template: try --chat.")

@@ -37,7 +37,8 @@ def save_as_model(
     if as_adapter:
         if not opened.has_adapter:
             raise UsageError(f"{name} has no adapter: it was not trained with --lora-rank.")
-        origin = replace(origin, precision=opened.precision, checksum=stored.base_checksum or 0)
+        revision, checksum = opened.model.active_peft_config.revision, stored.base_checksum or 0
+        origin = replace(origin, revision=revision, precision=opened.precision, checksum=checksum)
         save_adapter(opened.model, tokenizer, target, origin, opened.head)
         return
     if precision == "bf16" and not opened.has_adapter and "model" in stored.settings:

@@ -93,7 +93,7 @@ def open_shape(stored: StoredModel, text_only: bool = False) -> Opened:
 
 
 def _open_base(stored: StoredModel, as_stored: bool, text_only: bool) -> Opened:
-    """Open the model that an adapter or a checkpoint lies on, with any adapter of its own merged."""
+    """Open the model that an adapter or a checkpoint lies on. Its own adapter is merged."""
     is_narrow = stored.frozen_precision != "fp32"
     source = stored.base().flat()
     if source.files == stored.files:
@@ -114,7 +114,8 @@ def _open_adapter(stored: StoredModel, as_stored: bool) -> Opened:
     if files.find("tokenizer_config.json"):  # as peft does, for tokens that it added
         tokens = len(files.load(transformers.AutoTokenizer))
         is_added = tokens > len(base.model.get_input_embeddings().weight)
-        if is_added and not stored.is_ours:  # ours may have spare tokens, which were never used
+        has_rows = any(len(x) >= tokens for name, x in weights.items() if "lora_" not in name)
+        if is_added and (has_rows or not stored.is_ours):  # a run may have had spare tokens
             base.model.resize_token_embeddings(tokens)
     head = _score_head(weights.get(SCORE))
     if head or base.head:

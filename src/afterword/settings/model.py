@@ -24,7 +24,8 @@ class ModelSettings(Settings):
     """The precision of matmuls. `auto` is bf16 where the hardware has it."""
     frozen_precision: FrozenPrecision = "auto"
     """How weights that do not train are stored; nf4 is 4 bits. `auto` is bf16 on a GPU that
-    computes in it, and otherwise fp32; a LoRA run's base stays as that run held it. Weights that train are always float32."""
+    computes in it, and otherwise fp32; a LoRA run's base stays as that run held it. Weights
+    that train are always float32."""
     max_batch_tokens: PositiveInt | None = None
     """The most tokens in one forward pass. It limits memory and, rounding aside, never changes the
     result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt; in training,
@@ -46,7 +47,7 @@ class SaveSettings(Settings):
     """Model"""
 
     save_precision: SavePrecision | None = None
-    """The precision of the saved model. By default fp32, since bf16 can round away a small update."""
+    """The precision of the saved model. By default fp32, as bf16 can round a small update away."""
 
 
 def narrowest(*precisions: FrozenPrecision) -> FrozenPrecision:

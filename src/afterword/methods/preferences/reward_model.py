@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
