@@ -75,15 +75,13 @@ def masked_values(value: Any, name: str = "") -> Any:
     return value
 
 
-def without_known(text: str) -> str:
+def without_known(value: Any) -> Any:
     """Mask only the keys given to `hide` and those in the environment, and guess at no others.
 
-    This is for text that is data, such as a chat.
+    This is for data, such as a chat: text, or lists and dicts of it.
     """
     variables = {x for name, x in os.environ.items() if _looks_random(x) and _is_secret(name, x)}
-    for secret in sorted(_hidden | variables, key=len, reverse=True):
-        text = text.replace(secret, MASK)
-    return text
+    return _replaced(value, sorted(_hidden | variables, key=len, reverse=True))
 
 
 @contextmanager
@@ -95,6 +93,17 @@ def masked_arguments() -> Iterator[None]:
         yield
     finally:
         sys.argv, sys.orig_argv = originals
+
+
+def _replaced(value: Any, secrets: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _replaced(item, secrets) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_replaced(item, secrets) for item in value]
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, MASK)
+    return value
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

@@ -19,6 +19,7 @@ from afterword.rewards.reward import Batch, Reward
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import describe
+from afterword.user_code.processes import kill_group, kill_tree, start_group
 
 _rewards: dict[int, Reward] = {}
 _gates: list[Any] = []  # two semaphores that all workers share
@@ -27,8 +28,7 @@ _gates: list[Any] = []  # two semaphores that all workers share
 def begin(lifeline: Any, gates: tuple[Any, Any], start_method: str | None) -> None:
     """Set up a new worker, and report its id to the reaper."""
     _gates.extend(gates)
-    # A group of its own: Ctrl-C does not reach it, and all that it starts can be killed with it.
-    os.setsid()
+    start_group()  # so that all that it starts can be killed with it
     lifeline.send(os.getpid())
     lifeline.close()
     os.dup2(2, 1)
@@ -78,22 +78,15 @@ def reap(lifeline: Any) -> None:
 
     A worker cannot watch its parent itself, since a hanging checker may hold its GIL.
     """
-    os.setsid()
+    start_group()
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     workers = []
     with suppress(EOFError):
         while pid := lifeline.recv():
             with suppress(psutil.Error):
                 workers.append(psutil.Process(pid))
-    # The group holds its orphans, and the tree those that have left the group.
-    children = []
     for process in workers:
-        with suppress(psutil.Error):
-            process.suspend()
-            children += process.children(recursive=True)
-    for child in children:
-        with suppress(psutil.Error, OSError):
-            os.killpg(os.getpgid(child.pid), signal.SIGKILL)
-    for process in workers:
-        with suppress(OSError):
-            os.killpg(process.pid, signal.SIGKILL)
+        if process.is_running():
+            kill_tree(process.pid)
+        else:
+            kill_group(process.pid)

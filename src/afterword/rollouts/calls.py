@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
+from afterword.rollouts.failures import is_outage
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import describe
@@ -19,7 +20,7 @@ class Failure:
 
     reason: str
     error: Exception | None = None  # None if it timed out
-    has_crashed: bool = False  # the user's code raised, as opposed to our check of its result
+    has_crashed: bool = False  # the user's own code raised, and not for an outage
 
 
 class Call(NamedTuple):
@@ -27,6 +28,7 @@ class Call(NamedTuple):
 
     function: Callable[[], Any]
     check: Callable[[Any], Any]
+    tool: str = ""  # the name of a plain tool, which is not tied to its episode's thread
 
 
 @dataclass
@@ -45,26 +47,21 @@ class Caller:
 
         def finish(call: Call, began: float, result: Any) -> Any:
             if isinstance(result, Future):
-                result = time_limit.wait(result, began + self.seconds - time.monotonic())
-            return result
+                left = began + self.seconds - time.monotonic()
+                result = self._or_failure(partial(time_limit.wait, result, left))
+            return self._checked(call, result)
 
         with contained():  # async calls also run between ours
             started = [(x, time.monotonic(), self._or_failure(partial(start, x))) for x in calls]
-            return [self._checked(x[0], self._or_failure(partial(finish, *x))) for x in started]
-
-    def start(self, call: Call, thread: time_limit.Thread) -> Future[Any]:
-        """Begin a call on a thread. An async one goes from there to the event loop."""
-
-        def run() -> Any:
-            if inspect.isawaitable(result := call.function()):
-                return time_limit.wait(time_limit.start(result), self.seconds)
-            return result
-
-        return thread.submit(run)
+            return [finish(*each) for each in started]
 
     def result(self, call: Call, future: Future[Any]) -> Any:
-        """Return what a started call gave. If it is not done, it has timed out."""
-        return self._checked(call, self._or_failure(partial(time_limit.wait, future, 0)))
+        """Return what a call that has ended gave."""
+        return self._checked(call, self._or_failure(future.result))
+
+    @property
+    def timed_out(self) -> Failure:
+        return Failure(f"{self.name} timed out after {self.seconds:g} seconds (env_timeout)")
 
     def _checked(self, call: Call, result: Any) -> Any:
         if isinstance(result, Failure):
@@ -77,6 +74,7 @@ class Caller:
             with contained():
                 return call()
         except time_limit.OutOfTime:
-            return Failure(f"{self.name} timed out after {self.seconds:g} seconds (env_timeout)")
+            return self.timed_out
         except Exception as error:
-            return Failure(f"{self.name} raised {describe(error)}", error, has_crashed=True)
+            reason = f"{self.name} raised {describe(error)}"
+            return Failure(reason, error, has_crashed=not is_outage(error))

@@ -51,13 +51,14 @@ class Environments(Caller):
         seed = inspect.signature(reset).parameters.get("seed")
         self._wants_seed = seed is not None and seed.default is None
 
-    def reset(self, row: dict[str, Any], seed: int) -> Call:
+    def reset(self, row: dict[str, Any], seed: int, made: list[Any] | None = None) -> Call:
         """Prepare to make an instance and reset it. That gives it and its first prompt.
 
         A prompt of None means the row's own. `seed` is for a `reset` that takes one, as
-        Gymnasium's does, where the row has none.
+        Gymnasium's does, where the row has none. The instance is put in `made`, for `close`,
+        even if its `reset` fails.
         """
-        made: list[Any] = []
+        made = [] if made is None else made
         arguments = ({"seed": seed} if self._wants_seed else {}) | self._reset.select(row)
 
         def begin() -> Any:
@@ -75,15 +76,26 @@ class Environments(Caller):
         """Prepare to give an instance its action. That gives a `Step`."""
         return Call(lambda: environment.step(action), _checked_step)
 
+    def close(self, made: list[Any]) -> Call:
+        """Prepare to close the instance in `made`, if there is one and it has a `close`."""
+
+        def close() -> Any:
+            return made[0].close() if made and hasattr(made[0], "close") else None
+
+        return Call(close, lambda _: None)
+
     def _example(self) -> Any:
+        """Make an instance, only to see its class, and close it."""
         try:
             with contained():
-                return self.make()
+                example = self.make()
         except Exception as error:
             raise UsageError(
                 f"The environment {self.name} must be a class with reset and step, or a function "
                 f"that returns an instance of one. It raised {describe(error)}"
             ) from error
+        self.run([self.close([example])])  # it may well fail, as it was never reset
+        return example
 
 
 def _observation(observation: Any, info: Any) -> str:

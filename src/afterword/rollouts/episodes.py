@@ -12,13 +12,14 @@ from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
 from afterword.model.codec import Codec, Text
 from afterword.model.packing import Ids
-from afterword.rollouts.calls import Failure
+from afterword.rollouts.calls import Call, Failure
 from afterword.rollouts.environment import Environments, Step, Truncated
 from afterword.rollouts.failures import warn_of_failures
 from afterword.rollouts.history import Change, History
 from afterword.rollouts.joining import joined
 from afterword.rollouts.pacing import Play, at_own_pace, in_lock_step
 from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.sizes import SizeLimit
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 
@@ -58,6 +59,9 @@ class Episodes:
     max_tokens: int  # in one context
     lock_step: bool
 
+    def __post_init__(self) -> None:
+        self._size_limit = SizeLimit(self.renderer.codec, self.max_tokens)
+
     @classmethod
     def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Episodes | None":
         """Build from the settings; return None if they name no environment."""
@@ -79,18 +83,21 @@ class Episodes:
         indices: Sequence[int],
     ) -> list[Trajectory]:
         """Play an episode for each request and table row. One that failed has no reward."""
-        plays = [self._play(*pair, sampling) for pair in zip(requests, indices, strict=True)]
+        closers: dict[Play, Call] = {}
+        for request, index in zip(requests, indices, strict=True):
+            made: list[Any] = []
+            closers[self._play(request, index, sampling, made)] = self.environments.close(made)
         with sampler.serving():
             drive = in_lock_step if self.lock_step else at_own_pace
-            trajectories = drive(plays, self.environments, sampler, sampling)
+            trajectories = drive(list(closers), self.environments, sampler, sampling, closers)
         warn_of_failures(trajectories, requests)
         return trajectories
 
-    def _play(self, request: Request, index: int, sampling: Sampling) -> Play:
+    def _play(self, request: Request, index: int, sampling: Sampling, made: list[Any]) -> Play:
         # The seed leaves out the sample's own number, so that a group plays one game.
         seed = zlib.crc32(repr((request.seed[:-1], index)).encode())
-        made = yield self.environments.reset(self.table.rows[index], seed)
-        environment, prompt = (None, made) if isinstance(made, Failure) else made
+        begun = yield self.environments.reset(self.table.rows[index], seed, made)
+        environment, prompt = (None, begun) if isinstance(begun, Failure) else begun
         episode = self._begin(request, index, prompt, sampling)
         while not episode.is_over:
             turn = len(episode.actions)
@@ -106,6 +113,8 @@ class Episodes:
         episode = _Episode(own, history, request.prompt_ids)
         if isinstance(prompt, Failure):
             episode.fail(prompt.reason)
+        elif prompt is not None and self._is_too_long("reset", prompt):
+            episode.fail("its first prompt leaves no room within max_episode_tokens")
         elif prompt is not None:
             try:
                 change = history.restarted(prompt, "The prompt from reset")
@@ -130,7 +139,9 @@ class Episodes:
         episode.reward += step.reward
         episode.is_done = step.done and not isinstance(step, Truncated)
         episode.is_over = step.done or len(episode.actions) == self.max_turns
-        if episode.is_over:
+        shown = step.observation if step.context is None else step.context
+        if episode.is_over or self._is_too_long("step", shown):
+            episode.is_over = True
             return
         try:
             history, text, ids, continues = self._change(episode.history, action, step)
@@ -148,6 +159,9 @@ class Episodes:
         else:
             role, shown = ("environment", step.observation) if continues else ("new context", text)
             episode.messages.append({"role": role, "content": shown})
+
+    def _is_too_long(self, method: str, content: str | list[Message]) -> bool:
+        return self._size_limit.refuses(f"{self.environments.name}.{method}", content)
 
     def _change(self, history: History, action: Trajectory, step: Step) -> Change:
         if step.context is not None:

@@ -1,6 +1,7 @@
-"""Tell the user which episodes of a batch were lost, and why."""
+"""Tell the user which episodes of a batch failed, and why."""
 
 import logging
+import socket
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -11,6 +12,20 @@ from afterword.trajectory import Trajectory
 log = logging.getLogger(__name__)
 
 _MOST_KINDS = 6  # of failure, in one warning
+
+
+def is_outage(error: BaseException | None) -> bool:
+    """Check whether an error came from a connection, and so says nothing about the model.
+
+    Clients wrap such errors in their own, so this looks through the causes.
+    """
+    seen = []
+    while error is not None and error not in seen:
+        if isinstance(error, ConnectionError | TimeoutError | socket.gaierror):
+            return True
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return False
 
 
 def warn_of_failures(trajectories: Sequence[Trajectory], requests: Sequence[Request]) -> None:

@@ -2,10 +2,13 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from afterword._support.secrets import without_known
 from afterword.data.chats import Chat
 from afterword.data.messages import Message
 from afterword.data.prompts import PromptTable
@@ -16,10 +19,13 @@ from afterword.rollouts.calls import Call, Caller, Failure
 from afterword.rollouts.failures import warn_of_failures
 from afterword.rollouts.pacing import Play, at_own_pace
 from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.sizes import SizeLimit
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 from afterword.user_code.containment import Escaped, copied
 from afterword.user_code.functions import load_function, name_of
+
+log = logging.getLogger(__name__)
 
 Functions = dict[str, Callable[..., Any]]
 
@@ -40,6 +46,10 @@ class Tools:
     max_turns: int
     max_tokens: int  # in one context
     seconds: float  # for one call
+
+    def __post_init__(self) -> None:
+        self._size_limit = SizeLimit(self.renderer.codec, self.max_tokens)
+        self._late: set[str] = set()  # the tools that have been named for timing out
 
     @classmethod
     def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Tools | None":
@@ -69,13 +79,15 @@ class Tools:
             self._play(request, self.chats[index], sampling)
             for request, index in zip(requests, indices, strict=True)
         ]
+        caller = Caller("The tool", self.seconds)
         with sampler.serving():
-            trajectories = at_own_pace(plays, Caller("The tool", self.seconds), sampler, sampling)
+            trajectories = at_own_pace(plays, caller, sampler, sampling, closers={})
         warn_of_failures(trajectories, requests)
         return trajectories
 
     def _play(self, request: Request, chat: Chat, sampling: Sampling) -> Play:
         builder, failures, is_done, failure = Builder(self.renderer), 0, False, ""
+        not_run = 0  # calls of the last reply
         context = replace(builder.context(chat), ids=request.prompt_ids)  # which may have been cut
         for turn in range(self.max_turns):
             if len(context.ids) + sampling.max_new_tokens > self.max_tokens:
@@ -85,9 +97,12 @@ class Tools:
             reply = builder.add(context, sample)
             is_done = not (reply.error or "tool_calls" in reply.message)
             if is_done or turn + 1 == self.max_turns:
+                not_run = len(reply.message.get("tool_calls", ()))
                 break
             results, failed = yield from self._results(reply)
             failures += failed
+            if any(self._is_too_long(result) for result in results):
+                break
             chat = replace(chat, messages=[*chat.messages, reply.message, *results])
             try:
                 context = builder.context(chat)
@@ -96,6 +111,7 @@ class Tools:
                 break
         whole = builder.trajectory()
         whole.notes["tool_failures"] += failures
+        whole.notes |= {"tool_calls_not_run": not_run} if not_run else {}
         whole.notes |= {"failure": failure} if failure else {}
         return whole if is_done else replace(whole, finish="length")
 
@@ -108,6 +124,8 @@ class Tools:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             result = yield self._call(name, copied(arguments))
             if isinstance(result, Failure):
+                if result.error is None:
+                    self._warn_of_timeout(name)
                 result, failed = _as_text(f"Error: {_cause(result)}"), failed + 1
             messages.append(
                 {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
@@ -115,12 +133,25 @@ class Tools:
         return messages, failed
 
     def _call(self, name: str, arguments: dict[str, Any]) -> Call:
-        def run() -> Any:
-            if name not in self.functions:
-                raise LookupError(f"no tool is named {name}. Use {', '.join(self.functions)}.")
-            return self.functions[name](**arguments)
+        def refuse() -> None:
+            raise LookupError(f"no tool is named {name}. Use {', '.join(self.functions)}.")
 
-        return Call(run, _as_text)
+        function = partial(self.functions[name], **arguments) if name in self.functions else refuse
+        return Call(function, _as_text, "" if inspect.iscoroutinefunction(function) else name)
+
+    def _is_too_long(self, result: Message) -> bool:
+        name = result.get("name")  # none, for a malformed call
+        return bool(name) and self._size_limit.refuses(f"The tool {name}", result["content"])
+
+    def _warn_of_timeout(self, name: str) -> None:
+        if name not in self._late:
+            self._late.add(name)
+            log.warning(
+                "The tool %s timed out after %g seconds (env_timeout). The model is told so, and "
+                "tools/failed counts such calls.",
+                name,
+                self.seconds,
+            )
 
 
 def _functions(settings: Any) -> Functions:
@@ -157,4 +188,6 @@ def _as_text(result: Any) -> str:
 def _cause(failure: Failure) -> str:
     """Describe a failure without the paths and settings that a warning would name."""
     error = failure.error.__cause__ if isinstance(failure.error, Escaped) else failure.error
-    return "the tool timed out." if error is None else f"{type(error).__name__}: {error}"
+    if error is None:
+        return "the tool timed out."
+    return without_known(f"{type(error).__name__}: {error}")  # as in the URL of a failed request

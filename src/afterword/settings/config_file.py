@@ -1,5 +1,6 @@
 """Read and write settings as TOML: a user's config, and the one that each run leaves."""
 
+import json
 import os
 import tomllib
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from afterword._support.formats import VERSIONS, check_version
 from afterword._support.secrets import MASK, masked_values
 from afterword.errors import UsageError
 from afterword.settings.judge import rubric_file
+from afterword.settings.sources import Files, as_source
 
 _LIVE = "<passed from Python: "
 _PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts", "teacher")
@@ -120,10 +122,20 @@ def _reward_model(value: str) -> str | None:
     return value.split(":")[1] if value.startswith("model:") else None
 
 
+def _holds_null(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_null, value.values() if isinstance(value, dict) else value))
+    return value is None
+
+
 def _storable(name: str, value: Any) -> Any:
     if name in _MAY_HOLD_KEYS:
-        return masked_values(value)
-    if name == "reward" and isinstance(value, list):
+        value = masked_values(value)
+    if isinstance(value, dict) and name not in _PATHS and _holds_null(value):
+        return json.dumps(value)  # TOML has no null, and such a setting also takes JSON
+    if name in ("data", "eval_data"):
+        value = as_source(value)  # a stored list of names has lost its type
+    if isinstance(value, Files) or (name == "reward" and isinstance(value, list)):
         return [_storable(name, item) for item in value]
     if isinstance(value, list) and name not in _PATHS and all(isinstance(x, dict) for x in value):
         return [storable(table) for table in value]  # nested settings

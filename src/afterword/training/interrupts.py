@@ -2,22 +2,15 @@
 
 import os
 import signal
-import threading
-from contextlib import suppress
-from typing import Any, Self
+from contextlib import ExitStack, suppress
+from typing import Self
 
 from afterword._support.processes import Processes
+from afterword.user_code.signals import fatal, handling
 
 _ALWAYS = [signal.SIGINT, signal.SIGTERM]
-# Taken only where they would kill: nohup ignores SIGHUP, and a caller may handle the others.
-_IF_FATAL = [
-    getattr(signal, name)
-    for name in ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
-    if hasattr(signal, name)
-]
-
-_displaced: dict[int, Any] = {}  # the handlers that ours replace
-_forking = threading.local()
+# Taken only where they would kill, since a caller may handle them.
+_IF_FATAL = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
 
 
 class Interrupts:
@@ -25,19 +18,15 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.signal = 0
-        self._is_installed = False
+        self._handlers = ExitStack()
 
     def __enter__(self) -> Self:
         # A run that a callback starts leaves the signals to the run around it.
-        if threading.current_thread() is threading.main_thread() and not _displaced:
-            self._is_installed = True
-            for number in _ALWAYS + [x for x in _IF_FATAL if signal.getsignal(x) == signal.SIG_DFL]:
-                _displaced[number] = signal.signal(number, self._note) or signal.SIG_DFL
+        self._handlers.enter_context(handling([*_ALWAYS, *fatal(*_IF_FATAL)], self._note))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._is_installed:
-            _restore_handlers()
+        self._handlers.close()
 
     def agreed(self, processes: Processes) -> bool:
         """Share any signal among the processes; return whether one of them has had one."""
@@ -56,27 +45,3 @@ class Interrupts:
         self.signal = number
         with suppress(OSError):  # after SIGHUP the terminal is gone
             os.write(2, b"\nStopping at the end of this step. Ctrl-C again gives the step up.\n")
-
-
-def _restore_handlers() -> None:
-    while _displaced:
-        signal.signal(*_displaced.popitem())
-
-
-def _block() -> None:
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_displaced))
-
-
-def _unblock() -> None:
-    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
-
-
-def _start_child() -> None:
-    _restore_handlers()
-    _unblock()
-
-
-# With our handlers, a forked worker would survive the SIGTERM that its pool ends it with. Signals
-# are blocked across the fork, or one that came before the child had run would still be lost.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_block, after_in_parent=_unblock, after_in_child=_start_child)

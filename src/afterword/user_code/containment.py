@@ -10,7 +10,8 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 from pathlib import Path
 from typing import Any
 
-from afterword.user_code.time_limit import OutOfTime
+from afterword.user_code.alarm import OutOfTime
+from afterword.user_code.signals import Terminated
 
 LIBRARIES = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]))
 
@@ -23,7 +24,7 @@ class Escaped(Exception):
 def contained() -> Iterator[None]:
     """Run users' code with its output on standard error, and restore the working directory.
 
-    Whatever it raises comes out as an Exception, apart from a real Ctrl-C and `OutOfTime`.
+    Whatever it raises comes out as an Exception, apart from a real signal and `OutOfTime`.
     """
     folder, pid = Path.cwd(), os.getpid()
     try:
@@ -32,7 +33,7 @@ def contained() -> Iterator[None]:
     except BaseException as error:
         if os.getpid() != pid:  # a child of `os.fork` must not go on to save the run
             os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
-        if isinstance(error, Exception | OutOfTime) or _is_ctrl_c(error):
+        if isinstance(error, Exception | OutOfTime | Terminated) or _is_ctrl_c(error):
             raise
         raise Escaped from error
     finally:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from afterword._support.secrets import without_known
 from afterword.data.table import Table
 from afterword.endpoint import check_installed
 from afterword.model.codec import Codec
@@ -19,8 +20,9 @@ from afterword.rollouts.failures import warn_of_failures
 from afterword.rollouts.renderer import Renderer
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
-from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
+from afterword.user_code.signals import Termination
+from afterword.user_code.time_limit import report_unstopped
 
 
 class _Rollout(NamedTuple):
@@ -58,24 +60,27 @@ class Agents:
         ended: dict[int, Trajectory] = {}
         at_once = self.settings.max_agents or self.program.at_once
         seconds = self.settings.agent_timeout
-        with sampler.serving(), contained():
+        termination = Termination()
+        with sampler.serving(), contained(), termination.raised():
             try:
                 while waiting or running:
                     while waiting and len(running) < at_once:
                         place, (request, row) = waiting.popleft()
-                        running[place] = self._begin(sampler, sampling, request, row)
+                        with termination.deferred():  # or it could start, and not be listed
+                            running[place] = self._begin(sampler, sampling, request, row)
                     idle = max(rollout.session.idle_seconds for rollout in running.values())
                     sampler.wait([x.agent.future for x in running.values()], seconds - idle)
                     for place, rollout in list(running.items()):
                         if rollout.agent.future.done() or rollout.session.idle_seconds >= seconds:
-                            ended[place] = self._end(running.pop(place))
+                            ended[place] = self._end(rollout)
+                            del running[place]
             finally:
-                for rollout in running.values():
-                    self._end(rollout)
+                with termination.deferred():
+                    for rollout in running.values():
+                        self._end(rollout)
         trajectories = [ended[place] for place in range(len(requests))]
         warn_of_failures(trajectories, requests)
-        if any("failure" in trajectory.notes for trajectory in trajectories):
-            time_limit.replace_blocked_loop()
+        report_unstopped()
         return trajectories
 
     def _begin(self, sampler: Sampler, sampling: Sampling, request: Request, row: int) -> _Rollout:
@@ -87,13 +92,13 @@ class Agents:
 
     def _end(self, rollout: _Rollout) -> Trajectory:
         name, agent = self.program.name, rollout.agent
-        late = (
-            f"neither called nor ended in {self.settings.agent_timeout:g} seconds (agent_timeout)"
-        )
-        outcome = agent.outcome() if agent.future.done() else Outcome(failure=late)
+        outcome = agent.outcome() if agent.future.done() else self._late(rollout.session)
         reward, failure = outcome.reward, outcome.failure
         self.endpoint.expire(rollout.key)
         trajectory, output = rollout.session.end(), agent.stop()
+        # The chat is stored, and an agent's tool may have put a key in it.
+        trajectory.prompt = without_known(trajectory.prompt)
+        trajectory.messages = without_known(trajectory.messages)
         if not failure and not trajectory.turns:
             failure = "never had a reply from the model"
         if not failure and reward is None and not self.settings.reward:
@@ -108,3 +113,10 @@ class Agents:
             notes["crashed"] = True
         prompt = trajectory.prompt or self.table.rows[rollout.row]["prompt"]
         return replace(trajectory, prompt=prompt, notes=trajectory.notes | notes)
+
+    def _late(self, session: Session) -> Outcome:
+        limit = f"{self.settings.agent_timeout:g} seconds (agent_timeout)"
+        if session.refusal:
+            refused = f'was refused ("{session.refusal}")'
+            return Outcome(failure=f"{refused}, and did not end within {limit} of its last reply")
+        return Outcome(failure=f"neither made a valid call nor ended in {limit}")

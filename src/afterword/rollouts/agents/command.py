@@ -2,20 +2,21 @@
 
 import json
 import math
-import os
-import selectors
-import signal
 import subprocess
 import tempfile
+from concurrent.futures import wait
 from contextlib import closing, suppress
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
-import psutil
-
+from afterword._support.secrets import hide, masked, secrets_in
 from afterword.rollouts.agents.program import Outcome
-from afterword.user_code.time_limit import Thread
+from afterword.rollouts.agents.variables import command_variables
+from afterword.user_code.processes import kill_group, kill_tree
+from afterword.user_code.threads import Thread
 
 _KEPT_BYTES = 4096  # of the end of each output
+_DRAINING_SECONDS = 2.0  # a daemon that the command started may hold its pipes open for ever
 
 
 class Command:
@@ -25,25 +26,18 @@ class Command:
 
     def __init__(self, command: str) -> None:
         self._command = command
+        for secret in secrets_in(command):
+            hide(secret)
 
     def start(self, base_url: str, api_key: str, row: dict[str, Any]) -> "_Running":
-        unproxied = os.environ.get("no_proxy", os.environ.get("NO_PROXY"))
-        variables = {
-            "OPENAI_API_KEY": api_key,
-            "OPENAI_AGENTS_DISABLE_TRACING": "1",  # or that SDK sends each chat to OpenAI
-            "PYTHONUNBUFFERED": "1",  # or one that is killed has printed nothing
-            **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], base_url),
-            **dict.fromkeys(
-                ["no_proxy", "NO_PROXY"], ",".join(filter(None, [unproxied, "127.0.0.1"]))
-            ),
-        }
         with tempfile.TemporaryFile("w+") as stdin:  # a pipe would block if it were never read
             print(json.dumps(row, default=_listed), file=stdin)
             stdin.seek(0)
             process = subprocess.Popen(
                 self._command,
                 shell=True,
-                env=os.environ | variables,
+                bufsize=0,
+                env=command_variables(self._command, base_url, api_key),
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -55,14 +49,14 @@ class Command:
 class _Running:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
-        self._tails: dict[Any, bytes] = {process.stdout: b"", process.stderr: b""}
+        self._stdout, self._stderr = _Tail(process.stdout), _Tail(process.stderr)
         with closing(Thread()) as thread:
             self.future = thread.submit(self._watch)
 
     def outcome(self) -> Outcome:
         if status := self._process.returncode:
             return Outcome(failure=f"exited with status {status}", has_crashed=True)
-        lines = self._tails[self._process.stdout].decode(errors="replace").strip().splitlines()
+        lines = self._stdout.text.splitlines()
         last = lines[-1].strip() if lines else ""
         if last in ("None", "null"):
             return Outcome()
@@ -73,34 +67,34 @@ class _Running:
 
     def stop(self) -> str:
         if not self.future.done():
-            descendants = []
-            with suppress(psutil.Error):  # some may have left the group
-                descendants = psutil.Process(self._process.pid).children(recursive=True)
-            self._kill_group()
-            for descendant in descendants:
-                with suppress(psutil.Error):
-                    descendant.kill()
+            kill_tree(self._process.pid)
         self.future.result()
-        tails = (tail.decode(errors="replace").strip()[-300:] for tail in self._tails.values())
+        tails = (masked(tail.text)[-300:] for tail in (self._stdout, self._stderr))
         return "\n".join(filter(None, tails))
 
     def _watch(self) -> None:
-        """Read until the process exits. Its children may hold the pipes open for longer."""
-        with self._process as process, selectors.DefaultSelector() as selector:
-            for pipe in self._tails:
-                selector.register(pipe, selectors.EVENT_READ)
-            has_exited = False
-            while selector.get_map() and not has_exited:
-                has_exited = process.poll() is not None
-                for key, _ in selector.select(0 if has_exited else 0.2):
-                    if not (data := os.read(key.fd, 2**20)):
-                        selector.unregister(key.fileobj)
-                    self._tails[key.fileobj] = (self._tails[key.fileobj] + data)[-_KEPT_BYTES:]
-        self._kill_group()
+        self._process.wait()
+        kill_group(self._process.pid)
+        wait([self._stdout.reading, self._stderr.reading], _DRAINING_SECONDS)
 
-    def _kill_group(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+
+class _Tail:
+    """The end of what comes through a pipe. A thread reads it, as Windows cannot select on one."""
+
+    def __init__(self, pipe: IO[bytes] | None) -> None:
+        assert pipe
+        self._bytes = b""
+        with closing(Thread()) as thread:
+            self.reading = thread.submit(partial(self._read, pipe))
+
+    @property
+    def text(self) -> str:
+        return self._bytes.decode(errors="replace").strip()
+
+    def _read(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for data in iter(partial(pipe.read, 2**16), b""):
+                self._bytes = (self._bytes + data)[-_KEPT_BYTES:]
 
 
 def _listed(value: Any) -> Any:

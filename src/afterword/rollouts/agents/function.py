@@ -1,21 +1,19 @@
 """Run an agent that is a Python function, in this process."""
 
-import ctypes
-import inspect
 import math
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import closing
 from functools import partial
 from typing import Any
 
+from afterword._support.secrets import masked
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rollouts.agents.program import Outcome
-from afterword.user_code import time_limit
+from afterword.rollouts.agents.variables import turn_off_tracing
+from afterword.rollouts.failures import is_outage
 from afterword.user_code.containment import contained, copied
 from afterword.user_code.functions import Signature, describe, load_function, name_of
+from afterword.user_code.time_limit import Job
 
 
 class Function:
@@ -24,6 +22,7 @@ class Function:
     at_once = 256
 
     def __init__(self, source: Any, table: Table) -> None:
+        turn_off_tracing()
         self._function = load_function(source, "agent")
         self.name, self._signature = name_of(self._function), Signature(self._function)
         self._signature.check(["base_url", "api_key", *table.columns], self.name, table.name)
@@ -40,20 +39,15 @@ class Function:
 
 class _Running:
     def __init__(self, function: Callable[[], Any]) -> None:
-        self._thread_id: int | None = None  # while a thread is inside the function
-        self._task: Future[Any] | None = None
-        if inspect.iscoroutinefunction(function):
-            self.future = self._task = time_limit.start(function())
-        else:
-            with closing(time_limit.Thread()) as thread:
-                self.future = thread.submit(partial(self._on_thread, function))
+        self._job = Job(function)
+        self.future = self._job.future
 
     def outcome(self) -> Outcome:
         try:
             with contained():
                 value = self.future.result()
         except Exception as error:
-            return Outcome(failure=f"raised {describe(error)}", has_crashed=True)
+            return Outcome(failure=f"raised {describe(error)}", has_crashed=not is_outage(error))
         if value is None:
             return Outcome()
         try:
@@ -61,24 +55,9 @@ class _Running:
                 return Outcome(reward)
         except (TypeError, ValueError, OverflowError, RuntimeError):
             pass
-        return Outcome(failure=f"returned {value!r:.60}, which is not a finite number or None")
+        shown = masked(f"{value!r:.500}")
+        return Outcome(failure=f"returned {shown:.60}, which is not a finite number or None")
 
     def stop(self) -> str:
-        if self._task:
-            self._task.cancel()
-        elif thread_id := self._thread_id:
-            # A thread cannot be killed. This raises in it, once it next runs a line of Python.
-            error = ctypes.py_object(time_limit.OutOfTime)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), error)
+        self._job.stop()
         return ""
-
-    def _on_thread(self, function: Callable[[], Any]) -> Any:
-        self._thread_id = threading.get_ident()
-        try:
-            result = function()
-        finally:
-            self._thread_id = None
-        if inspect.isawaitable(result):
-            self._task = time_limit.start(result)
-            return self._task.result()
-        return result

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 class Outcome(NamedTuple):
     reward: float | None = None  # None leaves it to the run's rewards
     failure: str = ""  # follows the agent's name in a sentence
-    has_crashed: bool = False  # it raised, or exited with an error
+    has_crashed: bool = False  # it exited with an error, or raised one that is no outage
 
 
 class Running(Protocol):

@@ -30,6 +30,8 @@ class Session:
         self._delivered: set[int] = set()  # places in `_exchanges`
         self._sampled_at = time.monotonic()
         self._lock, self._has_ended, self._met_limit = threading.Lock(), False, False
+        self._placing = threading.Lock()  # a rollout's calls take their places one at a time
+        self.refusal = ""  # of its latest call, if that was refused
 
     @property
     def idle_seconds(self) -> float:
@@ -38,9 +40,7 @@ class Session:
         return 0 if is_waiting else time.monotonic() - self._sampled_at
 
     async def answer(self, call: Call) -> Deliver:
-        place = self._retried(call)
-        if place is None:
-            place = self._submit(call)
+        place = await asyncio.to_thread(self._place, call)
         exchange = self._exchanges[place]
         # Sampling goes on after a disconnect, since a retry may come for it.
         await asyncio.shield(asyncio.wrap_future(exchange.future))
@@ -60,6 +60,12 @@ class Session:
         trajectory = self._builder.trajectory()
         return replace(trajectory, finish="length") if self._met_limit else trajectory
 
+    def _place(self, call: Call) -> int:
+        """Return the place of a call's exchange. It encodes the chat, so it runs in a thread."""
+        with self._placing:
+            place = self._retried(call)
+            return self._submit(call) if place is None else place
+
     def _retried(self, call: Call) -> int | None:
         """Find the earlier call with the same body, if this one may be a retry of it."""
         same = [n for n, x in enumerate(self._exchanges) if x.call.digest == call.digest]
@@ -77,9 +83,10 @@ class Session:
             exchange = self._answerer.submit(
                 call, self._builder, self._sampler, sampling, seed, group
             )
-        except Refusal:
-            self._met_limit = True
+        except Refusal as refusal:
+            self._met_limit, self.refusal = True, str(refusal)
             raise
+        self.refusal = ""
         exchange.future.add_done_callback(self._note_time)
         with self._lock:
             self._exchanges.append(exchange)
