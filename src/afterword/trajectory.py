@@ -75,6 +75,7 @@ class Trajectory:
     completion: str = ""
     turns: tuple[Turn, ...] = ()  # of an episode, as it is played; a store does not keep them
     messages: list[dict[str, Any]] = field(default_factory=list)  # what followed the prompt
+    tools: list[Any] = field(default_factory=list)  # the schemas that its last call was shown
     notes: dict[str, Any] = field(default_factory=dict)  # logged by rewards
 
     # Of a stored rollout.

@@ -44,7 +44,7 @@ def test_a_trl_function_gets_its_arguments():
     assert seen["completions"] == [[{"role": "assistant", "content": "x"}]]
     assert (seen["prompts"], seen["level"], seen["answer"]) == ([prompt], [3], ["y"])
     assert seen["completion_ids"] == [[0]] and seen["trainer_state"].global_step == 0
-    assert result.parts == {"reward": 1, "extra": 0.5}
+    assert (result.parts, result.logged) == ({"reward": 1}, {"extra": 0.5})
 
 
 def test_verl_functions_work_unchanged():
@@ -66,7 +66,7 @@ def test_verl_functions_work_unchanged():
     }
     assert totals([compute_score, waiting, batched, "exact"], row=row) == [0, 0, 4, 0]
     first = score(compute_score, row=row)[0]
-    assert first.parts["compute_score/size"] == 7 and first.notes == {"compute_score/pred": "a"}
+    assert first.logged["compute_score/size"] == 7 and first.notes == {"compute_score/pred": "a"}
 
 
 def test_async_rewards_run_together():

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from scipy.special import stdtrit
 
+from afterword.rollouts.failure_scores import FAILED, failure_score, held_out_score
 from afterword.rollouts.summary import Metrics, mean
 from afterword.trajectory import Trajectory
 
@@ -14,11 +15,12 @@ RowRewards = dict[int, list[float]]  # by row of the data
 
 
 def rewards_by_row(trajectories: Iterable[Trajectory]) -> RowRewards:
-    """Gather each row's rewards. A row with no scored sample is left out."""
+    """Gather each row's rewards, with FAILED for a failed episode. A row with none is left out."""
     rewards = defaultdict(list)
     for trajectory in trajectories:
-        if trajectory.reward is not None:
-            rewards[trajectory.row].append(trajectory.reward)
+        score = held_out_score(trajectory)
+        if score is not None:
+            rewards[trajectory.row].append(score)
     return dict(rewards)
 
 
@@ -39,13 +41,14 @@ def pass_at_k(samples: int, passed: int) -> list[float]:
 
 
 def pass_metrics(rewards: RowRewards, samples: int, pass_reward: float) -> Metrics:
-    """Average pass@k over the rows. An unscored sample of a scored row does not pass."""
+    """Average pass@k over the rows. A failed episode or an unscored sample does not pass."""
     rows = [pass_at_k(samples, sum(x >= pass_reward for x in row)) for row in rewards.values()]
     return {f"pass@{k + 1}": mean(row[k] for row in rows) for k in range(samples)}
 
 
 def paired_difference(ours: RowRewards, theirs: RowRewards) -> Metrics:
     """Average the rows' differences in mean reward, with a 95% interval. A row counts once."""
+    ours, theirs = _failures_counted(ours, theirs)
     rows = [row for row in ours if row in theirs]
     differences = [fmean(ours[row]) - fmean(theirs[row]) for row in rows]
     interval = None
@@ -59,6 +62,18 @@ def paired_difference(ours: RowRewards, theirs: RowRewards) -> Metrics:
         "difference/interval": interval,
         "difference/prompts": len(rows),
     }
+
+
+def _failures_counted(ours: RowRewards, theirs: RowRewards) -> tuple[RowRewards, RowRewards]:
+    """Give both models' failed episodes one score. Where none is fair, no row is compared."""
+    floor = failure_score(x for rows in (ours, theirs) for row in rows.values() for x in row)
+    if floor is None:
+        return {}, {}
+
+    def counted(rows: RowRewards) -> RowRewards:
+        return {index: [floor if x == FAILED else x for x in row] for index, row in rows.items()}
+
+    return counted(ours), counted(theirs)
 
 
 def _interval(differences: list[float], least_step: float = 0.0) -> list[float]:

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.rewards.reward import Batch, RewardError
+from afterword.rewards.reward import Batch, Failed, RewardError
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import describe
 
@@ -27,8 +27,8 @@ def calling(name: str) -> Iterator[None]:
         ) from error
 
 
-def checked(name: str, result: Any, batch: Batch) -> list[float | None]:
-    """Validate a reward's result as one finite number or None per completion.
+def checked(name: str, result: Any, batch: Batch) -> list[float | Failed | None]:
+    """Validate a reward's result as one finite number, None or Failed per completion.
 
     The other keys of a dict go to `batch.logged`.
     """
@@ -44,17 +44,20 @@ def checked(name: str, result: Any, batch: Batch) -> list[float | None]:
             f"The reward {name} returned {len(result)} scores, and {expected} were expected: "
             "one for each completion."
         )
-    scores: list[float | None] = []
+    scores: list[float | Failed | None] = []
     for index, (value, completion) in enumerate(zip(result, batch.completions, strict=True)):
         if isinstance(value, Mapping) and "score" in value:  # verl's form
             for key in value.keys() - {"score"}:
                 batch.logged.setdefault(f"{name}/{key}", [None] * expected)[index] = value[key]
             value = value["score"]
         value = value.tolist() if hasattr(value, "tolist") else value
-        if value is not None and not (isinstance(value, Real) and math.isfinite(value)):
+        if value is None or isinstance(value, Failed):
+            scores.append(value)
+        elif isinstance(value, Real) and math.isfinite(value):
+            scores.append(float(value))
+        else:
             raise UsageError(
                 f"{completion.where}: the reward {name} returned {value!r:.40}. It must return a "
                 "finite number, or None for a completion that it cannot score."
             )
-        scores.append(None if value is None else float(value))
     return scores

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import os
+from collections import defaultdict
 from collections.abc import Awaitable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -81,8 +82,11 @@ def ground_truth(row: dict[str, Any]) -> Any:
 def _trl_arguments(batch: Batch, columns: list[str], named: list[str]) -> dict[str, Any]:
     completions = batch.completions
 
+    reported: dict[str, list[float]] = defaultdict(list)
+
     def log_metric(name: str, value: float) -> None:
-        batch.logged[name] = [value] * len(completions)
+        reported[name].append(float(value))  # several values of one name are averaged, as in TRL
+        batch.logged[name] = [sum(reported[name]) / len(reported[name])] * len(completions)
 
     offered: dict[str, Any] = {name: [c.row.get(name) for c in completions] for name in columns}
     offered |= {

@@ -18,9 +18,15 @@ class Completion:
     ids: tuple[int, ...]
     replies: tuple[str, ...]  # the model's own part of `text`, a turn each
     answers: tuple[str, ...]  # the replies without their thinking
-    messages: Sequence[
-        dict[str, Any]
-    ] = ()  # with tools or an agent: the replies, calls and results
+    messages: Sequence[dict[str, Any]] = ()  # with tools or an agent: replies, calls and results
+    is_cut_off: bool = False  # the token limit ended the last reply
+
+
+@dataclass(frozen=True)
+class Failed:
+    """What a reward gives where it could not do its work. None is a deliberate abstention."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Reward:
     """A named scoring function, with how it may be run."""
 
     name: str
-    score: Callable[[Batch], Any | Awaitable[Any]]  # one number, or None, per completion
+    score: Callable[[Batch], Any | Awaitable[Any]]  # a number, None or Failed, per completion
     per_completion: bool = False  # no score depends on another completion
     is_async: bool = False
     is_local: bool = False  # it never goes to a worker: it uses this process's models, or waits

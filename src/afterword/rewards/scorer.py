@@ -20,21 +20,23 @@ from afterword.rewards.builtin import answer_reward, regex_reward
 from afterword.rewards.calls import calling, checked
 from afterword.rewards.functions import function_reward
 from afterword.rewards.judge import judge_reward
-from afterword.rewards.reward import Batch, LocalFunction, Reward, RewardError
+from afterword.rewards.reward import Batch, Failed, LocalFunction, Reward, RewardError
 from afterword.rewards.workers import Workers
 from afterword.settings.judge import rubric_file
 from afterword.settings.reward import RewardSettings
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
 
-Parts = dict[str, list[float | None]]  # each reward's scores, by its name
+Parts = dict[str, list[float | Failed | None]]  # each reward's scores, by its name
 
 
 class Score(NamedTuple):
     """One completion's total reward, and each reward's part in it."""
 
-    total: float | None  # None only if every reward abstained
+    total: float | None  # None if every reward abstained, or if any failed
     parts: dict[str, float | None]
+    failures: dict[str, str]  # the reason, for each reward that failed
+    logged: dict[str, float]  # numbers that rewards reported beside their scores
     notes: dict[str, Any]  # what rewards logged that is not a number
 
 
@@ -118,14 +120,18 @@ class Scorer:
             ) from None
 
     def _combined(self, parts: Parts, batch: Batch, index: int) -> Score:
-        own = {name: values[index] for name, values in parts.items()}
+        results = {name: values[index] for name, values in parts.items()}
+        failures = {name: x.reason for name, x in results.items() if isinstance(x, Failed)}
+        own = {name: None if isinstance(x, Failed) else x for name, x in results.items()}
         terms = [w * x for w, x in zip(self.weights, own.values(), strict=True) if x is not None]
         logged = {key: values[index] for key, values in batch.logged.items() if index < len(values)}
         numbers = {
             k: float(x) for k, x in logged.items() if isinstance(x, Real) and math.isfinite(x)
         }
         notes = {k: x for k, x in logged.items() if k not in numbers and x is not None}
-        return Score(math.fsum(terms) if terms else None, {**numbers, **own}, notes)
+        # A sum without the failed reward's part would rank the completion below its group.
+        total = math.fsum(terms) if terms and not failures else None
+        return Score(total, own, failures, numbers, notes)
 
 
 class Rewards:

@@ -9,6 +9,7 @@ from afterword.data.order import Order
 from afterword.errors import UsageError
 from afterword.objectives import overlong_penalty
 from afterword.rollouts.collector import Collector
+from afterword.rollouts.failure_scores import score_crashes
 from afterword.rollouts.prompts import Prompt
 from afterword.rollouts.summary import by_group
 from afterword.trajectory import Trajectory
@@ -40,7 +41,7 @@ class Batches:
         return prompts, (self.order.seed, seeds.TRAINING, step)
 
     def grouped(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
-        """Add any overlong penalty to scored trajectories, and split them into their groups."""
+        """Add any overlong penalty, score crashed episodes, and split a batch into its groups."""
         if self.overlong_buffer:
             lengths = torch.tensor(list(map(_longest_turn, trajectories)), dtype=torch.float64)
             limit = self.collector.sampling.max_new_tokens
@@ -49,7 +50,9 @@ class Batches:
                 trajectory.reward_parts["overlong"] = penalty
                 if trajectory.reward is not None:
                     trajectory.reward += penalty
-        return by_group(trajectories)
+        groups = by_group(trajectories)
+        score_crashes(groups)  # after the penalty, so that crashing is no way around it
+        return groups
 
 
 def _longest_turn(trajectory: Trajectory) -> int:

@@ -21,6 +21,10 @@ from afterword.rollouts.tools import Tools
 from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 
+# Notes that say how an episode went. What a reward logs under such a name must not replace them.
+_OWN_NOTES = {"failure", "crashed", "output", "failed_rewards", "logged", "turns", "forks"}
+_OWN_NOTES |= {"tool_calls", "tool_failures", "tool_calls_not_run"}
+
 
 class EpisodeRunner(Protocol):
     """What makes each sample an episode of several turns."""
@@ -124,7 +128,9 @@ class Collector:
             waiting = self.stopwatch.waiting(time.thread_time) if may_wait else nullcontext()
             with self.stopwatch("reward"), waiting:
                 scores = self.scorer.score(scoring.batch, scoring.ready)
-            _add_scores([x for x in scoring.trajectories if "failure" not in x.notes], scores)
+            unfailed = [x for x in scoring.trajectories if "failure" not in x.notes]
+            for trajectory, score in zip(unfailed, scores, strict=True):
+                add_score(trajectory, score)
         return self.processes.gather(scoring.trajectories)
 
     def waiting_for_samples(self) -> AbstractContextManager[None]:
@@ -134,12 +140,17 @@ class Collector:
         return self.stopwatch.waiting(lambda: self.sampler.busy_seconds)
 
 
-def _add_scores(trajectories: list[Trajectory], scores: list[Score]) -> None:
-    for trajectory, score in zip(trajectories, scores, strict=True):
-        totals = [total for total in (trajectory.reward, score.total) if total is not None]
-        trajectory.reward = sum(totals) if totals else None
-        trajectory.reward_parts = trajectory.reward_parts | score.parts
-        trajectory.notes = trajectory.notes | score.notes
+def add_score(trajectory: Trajectory, score: Score) -> None:
+    """Add the rewards' score to any that the episode earned. If a reward failed, it has none."""
+    totals = [total for total in (trajectory.reward, score.total) if total is not None]
+    trajectory.reward = sum(totals) if totals and not score.failures else None
+    trajectory.reward_parts = trajectory.reward_parts | score.parts
+    notes = {f"logged/{k}" if k in _OWN_NOTES else k: x for k, x in score.notes.items()}
+    if score.logged:
+        notes["logged"] = score.logged
+    if score.failures:
+        notes["failed_rewards"] = score.failures
+    trajectory.notes = trajectory.notes | notes
 
 
 def completion_of(
@@ -157,4 +168,7 @@ def completion_of(
     own = tuple(replies or [text]), tuple(answers or [answer])
     # An environment's episode is scored as its transcript, and its messages are only for reading.
     messages = trajectory.messages if "tool_calls" in trajectory.notes else ()
-    return Completion(columns, where, text, answer, trajectory.action_ids, *own, messages)
+    # An episode's own finish is "length" at max_turns too, though its last reply is whole.
+    finish = trajectory.turns[-1].finish if trajectory.turns else trajectory.finish
+    ids = trajectory.action_ids
+    return Completion(columns, where, text, answer, ids, *own, messages, finish == "length")

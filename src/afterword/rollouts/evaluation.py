@@ -1,11 +1,17 @@
 """Score a model on held-out prompts."""
 
+import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from statistics import pstdev
 
-from afterword._support import seeds
+from afterword._support import activity, seeds
 from afterword.rollouts.collector import Collector
-from afterword.rollouts.summary import Metrics, reward_interval, summarise
+from afterword.rollouts.failure_scores import held_out_score, with_failures_counted
+from afterword.rollouts.summary import Metrics, mean, reward_interval, summarise
 from afterword.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 SAMPLES_PER_ROUND = 256  # what one reward call sees, and its time limit covers
 
@@ -16,17 +22,78 @@ def sample_all(collector: Collector, seed: int) -> Iterator[list[Trajectory]]:
     Every evaluation draws the same random numbers, so two of them differ only by the model.
     """
     size = max(1, SAMPLES_PER_ROUND // collector.group_size) * collector.processes.size
-    for start in range(0, len(collector.prompts), size):
+    for start in activity.counted(range(0, len(collector.prompts), size), "rounds"):
         prompts = collector.prompts[start : start + size]
         yield collector.collect(prompts, (seed, seeds.EVALUATION), first_group=start)
 
 
 def evaluation_metrics(trajectories: list[Trajectory]) -> Metrics:
-    """Summarise held-out trajectories, with a confidence interval for the mean reward."""
-    return {
+    """Summarise held-out trajectories, with a confidence interval for the mean reward.
+
+    Failed episodes count against the model, so that the mean is not that of the survivors.
+    """
+    scores = with_failures_counted([held_out_score(x) for x in trajectories])
+    counted = [replace(x, reward=score) for x, score in zip(trajectories, scores, strict=True)]
+    rewards = [score for score in scores if score is not None]
+    metrics = {
         "reward/mean": None,
-        "reward/interval": reward_interval(trajectories),
+        "reward/interval": reward_interval(counted),
         **summarise(trajectories),
+        "reward/min": min((x.reward for x in trajectories if x.reward is not None), default=None),
         "prompts": len({x.group for x in trajectories}),
         "samples": len(trajectories),
     }
+    metrics |= {"reward/mean": mean(rewards), "reward/std": pstdev(rewards) if rewards else None}
+    for name in {name for x in trajectories for name in x.reward_parts}:
+        parts = with_failures_counted([held_out_score(x, name) for x in trajectories])
+        metrics[f"rewards/{name}"] = mean(parts)
+    _warn_of_failures(metrics)
+    return metrics
+
+
+def mostly_unscored(evaluation: Metrics) -> bool:
+    """Check whether rewards failed on so many samples that the rest cannot speak for them."""
+    return bool(2 * evaluation.get("reward/failed", 0) > evaluation.get("samples", 0))
+
+
+def outscores(new: Metrics, old: Metrics) -> bool:
+    """Check whether one evaluation's mean reward is above another's.
+
+    Failed episodes count as the lowest reward of either, or a crash would beat a negative reward.
+    """
+    floor = min(_floor(new), _floor(old))
+    return _mean_at_floor(new, floor) > _mean_at_floor(old, floor)
+
+
+def _floor(evaluation: Metrics) -> float:
+    return min(0.0, evaluation.get("reward/min") or 0.0)
+
+
+def _mean_at_floor(evaluation: Metrics, floor: float) -> float:
+    failed = evaluation.get("episodes/failed", 0)
+    if not failed:
+        return float(evaluation["reward/mean"])
+    share = failed / (evaluation["samples"] - evaluation["reward/unscored"] + failed)
+    return float(evaluation["reward/mean"] + share * (floor - _floor(evaluation)))
+
+
+def _warn_of_failures(metrics: Metrics) -> None:
+    samples, failed = metrics["samples"], metrics.get("episodes/failed", 0)
+    if failed and metrics["reward/mean"] is not None:
+        log.warning(
+            "%d of %d held-out episodes failed, and count as %g.", failed, samples, _floor(metrics)
+        )
+    elif failed and _floor(metrics) < 0:
+        log.warning(
+            "%d of %d held-out episodes failed. Rewards are negative here, so no score is known to "
+            "be low enough for them, and no mean is given. Catch the error in the agent or "
+            "environment, and return the reward that it deserves.",
+            failed,
+            samples,
+        )
+    if metrics["reward/failed"]:
+        log.warning(
+            "A reward failed on %d of %d held-out samples, which the mean leaves out.",
+            metrics["reward/failed"],
+            samples,
+        )

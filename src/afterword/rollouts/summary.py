@@ -32,17 +32,33 @@ def is_tied(group: Sequence[Trajectory]) -> bool:
     return len({x.reward for x in group} - {None}) < 2
 
 
+def group_metrics(groups: Sequence[Sequence[Trajectory]]) -> Metrics:
+    """Compute the share of groups that are lost, and the share of the others that are tied."""
+    if all(len(group) < 2 for group in groups):
+        return {"groups/tied": None}
+    compared = [group for group in groups if not _is_lost(group)]
+    return {
+        "groups/tied": mean(map(is_tied, compared)),
+        "groups/lost": (len(groups) - len(compared)) / len(groups),
+    }
+
+
+def _is_lost(group: Sequence[Trajectory]) -> bool:
+    """Check whether failures and abstentions have left a group nothing to compare."""
+    scored = [x for x in group if x.reward is not None]
+    return len(scored) < 2 or all("failure" in x.notes for x in scored)
+
+
 def summarise(trajectories: Sequence[Trajectory]) -> Metrics:
     """Compute a batch's reward, entropy, length and token metrics."""
     rewards = [x.reward for x in trajectories if x.reward is not None]
-    parts = [x.reward_parts for x in trajectories]
-    names = sorted({name for part in parts for name in part})
     return {
         "reward/mean": mean(rewards),
         "reward/std": pstdev(rewards) if rewards else None,
         "reward/unscored": len(trajectories) - len(rewards),
-        **{f"rewards/{n}": mean(x.get(n) for x in parts) for n in names},
-        **{f"reward/{n}/abstained": mean(x.get(n, 0) is None for x in parts) for n in names},
+        "reward/failed": sum("failed_rewards" in x.notes for x in trajectories),
+        **_part_metrics(trajectories),
+        **_logged_metrics([x.notes["logged"] for x in trajectories if "logged" in x.notes]),
         "entropy": mean(entropy for x in trajectories for entropy in x.sampler_entropies),
         "length/mean": mean(len(x.action_ids) for x in trajectories),
         "length/truncated": mean(x.finish == "length" for x in trajectories),
@@ -85,13 +101,52 @@ def sample_line(trajectory: Trajectory) -> dict[str, Any]:
         "group": trajectory.group,
         "rewards": trajectory.reward_parts,
         **({"messages": trajectory.messages} if trajectory.messages else {}),
+        **({"tools": trajectory.tools} if trajectory.tools else {}),
         **({"notes": trajectory.notes} if trajectory.notes else {}),
     }
 
 
+def _part_metrics(trajectories: Sequence[Trajectory]) -> Metrics:
+    """Compute each reward's mean, and the shares of completions that it did not score."""
+    metrics: Metrics = {}
+    groups = by_group(x for x in trajectories if "failed_rewards" not in x.notes)
+    for name in sorted({name for x in trajectories for name in x.reward_parts}):
+        metrics[f"rewards/{name}"] = mean(x.reward_parts.get(name) for x in trajectories)
+        metrics[f"reward/{name}/abstained"] = mean(_lacks(x, name) for x in trajectories)
+        uneven = sum(_uneven_abstentions(group, name) for group in groups)
+        metrics[f"reward/{name}/abstained_unevenly"] = uneven / len(trajectories)
+        failed = mean(name in x.notes.get("failed_rewards", ()) for x in trajectories)
+        if failed:
+            metrics[f"reward/{name}/failed"] = failed
+    return metrics
+
+
+def _lacks(trajectory: Trajectory, name: str) -> bool:
+    return trajectory.reward_parts.get(name, 0) is None
+
+
+def _uneven_abstentions(group: Sequence[Trajectory], name: str) -> int:
+    """Count a reward's abstentions in a group, if it gave any other member a number."""
+    if all(x.reward_parts.get(name) is None for x in group):
+        return 0
+    return sum(_lacks(x, name) for x in group)
+
+
+def _logged_metrics(logged: list[dict[str, float]]) -> Metrics:
+    """Average the numbers that rewards reported beside their scores."""
+    names = sorted({name for numbers in logged for name in numbers})
+    return {f"logged/{name}": mean(x.get(name) for x in logged) for name in names}
+
+
 def _episode_metrics(notes: list[dict[str, Any]]) -> Metrics:
-    """Summarise episodes' turns, and for tools and agents their forks and tool calls."""
-    metrics = {"turns/mean": mean(x["turns"] for x in notes)} if notes else {}
+    """Summarise episodes' turns and failures, and any forks and tool calls."""
+    if not notes:
+        return {}
+    metrics = {
+        "turns/mean": mean(x["turns"] for x in notes),
+        "episodes/failed": sum("failure" in x for x in notes),
+        "episodes/crashed": sum("crashed" in x for x in notes),
+    }
     if built := [x for x in notes if {"forks", "tool_calls", "tool_failures"} <= x.keys()]:
         calls, later = (
             sum(x["tool_calls"] for x in built),
@@ -99,7 +154,8 @@ def _episode_metrics(notes: list[dict[str, Any]]) -> Metrics:
         )
         metrics["turns/forked"] = sum(x["forks"] for x in built) / max(later, 1)
         metrics["tools/calls"] = calls / len(built)
-        metrics["tools/failed"] = sum(x["tool_failures"] for x in built) / max(calls, 1)
+        tried = calls - sum(x.get("tool_calls_not_run", 0) for x in built)
+        metrics["tools/failed"] = sum(x["tool_failures"] for x in built) / max(tried, 1)
     return metrics
 
 

@@ -14,7 +14,7 @@ from afterword.methods.memory.policy import Answer, MemoryPolicy, Past
 from afterword.methods.memory.scripts import Line, Script
 from afterword.rewards.reward import Batch, Completion
 from afterword.rewards.scorer import Scorer
-from afterword.rollouts.collector import completion_of
+from afterword.rollouts.collector import add_score, completion_of
 from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics
 from afterword.rollouts.summary import Metrics, mean
 from afterword.rollouts.thinking import Thinking
@@ -79,8 +79,7 @@ class MemoryCollector:
                 completions, step = [pair[1] for pair in played], self.memory_policy.policy.version
                 batch = Batch(completions, step, self.steps, epochs=self.epochs)
                 for (answer, _), score in zip(played, self.scorer.score(batch), strict=True):
-                    answer.reward, answer.reward_parts = score.total, score.parts
-                    answer.notes |= score.notes
+                    add_score(answer, score)
         return self.processes.gather([answer for answer, _ in played])
 
     def evaluate(self, scripts: Sequence[Script], seed: int) -> tuple[Metrics, list[Trajectory]]:
