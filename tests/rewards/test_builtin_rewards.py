@@ -4,8 +4,10 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
+import tiny
 from scoring import first_total
 
+import afterword
 from afterword import UsageError
 
 
@@ -167,3 +169,77 @@ def test_a_gap_in_a_data_frame_is_refused_and_spoils_no_other_row():
 def test_what_an_environment_wrote_is_not_paid_for(reward, replies, expected):
     text = "\nIt is \\boxed{42}.\n".join(replies)
     assert total(reward, text, "42", replies=replies, answers=replies) == expected
+
+
+@pytest.mark.parametrize(
+    ("completion", "expected"),
+    [
+        ("We have 3 bags, so 9", 0),
+        ("The answer is 9.\nNext, we", 0),
+        ("#### 9", 0),
+        ("#### 9.", 0),
+        ("#### 9,", 0),
+        ("#### 9 ", 0),
+        ("<answer>9", 0),
+        (r"\boxed{9", 0),
+        (r"\boxed 9", 0),
+        (r"\boxed{4}. No, the answer is 9", 0),
+        ("\\boxed{4}. No:\n#### 9", 0),
+        (r"\boxed{9}. No, it is \boxed{", 0),
+        (r"\boxed{9}. No, the answer is 1", 0),
+        (r"\boxed{9}", 1),
+        (r"\boxed{9}. We check: 3 times 4", 1),
+        ("\\boxed{9}\n#### 9", 1),
+        (r"\boxed{4}. No, the answer is 9. And", 1),
+        ("<answer>9</answer> and 4", 1),
+        ("#### 9\n", 1),
+        ("#### 9 apples and then 7", 1),
+    ],
+)
+def test_a_reply_that_was_cut_off_needs_a_finished_mark(completion, expected):
+    assert total("math", completion, "9", is_cut_off=True) == expected
+
+
+def test_a_cut_reply_is_exact_only_where_the_answer_fills_the_limit():
+    thought = {"replies": ("<think>a</think>9",)}
+    assert total("exact", "9", "9", **thought) == 1
+    assert total("exact", "9", "9", **thought, is_cut_off=True) == 0
+    assert total("exact", "9", "9", is_cut_off=True) == 1
+    assert [total("math", x, True, is_cut_off=True) for x in ("true", r"\boxed{true}")] == [0, 1]
+
+
+@pytest.mark.parametrize(("stop", "expected"), [(None, 0), ("99", 1)])
+def test_math_knows_whether_the_token_limit_ended_a_sample(stop, expected):
+    tokenizer = tiny.tokenizer()
+    logits = [30.0 * (token == tokenizer.convert_tokens_to_ids("9")) for token in range(29)]
+    models = {"model": tiny.fixed_logits_model(logits), "tokenizer": tokenizer}
+    rows = [{"prompt": "a", "answer": 99}]
+    result = afterword.evaluate(**models, data=rows, reward="math", max_new_tokens=2, stop=stop)
+    assert result["reward/mean"] == expected
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("9 (apples)", "9", "8"),
+        ("9 (apples)", r"\boxed{9 (apples)}", r"\boxed{8 (apples)}"),
+        ("9", "It is 9 (apples).", r"\boxed{9 (x)}"),
+        ("1,200 (square feet)", "#### 1200", "#### 200"),
+        ("2.5 (km/h)", "2.5", "25"),
+        ("12 (cm^2)", "12", "2"),
+        ("12 (cm2)", "12", "2"),
+        ("7 (m)", "7", "1"),
+        ("14 ($)", "$14", "4"),
+        ("3/4 (cup)", "0.75", "3"),
+        ("6 (t-shirts)", "6", "5"),
+        ("5(dollars)", "5", "4"),
+        ("3 (x+1)", r"\boxed{3x + 3}", "3"),
+        ("3 (x)", r"\boxed{3x}", "3"),
+        ("3 (xy)", r"\boxed{3xy}", "3"),
+        ("3 (a - b)", r"\boxed{3a - 3b}", "3"),
+        ("3 (m - g)", r"\boxed{3 (m - g)}", "3"),
+        (r"2 (\sin x)", r"\boxed{2 \sin x}", "2"),
+    ],
+)
+def test_a_unit_in_brackets_is_not_a_factor(answer, right, wrong):
+    assert [total("math", text, answer) for text in (right, wrong)] == [1, 0]

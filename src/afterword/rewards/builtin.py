@@ -12,7 +12,7 @@ from afterword.errors import UsageError
 from afterword.rewards.final_answer import final_answer
 from afterword.rewards.functions import ground_truth
 from afterword.rewards.math_score import math_score
-from afterword.rewards.reward import Batch, Reward
+from afterword.rewards.reward import Batch, Completion, Reward
 
 if TYPE_CHECKING:
     from afterword.data.table import Table
@@ -33,7 +33,7 @@ def answer_reward(name: str, table: "Table", answer_column: int | str | None) ->
                 "one text or number there. Fill it in or remove the row; for several answers, "
                 "write a reward of your own."
             )
-    compare = {"math": _math, "exact": _exact}[name]
+    compare = {"math": _math, "exact": _exact_reply}[name]
     return Reward(name, partial(_compare_all, compare, answer_of), per_completion=True)
 
 
@@ -51,9 +51,11 @@ def _search_all(pattern: re.Pattern[str], batch: Batch) -> list[bool]:
 
 
 def _compare_all(
-    compare: Callable[[str, Any], float | None], answer_of: Callable[[Any], Any], batch: Batch
+    compare: Callable[[Completion, Any], float | None],
+    answer_of: Callable[[Any], Any],
+    batch: Batch,
 ) -> list[float | None]:
-    return [compare(c.answers[-1], _answer(answer_of(c.row))) for c in batch.completions]
+    return [compare(c, _answer(answer_of(c.row))) for c in batch.completions]
 
 
 def _answer(value: Any) -> Answer | None:
@@ -68,6 +70,16 @@ def _answer(value: Any) -> Answer | None:
     if isinstance(value, int):
         return value
     return str(value).strip() or None if isinstance(value, str | Real) else None
+
+
+def _exact_reply(completion: Completion, answer: Answer) -> float:
+    """Score the last reply. One that was cut off after its thinking may have had more to say.
+
+    Where the answer alone fills the token limit, as a one-token choice does, no reply can end.
+    """
+    if completion.is_cut_off and completion.answers[-1] != completion.replies[-1]:
+        return 0.0
+    return _exact(completion.answers[-1], answer)
 
 
 def _exact(reply: str, answer: Answer) -> float:
@@ -86,10 +98,12 @@ def _exact(reply: str, answer: Answer) -> float:
     return float(reply == str(answer))
 
 
-def _math(reply: str, answer: Answer) -> float | None:
+def _math(completion: Completion, answer: Answer) -> float | None:
+    reply, is_cut_off = completion.answers[-1], completion.is_cut_off
     if isinstance(answer, bool):
+        if is_cut_off and final_answer(reply, finished_only=True) != (final_answer(reply)[0], True):
+            return 0.0
         return _exact(re.sub(r"\\text\w*|[{}]", "", final_answer(reply)[0]), answer)
     if isinstance(answer, Decimal):  # as one would write it: 4 and 0.00003, not 4.0 and 3e-05
-        whole = answer == answer.to_integral_value()
-        return math_score(reply, str(int(answer)) if whole else f"{answer:f}")
-    return math_score(reply, str(answer))
+        answer = str(int(answer)) if answer == answer.to_integral_value() else f"{answer:f}"
+    return math_score(reply, str(answer), is_cut_off)

@@ -23,27 +23,45 @@ _MARKS = [
 _CORRECTION = re.compile(
     rf"answer(?: is:?|:)[\s*]*+({_NUMBER}(?:/\d+)?|\$[^$\n]+\$)\**(?:[.!](?!\S)| *$)", re.I | re.M
 )
+# What shows that a number is whole: a line break, a new sentence, a word, or a closing delimiter.
+_ENDED = re.compile(r"(?<=\$)|\*\*|[.!]? *\r?\n|[.!] |,? +[a-zA-Z]{2,}\W")
 
 
-def final_answer(text: str) -> tuple[str, bool]:
+def final_answer(text: str, finished_only: bool = False) -> tuple[str, bool]:
     """Return the last marked answer and True, or else the text and False.
 
     A box that never closes is an empty answer: the one before it was being withdrawn.
+    `finished_only` passes over marks that more text could change, as "#### 9" could become 91.
     """
     text = _HEADING.sub("", text)  # "#### 2. Finish" is Markdown, not GSM8K's mark
-    marks = [(x.start(), x.end(), x[1]) for pattern in _MARKS for x in pattern.finditer(text)]
-    if not (marks := marks + _boxes(text)):
+    found = [match for pattern in _MARKS for match in pattern.finditer(text)]
+    marks = [(x.start(), x.end(), x[1]) for x in found if not finished_only or _is_finished(x)]
+    marks += _boxes(text, finished_only)
+    if not marks:
         return text, False
     _, end, answer = max(marks)
-    return [answer, *_CORRECTION.findall(text, end)][-1], True
+    corrections = [
+        match[1]
+        for match in _CORRECTION.finditer(text, end)
+        if not finished_only or _ENDED.match(text, match.end(1))
+    ]
+    return [answer, *corrections][-1], True
 
 
-def _boxes(text: str) -> list[tuple[int, int, str]]:
+def _is_finished(mark: re.Match[str]) -> bool:
+    if mark[0].startswith("<answer>"):
+        return mark[0].endswith("</answer>")
+    return bool(_ENDED.match(mark.string, mark.end()))
+
+
+def _boxes(text: str, finished_only: bool) -> list[tuple[int, int, str]]:
     """List each boxed answer's start, end and content."""
     boxes: list[tuple[int, int, str]] = []
     position = 0
     while box := _BOX.search(text, position):
         content, end = _argument(text, box.end())
+        if finished_only and not text.startswith("{", box.end()) and end == len(text):
+            content = ""  # "\boxed 2" has no brace to close it
         if boxes and content and _JOINER.fullmatch(text, position, box.start()):
             content = f"{boxes.pop()[2]}, {content}"
         boxes.append((box.start(), end, content))

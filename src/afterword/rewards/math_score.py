@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from afterword.rewards.final_answer import final_answer
+from afterword.rewards.units import without_units
 
 _DELIMITED = re.compile(r"(?<!\\)\$[^$]+(?<!\\)\$|(?<!\\)\\[(\[]")
 _WORD = re.compile(r" (?!sin|cos|tan|log|exp|sqrt|and)[a-zA-Z]{3}|[a-zA-Z]: ")
@@ -25,14 +26,26 @@ _OPERATION = re.compile(
 _DIVISION = re.compile(r"\d\s*/\s*\d|\\d?frac")
 
 
-def math_score(completion: str, answer: str) -> float | None:
-    """Score 1 if the final answers are mathematically equal; None if the row's is unreadable."""
+def math_score(completion: str, answer: str, is_cut_off: bool = False) -> float | None:
+    """Score 1 if the final answers are mathematically equal; None if the row's is unreadable.
+
+    A completion that was cut off needs a finished mark, which nothing after it has withdrawn.
+    """
+    expected = _expected(answer)
+    if not expected:
+        return None
+    last = final_answer(completion)
+    if is_cut_off:
+        finished, is_marked = final_answer(completion, finished_only=True)
+        if not is_marked or (finished != last[0] and not _score(finished, is_marked, expected)):
+            return 0.0
+    return _score(*last, expected)
+
+
+def _score(text: str, is_marked: bool, expected: list[Any]) -> float:
     import math_verify  # slow to import
 
-    if not (expected := _expected(answer)):
-        return None
-    text, is_marked = final_answer(completion)
-    found = _parse_answer(text) if is_marked else _parse(text)
+    found = _parse_answer(text) if is_marked else _parse(without_units(text))
     if not found or (_is_unworked(found, expected[0]) and not _is_unworked(expected, expected[0])):
         return 0.0
     # math-verify rounds to 6 places, where all smaller numbers are equal. Keep 4 digits of each.
@@ -57,7 +70,7 @@ def _expected(answer: str) -> list[Any]:
 
 def _parse_answer(text: str) -> list[Any]:
     """Read text that is all answer: bare LaTeX, or else a short sentence."""
-    text = re.sub(r"(?<!\\right)\.$", "", " ".join(text.split()))
+    text = re.sub(r"(?<!\\right)\.$", "", " ".join(without_units(text).split()))
     is_sentence = _DELIMITED.search(text) or (_WORD.search(text) and not set(text) & set("\\^"))
     if is_sentence and (found := _parse(text)):
         return found
