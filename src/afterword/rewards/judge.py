@@ -3,24 +3,27 @@
 import asyncio
 import json
 import logging
-import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
+from afterword._support.secrets import hide, masked, without_known
 from afterword._support.terminal import one_line
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.rewards.reward import Batch, Reward, RewardError
+from afterword.rewards.judge_client import api_key, judge_client
+from afterword.rewards.reward import Batch, Failed, Reward, RewardError
 from afterword.rewards.rubric import Rubric, read_verdict
-from afterword.settings.judge import KEY_VARIABLES
+from afterword.settings.judge import KEY_VARIABLE
 from afterword.settings.reward import RewardSettings
 
 log = logging.getLogger(__name__)
 
 RETRIES = 4
 _KEPT_CHARACTERS = 2000  # of a reply's end, for the samples log
-_SHORTEST_SECRET = 8  # a shorter key is a placeholder, such as EMPTY, and may be a common word
+_TEXT_PARTS = ("text", "output_text")
+_READ_CHARACTERS = 10_000  # of an error's text, in which keys are masked before it is cut
 
 
 class Verdict(NamedTuple):
@@ -28,13 +31,15 @@ class Verdict(NamedTuple):
 
     score: float | None
     text: str  # the judge's reply, or the server's error
-    fault: str = ""  # "failed", "cut off" or "unreadable"
+    fault: str = ""  # a key of _FAULTS
 
 
-_WARNINGS = {
-    "failed": "The judge's server did not answer for some completions",
-    "cut off": "Some of the judge's replies were cut off (raise max_tokens in judge_kwargs)",
-    "unreadable": "Some of the judge's replies have no score that can be read",
+_FAULTS = {
+    "failed": "the judge's server did not answer",
+    "cut off": "the judge's reply was cut off (raise max_tokens in judge_kwargs)",
+    "unreadable": "the judge's reply has no score that can be read",
+    "off scale": "the judge's score is outside the rubric's scale, which is 0 to 1 unless the "
+    'rubric states another, such as "from 0 to 10"',
 }
 
 
@@ -48,20 +53,23 @@ def judge_reward(file: Path, table: Table, settings: RewardSettings) -> Reward:
         )
     if not find_spec("openai"):
         raise UsageError("A judge needs a client: pip install 'afterword[agents]'.")
-    judge = Judge(rubric, settings, note=f"verdict/{file.stem}")
+    judge = Judge(rubric, settings.judge_url, settings, note=f"verdict/{file.stem}")
     return Reward("judge", judge, per_completion=True, is_async=True, is_local=True)
 
 
 class Judge:
-    """Asks for a batch's verdicts in parallel. A completion without one gets None."""
+    """Asks for a batch's verdicts in parallel. It fails on a completion without one."""
 
-    def __init__(self, rubric: Rubric, settings: RewardSettings, note: str) -> None:
-        self.rubric, self.settings, self.note = rubric, settings, note
-        self._key = _api_key()
+    def __init__(self, rubric: Rubric, url: str, settings: RewardSettings, note: str) -> None:
+        self.rubric, self.url, self.settings, self.note = rubric, url, settings, note
+        self._key = api_key(url)
+        hide(self._key)
+        fields = {"temperature": 0} | settings.judge_kwargs
+        self._fields = {name: value for name, value in fields.items() if value is not None}
         self._has_answered = False
         self._warned: set[str] = set()
 
-    async def __call__(self, batch: Batch) -> list[float | None]:
+    async def __call__(self, batch: Batch) -> list[float | Failed]:
         chats = [json.dumps(self.rubric.messages(x)) for x in batch.completions]
         found = await self._ask_all(list(dict.fromkeys(chats)))  # equal ones are asked once
         verdicts = [found[chat] for chat in chats]
@@ -72,26 +80,18 @@ class Judge:
             if verdict.fault and verdict.fault not in self._warned:
                 self._warned.add(verdict.fault)
                 log.warning(
-                    "%s, so it abstains on those. The first, for %s: %s",
-                    _WARNINGS[verdict.fault],
+                    "Some completions are left out, as %s. The first, for %s: %s",
+                    _FAULTS[verdict.fault],
                     completion.where,
                     one_line(repr(verdict.text[-300:]), 320),
                 )
         batch.logged[self.note] = [verdict.text[-_KEPT_CHARACTERS:] for verdict in verdicts]
-        return [verdict.score for verdict in verdicts]
+        return [Failed(_FAULTS[x.fault]) if x.score is None else x.score for x in verdicts]
 
     async def _ask_all(self, chats: list[str]) -> dict[str, Verdict]:
-        import openai  # slow to import
-
-        client = openai.AsyncOpenAI(
-            base_url=self.settings.judge_url,
-            api_key=self._key or "none",  # the client insists on one
-            max_retries=RETRIES,
-            # So that a request that hangs on every attempt still ends within the batch's limit.
-            timeout=self.settings.reward_timeout / (RETRIES + 2),
-            # A redirect would take the data to a host that the user did not name.
-            http_client=openai.DefaultAsyncHttpxClient(follow_redirects=False),
-        )
+        # So that a request that hangs on every attempt still ends within the batch's limit.
+        seconds = self.settings.reward_timeout / (RETRIES + 2)
+        client = judge_client(self.url, self._key, seconds, RETRIES)
         verdicts, waiting = {}, iter(chats)
 
         async def work() -> None:
@@ -110,24 +110,34 @@ class Judge:
         """Ask for one verdict. A fault that would meet every request ends the run."""
         import openai
 
+        fields = self._fields
         try:
             response = await client.chat.completions.with_raw_response.create(
-                model=self.settings.judge_model,
-                messages=messages,
-                extra_body={"temperature": 0} | self.settings.judge_kwargs,
+                model=self.settings.judge_model, messages=messages, extra_body=fields
             )
         except openai.APITimeoutError:
             return Verdict(None, "It timed out. Raise reward_timeout.", "failed")
         except openai.APIConnectionError:
             raise self._error("cannot be reached. Start it, or correct judge_url.") from None
         except openai.APIStatusError as error:
-            return self._refusal(error.status_code, error.response.text)
+            status, body = error.status_code, error.response.text
+            is_our_choice = "temperature" in fields.keys() - self.settings.judge_kwargs.keys()
+            if is_our_choice and status in (400, 422) and "temperature" in body.lower():
+                self._drop_temperature()
+                return await self._ask(client, messages)
+            return self._refusal(status, body)
         return self._verdict(response.http_response.text)
+
+    def _drop_temperature(self) -> None:
+        """Leave the temperature to the server, as reasoning models demand."""
+        if "temperature" in self._fields:
+            log.info("The judge's server refuses a temperature of 0, so it uses its own.")
+            self._fields = {k: x for k, x in self._fields.items() if k != "temperature"}
 
     def _refusal(self, status: int, body: str) -> Verdict:
         if status in (401, 403):  # the body is left out, as it may show part of the key
-            raise self._error(f"refused the key (status {status}). Set {KEY_VARIABLES[0]}.")
-        text = f"status {status}, {self._without_key(body)[:300]}"
+            raise self._error(f"refused the key (status {status}). Set {KEY_VARIABLE}.")
+        text = f"status {status}, {_excerpt(body)}"
         if status < 400:
             raise self._error("redirects, which is not followed. Give the new URL as judge_url.")
         if status in (404, 405):
@@ -138,28 +148,25 @@ class Judge:
         try:
             choice = json.loads(body)["choices"][0]
             reply = choice["message"].get("content") or ""
-            score = read_verdict(reply)
+            if isinstance(reply, list):  # of parts, among which may be its thinking
+                reply = "".join(part["text"] for part in reply if part["type"] in _TEXT_PARTS)
+            score = read_verdict(reply, self.rubric.scale)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return Verdict(
-                None, f"not a chat completion, {self._without_key(body)[:300]}", "failed"
-            )
-        reply = self._without_key(reply)
+            return Verdict(None, f"not a chat completion, {_excerpt(body)}", "failed")
+        reply = without_known(reply)
         if choice.get("finish_reason") == "length":  # "Score: 1" may be the start of "Score: 10"
             return Verdict(None, reply, "cut off")
-        return Verdict(score, reply, "unreadable" if score is None else "")
-
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if len(self._key) >= _SHORTEST_SECRET else text
+        if score is None:
+            return Verdict(None, reply, "unreadable")
+        if not self.rubric.scale.holds(score):
+            return Verdict(None, reply, "off scale")
+        return Verdict(score, reply)
 
     def _error(self, text: str) -> RewardError:
-        return RewardError(f"The judge at {self.settings.judge_url} {text}")
+        parts = urlsplit(self.url)  # its path may hold a key
+        return RewardError(f"The judge at {parts.scheme}://{parts.netloc} {text}")
 
 
-def _api_key() -> str:
-    """Read the key from the environment. It is no setting, so no config or tracker holds it."""
-    for name in KEY_VARIABLES:
-        if (key := os.environ.get(name)) is not None:
-            if not (key.isascii() and key.strip().isprintable()):  # the client would print it
-                raise UsageError(f"{name} has a character that no key has. Set it again.")
-            return key.strip()
-    return ""
+def _excerpt(body: str) -> str:
+    """Return the start of a server's error, which may repeat the request, without its keys."""
+    return masked(body[:_READ_CHARACTERS])[:300]

@@ -12,6 +12,7 @@ from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rewards.functions import as_reply
 from afterword.rewards.reward import Completion
+from afterword.rewards.scale import UNBOUNDED, Scale, rubric_scale
 from afterword.settings.reward import THINK_TAGS
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _FIELD = re.compile(r"(?<![\w\\{}])\{+(\w+)\}")  # {answer} and {{answer}}, but 
 # The first character of what could be a special token: <|im_end|>, </s>, [INST].
 _MARKER = re.compile(r"<(?=[^\s<>]+>)|\[(?=/?[A-Z_]+\])")
 
-_NUMBER = r"([-+]?(?:\d{1,20}(?:\.\d{1,20})?|\.\d{1,20}))(?: ?(?:/|out of) ?\d{1,9})?"
+_NUMBER = r"([-+]?(?:\d{1,20}(?:\.\d{1,20})?|\.\d{1,20}))(?: ?(?:/|out of) ?(\d{1,9}))?"
 _LABELLED = rf"(?:final |overall )?(?:score|rating) ?[:=]\s{{0,9}}(?:\[\[)?{_NUMBER}(?:\]\])?\.?"
 _VERDICTS = [
     re.compile(pattern, re.IGNORECASE)
@@ -48,10 +49,11 @@ _THINKING_END = re.compile(any_of(closing for _, closing in THINK_TAGS))
 
 
 class Rubric:
-    """A rubric's text, with the columns of the data that it names in braces."""
+    """A rubric's text, with its scale and the columns of the data that it names in braces."""
 
     def __init__(self, file: Path, table: Table) -> None:
         self.text = _read(file)
+        self.scale = rubric_scale(self.text)
         self.columns = {}
         for name in dict.fromkeys(_FIELD.findall(self.text)):
             if name in ("prompt", "completion"):
@@ -79,7 +81,7 @@ class Rubric:
         ]
 
 
-def read_verdict(reply: str) -> float | None:
+def read_verdict(reply: str, scale: Scale = UNBOUNDED) -> float | None:
     """Read the score that ends or opens a judge's reply; return None if there is none.
 
     A score elsewhere does not count, as it may be quoted from the completion.
@@ -89,7 +91,11 @@ def read_verdict(reply: str) -> float | None:
         score = json.loads(reply.strip("`").removeprefix("json"))["score"]
         return float(score) if math.isfinite(float(score)) else None
     reply = reply.replace("*", "").strip()  # Markdown's emphasis
-    return next((float(match[1]) for x in _VERDICTS if (match := x.search(reply))), None)
+    for pattern in _VERDICTS:
+        match = pattern.search(reply)
+        if match:
+            return scale.score(float(match[1]), float(match[2]) if match[2] else None)
+    return None
 
 
 def _read(file: Path) -> str:

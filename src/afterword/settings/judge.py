@@ -1,15 +1,19 @@
 """The settings of the reward `judge:RUBRIC_FILE`."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Json, PositiveInt
 
+from afterword._support.secrets import hide
 from afterword.errors import UsageError
 from afterword.settings.base import NonEmpty, Settings
 
-KEY_VARIABLES = ("AFTERWORD_JUDGE_API_KEY", "OPENAI_API_KEY")  # the first that is set counts
+KEY_VARIABLE = "AFTERWORD_JUDGE_API_KEY"
+# A part of a URL's path that may be a key: a long run of letters and digits, or a UUID.
+_KEY_LIKE = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def rubric_file(reward: Any) -> Path | None:
@@ -26,20 +30,24 @@ def _checked_url(url: str) -> str:
     if set("@?#") & set(url):
         raise UsageError(
             "as it has a password or a query, which the run would store. Give the base URL alone, "
-            f"and any key in {KEY_VARIABLES[0]}"
+            f"and any key in {KEY_VARIABLE}"
         )
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("give a base URL, such as http://127.0.0.1:8000/v1")
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not url.isprintable():
+        raise UsageError("in its form: give a base URL, such as http://127.0.0.1:8000/v1")
+    for segment in filter(_KEY_LIKE.search, parts.path.split("/")):
+        hide(segment)
     return url.rstrip("/").removesuffix("/chat/completions")
 
 
 def _checked_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    for name, value in fields.items():
+    for name in fields:
         if name in ("model", "messages", "stream", "n"):
-            raise ValueError(f"{name} is set by the judge itself")
-        if value is None:
-            raise ValueError(f"a config cannot store null, so give {name} a value")
+            raise UsageError(f"as {name} is set by the judge itself")
     return fields
 
 
@@ -48,7 +56,7 @@ class JudgeSettings(Settings):
 
     judge_url: Annotated[str, AfterValidator(_checked_url)] | None = None
     """The base URL of the judge's OpenAI-compatible API, as `afterword serve` prints it. Its key is
-    read from AFTERWORD_JUDGE_API_KEY, or else OPENAI_API_KEY."""
+    read from AFTERWORD_JUDGE_API_KEY. Only OpenAI's own host is sent OPENAI_API_KEY."""
     judge_model: NonEmpty | None = None
     """The judge's name at that URL."""
     judge_concurrency: PositiveInt = 16
@@ -56,7 +64,8 @@ class JudgeSettings(Settings):
     judge_kwargs: Annotated[
         dict[str, Any] | Json[dict[str, Any]], AfterValidator(_checked_fields)
     ] = {}
-    """More fields for each request, as JSON: {"max_tokens": 2000}. temperature is 0 if not here."""
+    """More fields for each request, as JSON: {"max_tokens": 2000}. temperature is 0 if not here,
+    and a field that is null is not sent."""
 
 
 JUDGE_SETTINGS = tuple(JudgeSettings.model_fields)
