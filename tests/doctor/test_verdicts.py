@@ -1,6 +1,7 @@
 """The doctor's verdict on logs of known shapes, and where it may write its report."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,9 @@ def lines(rewards, others=None):
     ]
 
 
-def history(rewards, others=None, held_out=None):
+def history(rewards, others=None, held_out=None, margin=0.03):
     evaluations = [
-        {"step": step, "reward/mean": mean, "reward/interval": [mean - 0.03, mean + 0.03]}
+        {"step": step, "reward/mean": mean, "reward/interval": [mean - margin, mean + margin]}
         for step, mean in (held_out or {}).items()
     ]
     return History(Path(), {}, lines(rewards, others), evaluations)
@@ -92,6 +93,52 @@ def test_held_out_reward_has_its_say():
     assert not kinds(harder_prompts) and verdict(harder_prompts)[0] is True
 
 
+def test_a_gain_that_noise_may_hide_is_too_early_to_tell():
+    noise = np.resize([0.19, -0.19], 8)
+    in_training = history([*(0.38 + noise), *(0.45 + noise), *(0.51 + noise)])
+    held_out = history([0.4] * 24, held_out={0: 0.38, 24: 0.51}, margin=0.15)
+    for learning, message in map(verdict, (in_training, held_out)):
+        assert "from 0.38 to 0.51" in message
+        assert learning is None and "too early to tell" in message
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "margin", "expected"),
+    [
+        (0.3, 0.3, 0.03, False),
+        (0.3, 0.32, 0.3, None),
+        (0.99, 0.99, 0.01, None),
+        (0.2, 0.8, 0.5, True),
+    ],
+)
+def test_held_out_reward_must_follow_the_training_reward(first, last, margin, expected):
+    learning, message = verdict(history(RISING, held_out={0: first, 30: last}, margin=margin))
+    assert learning is expected and ("It is learning" in message) == bool(expected)
+
+
+def test_a_weak_proof_of_a_strong_correlation_is_no_sign_against_q():
+    evaluations = [
+        {"step": s, "q/correlation": x, "q/samples": 20} for s, x in ((0, 0), (100, 0.5))
+    ]
+    assert verdict(History(Path(), {"algorithm": "ilql"}, [], evaluations))[0] is None
+
+
+@pytest.mark.parametrize(
+    ("lr", "is_default", "gradient", "advice"),
+    [
+        ("auto", True, 1.0, ["--step-kl"]),
+        ("auto", False, 1.0, ["--step-kl"]),
+        (1e-5, True, 1.0, ["--lr auto"]),
+        (1e-5, False, 1.0, []),
+        ("auto", True, 0.0, []),
+    ],
+)
+def test_advice_fits_the_rate_that_the_run_had(lr, is_default, gradient, advice):
+    flat = lines([0.5] * 18, {"grad_norm": [gradient] * 18})
+    run = History(Path(), {"algorithm": "dapo", "lr": lr}, flat, [], has_default_lr=is_default)
+    assert [x for x in ("--step-kl", "--lr auto") if x in verdict(run)[1]] == advice
+
+
 def test_a_reward_that_stopped_scoring_is_not_learning():
     dead = history(RISING + [None] * 4, {"reward/unscored": [0] * 30 + [8] * 4})
     assert kinds(dead) == {"unscored": 31} and verdict(dead)[0] is False
@@ -130,7 +177,31 @@ def test_abstentions_in_a_real_run(train):
         return [None if index % 2 else 1.0 for index in range(len(completions))]
 
     run = train(reward=[tiny.noise, picky], steps=3)
-    assert kinds(read_history(run.folder))["abstentions"] == 1
+    logged = read_history(run.folder)
+    assert kinds(logged)["abstentions"] == kinds(of_an_earlier_release(logged))["abstentions"] == 1
+
+
+def test_abstaining_on_whole_groups_is_no_fault(train):
+    def specialist(prompts, completions):
+        return [None if prompt == prompts[0] else 1.0 for prompt in prompts]
+
+    logged = read_history(train(reward=[tiny.noise, specialist], steps=3).folder)
+    assert logged.series("reward/specialist/abstained").values.min() > 0.3
+    assert not kinds(logged) and not kinds(of_an_earlier_release(logged))
+
+
+def of_an_earlier_release(logged):
+    kept = [{k: x for k, x in line.items() if "unevenly" not in k} for line in logged.lines]
+    return replace(logged, lines=kept)
+
+
+def test_a_reward_that_often_fails():
+    logged = history(RISING)
+    for line in logged.lines[20:]:
+        line["reward/judge/failed"] = 0.5
+    (finding,) = findings(logged)
+    assert (finding.kind, finding.step) == ("reward_failures", 21)
+    assert "judge failed on 50%" in finding.message
 
 
 @pytest.mark.parametrize(

@@ -129,6 +129,7 @@ def _no_thinking_spans(history: History) -> Found:
 CHECKS: dict[str, Callable[[History], Found]] = {
     "reward_collapse": reward_checks.reward_collapse,
     "unscored": reward_checks.unscored,
+    "reward_failures": reward_checks.reward_failures,
     "abstentions": reward_checks.abstentions,
     "tied_groups": ties.tied_groups,
     "entropy_collapse": _entropy_collapse,

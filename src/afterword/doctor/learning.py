@@ -64,8 +64,7 @@ def _judged_by_transfer(
     history: History, training: Change, held_out: Change | None
 ) -> tuple[bool | None, str]:
     """Judge a run whose training reward rose, and whose held-out reward has not surely done so."""
-    # A small held-out set can prove no gain, so it is enough that it goes the same way.
-    if not held_out or held_out.size > max(training.size, held_out.margin) / 2:
+    if not held_out or _follows(held_out, training):
         return True, "It is learning."
     is_recent = 3 * history.evaluations[-1]["step"] >= 2 * history.lines[-1]["step"]
     has_room = held_out.after + held_out.margin < training.after
@@ -73,6 +72,12 @@ def _judged_by_transfer(
     if held_out_gap(history) or (is_recent and has_room and is_flat([held_out], gain)):
         return False, "It does better on its training prompts, but hardly on held-out ones."
     return None, "The training reward rose, but it is too early to tell if held-out reward follows."
+
+
+def _follows(held_out: Change, training: Change) -> bool:
+    """Check that held-out reward goes the same way, which is all that a few prompts can show."""
+    is_likely = held_out.size > held_out.margin / 2 or held_out.after >= training.after
+    return is_likely and held_out.size > training.size / 2
 
 
 def _judged_by_pairs(history: History) -> tuple[bool | None, str]:

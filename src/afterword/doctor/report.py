@@ -12,6 +12,7 @@ import jinja2
 from markupsafe import Markup
 
 from afterword._support import atomic
+from afterword._support.secrets import masked_values
 from afterword._support.spans import find_spans
 from afterword._support.terminal import printable
 from afterword.doctor.charts import COLOURS, chart
@@ -109,7 +110,7 @@ def _run(history: History, colour: str) -> dict[str, Any]:
         "name": history.folder.resolve().name,
         "colour": colour,
         "steps": history.lines[-1]["step"] if history.lines else 0,
-        "settings": {name: str(value) for name, value in history.settings.items()},
+        "settings": {name: str(x) for name, x in masked_values(history.settings).items()},
         "learning": learning,
         "verdict": message,
         "findings": findings(history),

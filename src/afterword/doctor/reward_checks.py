@@ -1,6 +1,7 @@
 """The checks that concern the reward itself."""
 
 from collections import defaultdict
+from dataclasses import replace
 from itertools import takewhile
 
 from afterword.doctor.collapse import held_out_collapse, training_collapse
@@ -41,19 +42,42 @@ def unscored(history: History) -> Found:
         return None
     return Spell(idle[-1]["step"]), (
         "No completion has been scored, so there is nothing to learn from. See why the reward "
-        "returns None, or the environment fails."
+        "returns None or fails, or the episodes fail."
     )
+
+
+def reward_failures(history: History) -> Found:
+    """Find the reward that fails on the most completions, as a judge does that is overloaded."""
+    spells = {}
+    for name in history.names("reward/"):
+        if name.endswith("/failed") and name != "reward/failed":
+            lines = [{name: 0} | line for line in history.lines]  # it is logged only if above 0
+            spells[name] = latest_spell(replace(history, lines=lines), name, lambda x: x > 0.05)
+    worst = _worst(spells)
+    if not worst:
+        return None
+    spell, name = worst
+    return spell, (
+        f"The reward {name.removeprefix('reward/').removesuffix('/failed')} failed on "
+        f"{spell.value:.0%} of completions, which are left out of training. Their notes in "
+        "samples.jsonl give the reason."
+    )
+
+
+def _worst(spells: dict[str, Spell | None]) -> tuple[Spell, str] | None:
+    """Pick the highest spell, and its name. One that goes on comes before any that has ended."""
+    found = [(spell, name) for name, spell in spells.items() if spell]
+    return max(found, key=lambda pair: (pair[0].until is None, pair[0].value), default=None)
 
 
 def abstentions(history: History) -> Found:
     """Find the reward that most often returns None for only a part of a group."""
     names = [x for x in history.names("reward/") if x.endswith("/abstained")]
     rewards = [x.removeprefix("reward/").removesuffix("/abstained") for x in names]
-    spells = {reward: _uneven_abstentions(history, reward) for reward in rewards}
-    found = [(spell, reward) for reward, spell in spells.items() if spell]
-    if not found:
+    worst = _worst({reward: _uneven_abstentions(history, reward) for reward in rewards})
+    if not worst:
         return None
-    spell, reward = max(found, key=lambda pair: (pair[0].until is None, pair[0].value))
+    spell, reward = worst
     effect = (
         "Where another reward scores them, None counts as 0 in the sum, which ranks them against "
         "the rest of their group. Return a number for each, or None for the whole group."

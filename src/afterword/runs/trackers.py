@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from afterword._support import atomic
+from afterword._support.secrets import masked_arguments
 from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
@@ -66,7 +67,8 @@ class Service(_Tracker):
         file = run.folder.resolve() / "trackers.json"
         known = json.loads(file.read_bytes()) if file.exists() else {}
         project = os.environ.get(f"{self.name.upper()}_PROJECT", "afterword")
-        identity = self.open(run, project, known.get(self.name))
+        with masked_arguments():  # both record the command line
+            identity = self.open(run, project, known.get(self.name))
         self.is_ours = identity is not None
         if self.is_ours:
             atomic.write_text(file, json.dumps(known | {self.name: identity}))
