@@ -18,7 +18,7 @@ from afterword.rollouts.batches import Batches
 from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics, sample_all
 from afterword.rollouts.prompts import encode_prompts
-from afterword.rollouts.summary import Metrics, is_tied, mean, summarise
+from afterword.rollouts.summary import Metrics, group_metrics, is_tied, summarise
 from afterword.rollouts.thinking import Thinking
 from afterword.sampling.interface import Recorder, Sampling
 from afterword.sampling.remote.sampler import ServerSampler
@@ -173,8 +173,7 @@ class OnlineSource(Source):
             if missing := wanted - sum(not is_tied(group) for group in groups):
                 groups += self.batches.groups(step, self._take(missing), missing, len(groups))
         fresh = [x for group in groups for x in group]
-        tied = mean(map(is_tied, groups)) if self.settings.group_size > 1 else None
-        metrics = summarise(fresh) | {"groups/tied": tied}
+        metrics = summarise(fresh) | group_metrics(groups)
         if self.resample_tied:
             metrics["groups/resampled"] = len(groups) - wanted
             groups = sorted(groups, key=is_tied)[:wanted]
