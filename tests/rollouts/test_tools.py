@@ -131,16 +131,20 @@ def test_supervised_data_has_the_same_plain_tools_as_sampling(tmp_path, tool):
 
 @pytest.fixture(scope="module")
 def caller(tmp_path_factory):
-    """A tiny model that has learnt to call the tool. Its template leaves the schemas out."""
+    """A tiny model that has learnt to call the tool. Its template only names the first tool."""
     tokenizer = chats.tokenizer("qwen2_5", END)
     tokenizer.chat_template = (
+        "{{ tools[0].function.name if tools }}"
         "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{% for c in m.tool_calls %}"
         "<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}a:{% endif %}"
     )
     tokenizer.add_tokens([written("tide", port=port) for port in ("Hull", "Rye")])
     data = [
-        {"messages": [user("Tide?"), call({"port": port}), result(told), reply(said)]}
+        {
+            "messages": [user("Tide?"), call({"port": port}), result(told), reply(said)],
+            "tools": [tide],
+        }
         for port, told, said in [("Hull", "7", "7"), ("Rye", "Error: KeyError: 'Rye'", "no")]
     ]
     run = tiny.train(

@@ -37,6 +37,9 @@ def warn_of_failures(trajectories: Sequence[Trajectory], requests: Sequence[Requ
     if not kinds:
         return
     lines = [f"Lost {sum(map(len, kinds.values()))} of {len(trajectories)} rollouts."]
+    crashed = sum("crashed" in trajectory.notes for trajectory in trajectories)
+    if crashed:
+        lines[0] += f" {crashed} of them crashed after a reply, which counts against the model."
     for failure, places in sorted(kinds.items(), key=lambda x: -len(x[1]))[:_MOST_KINDS]:
         output = trajectories[places[0]].notes.get("output")
         ending = f" Its output ends: {output!r}" if output else ""
