@@ -13,7 +13,7 @@ from afterword.model.policy import Policy
 
 RESULTS = Path(__file__).with_name("results")
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
-REVIEWS = {name: value for name, value in SETTINGS.items() if name != "kl_coef"}
+REVIEWS = {name: value for name, value in SETTINGS.items() if name != "kl_coef"} | {"lr": 4e-5}
 
 
 def train(**settings):

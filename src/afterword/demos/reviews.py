@@ -20,7 +20,6 @@ SETTINGS: dict[str, Any] = {
     "prompts_per_step": 4,
     "group_size": 8,
     "max_new_tokens": 16,
-    "lr": 4e-5,
     "kl_coef": 0.1,
     "eval_samples": 4,
     "eval_every": 40,
