@@ -116,6 +116,12 @@ def test_held_out_reward_must_follow_the_training_reward(first, last, margin, ex
     assert learning is expected and ("It is learning" in message) == bool(expected)
 
 
+def test_an_evaluation_on_which_the_judge_mostly_failed_is_no_evidence():
+    run = history([0.3] * 30, held_out={0: 0.3, 15: 0.3, 30: 0.9})
+    run.evaluations[-1] |= {"samples": 100, "reward/failed": 90}
+    assert verdict(run)[0] is False
+
+
 def test_a_weak_proof_of_a_strong_correlation_is_no_sign_against_q():
     evaluations = [
         {"step": s, "q/correlation": x, "q/samples": 20} for s, x in ((0, 0), (100, 0.5))

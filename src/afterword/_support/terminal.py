@@ -43,9 +43,9 @@ def say(text: str, style: str = "") -> None:
         console.print(Text(printable(text), style=style), soft_wrap=True)
 
 
-def show(text: str) -> None:
+def show(result: object) -> None:
     """Print a result to standard output."""
-    print(printable(text), flush=True)
+    print(printable(str(result)), flush=True)
 
 
 class _Bar(progress.Progress):

@@ -89,7 +89,7 @@ def _log_choose(n: int, k: int | np.ndarray) -> np.ndarray:
 
 def held_out_collapse(history: History) -> Collapse | None:
     """Find a fall from the best evaluation to the last."""
-    scored = [line for line in history.evaluations if line.get("reward/interval")]
+    scored = history.evaluations_with("reward/interval")
     if len(scored) < 2:
         return _collapse_in(history.series("eval/reward/mean"))
     means = [line["reward/mean"] for line in scored]

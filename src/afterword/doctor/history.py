@@ -81,6 +81,14 @@ class History:
         steps, values = np.array(known, dtype=float).reshape(-1, 2).T
         return Series(steps.astype(int), values)
 
+    def evaluations_with(self, interval: str) -> list[dict[str, Any]]:
+        """List the evaluations that have an interval, unless a reward failed on most samples."""
+        return [
+            line
+            for line in self.evaluations
+            if line.get(interval) and 2 * line.get("reward/failed", 0) <= line.get("samples", 0)
+        ]
+
     def names(self, prefix: str) -> list[str]:
         """List the logged metrics whose names start with `prefix`."""
         return sorted({name for line in self.lines for name in line if name.startswith(prefix)})

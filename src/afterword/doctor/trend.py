@@ -97,7 +97,7 @@ def held_out_change(
 
     Treating them as independent errs on the wide side.
     """
-    scored = [line for line in history.evaluations if line.get(interval)]
+    scored = history.evaluations_with(interval)
     if len(scored) < 2:
         return change_in(history.series(f"eval/{name}"))
     return between(scored[0], scored[-1], name, interval)

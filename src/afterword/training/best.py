@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from afterword.rollouts.evaluation import mostly_unscored, outscores
 from afterword.rollouts.summary import Metrics
 from afterword.runs.folder import RunFolder
 from afterword.settings.run import HeldOutScore
@@ -53,7 +54,7 @@ class Best:
             *(path, self.step, self.score.metric, self.evaluation[self.score.metric]),
         )
         start = next((x for x in evaluations if x["step"] == 0), None)
-        if start and not self._is_better(self.evaluation, start):
+        if start and not mostly_unscored(start) and not self._is_better(self.evaluation, start):
             log.warning(
                 "No checkpoint did better than the starting model, whose held-out %s is %.3f.",
                 *(self.score.metric, start[self.score.metric]),
@@ -62,10 +63,14 @@ class Best:
     def _is_better(self, new: Metrics, old: Metrics | None) -> bool:
         if not self.score or not _is_number(value := new.get(self.score.metric)):
             return False
+        if mostly_unscored(new):
+            return False
         if not old or not _is_number(earlier := old.get(self.score.metric)):
             return True
         if self.score.by_stage and new["stage"] != old["stage"]:
             return True
+        if self.score.metric == "reward/mean":
+            return outscores(new, old)
         return bool(value > earlier if self.score.higher_is_better else value < earlier)
 
 

@@ -34,7 +34,7 @@ class Vitals:
             log.warning(
                 "The reward %s abstained on some completions of a group and scored others. In the "
                 "sum, None counts as 0 against them. Return a number for each, or None from every "
-                "reward. reward/%s/abstained is their share.",
+                "reward. reward/%s/abstained_unevenly is their share.",
                 name,
                 name,
             )
@@ -61,7 +61,10 @@ def _why_idle(trajectories: list[Trajectory]) -> str:
     causes = []
     if failures := Counter(x.notes["failure"] for x in trajectories if "failure" in x.notes):
         causes.append(f"{failures.total()} episodes failed ({failures.most_common(1)[0][0]})")
-    if names := sorted({n for x in trajectories for n, r in x.reward_parts.items() if r is None}):
+    failed = {n: why for x in trajectories for n, why in x.notes.get("failed_rewards", {}).items()}
+    causes += [f"the reward {name} failed ({why})" for name, why in failed.items()]
+    silent = {n for x in trajectories for n, r in x.reward_parts.items() if r is None}
+    if names := sorted(silent - failed.keys()):
         causes.append(f"the reward {' and '.join(names)} returned None")
     return ", as ".join(filter(None, ["every completion was unscored", " and ".join(causes)]))
 

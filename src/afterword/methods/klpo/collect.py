@@ -18,6 +18,7 @@ from afterword.model.backends.choose import choose_device
 from afterword.model.loading import load_policy, load_tokenizer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.summary import mean
+from afterword.runs.prompting import with_run_prompting
 from afterword.training.method import Context
 from afterword.training.online import Prompting
 from afterword.training.torchrun import joined
@@ -31,7 +32,7 @@ _MOST_UNSCORED = 5  # batches at the start
 @closing_workers()
 def collect(**settings: Any) -> Path:
     """Add `steps` batches of rollouts to the store `out`, which is created if need be."""
-    given = CollectSettings.parse(settings)
+    given = with_run_prompting(CollectSettings.parse(settings))
     path, device = Path(given.out).expanduser().absolute(), choose_device(given.device)
     is_new = not (path / "store.json").exists()
     if is_new and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
@@ -97,6 +98,9 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
             if progress:
                 progress.finish_step(step - written, f"{len(rewards):,} rollouts")
     if unscored := given.steps * size * given.group_size - len(rewards):
-        log.warning("Left out %d completions that no reward could score.", unscored)
+        log.warning(
+            "Left out %d completions whose reward or episode failed, or that no reward scored.",
+            unscored,
+        )
     added = f"{len(rewards)} {recording.kind} rollouts"
     log.info("Added %s, of mean reward %.3f, to %s.", added, mean(rewards), path)
