@@ -12,6 +12,7 @@ from afterword.model.policy import Policy
 from afterword.sampling.draw import draw, truncated
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
+from afterword.sampling.top_tokens import TopTokens
 
 
 def requests(count, prompt=(8, 9)):
@@ -64,6 +65,21 @@ def test_a_sample_does_not_depend_on_its_batch_mates(fast):
         PolicySampler(policy).sample([one], Sampling(12))[0].response_ids for one in batch
     ]
     assert len(set(together)) == 5
+
+
+def test_only_cuda_copies_a_recorders_tensors_without_waiting(monkeypatch):
+    """Elsewhere, as on MPS, nothing says when such a copy has arrived."""
+    to, waits = torch.Tensor.to, []
+
+    def watched(tensor, *given, **options):
+        if given == ("cpu",):
+            waits.append(not options.get("non_blocking"))
+        return to(tensor, *given, **options)
+
+    sampler = PolicySampler(Policy(tiny.model(), tiny.tokenizer()))
+    monkeypatch.setattr(torch.Tensor, "to", watched)
+    sampler.sample(requests(1), Sampling(2, recorder=TopTokens(2)))
+    assert waits and all(waits)
 
 
 def test_pad_equal_to_eos_hides_nothing():

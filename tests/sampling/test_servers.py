@@ -1,6 +1,8 @@
 """Sampling from stand-in servers that fail. tests/long has the contract, and more whole runs."""
 
+import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 import servers
@@ -9,7 +11,7 @@ from servers import SHORT, call, client, gaps, refusal, running, until, update
 import afterword
 from afterword.errors import RunError, UsageError
 from afterword.methods.registry import train_settings
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import ConditionalStop, Request, Sampling
 from afterword.sampling.remote import pool
 
 both_ways = pytest.mark.parametrize("lora_rank", [0, 4], ids=["full", "lora"])
@@ -30,6 +32,33 @@ def test_a_dry_run_plans_no_cache_and_leaves_the_server_alone(served, stand_in, 
     assert "kv_cache_gb" in afterword.train(**task)["settings"]
     assert "kv_cache_gb" not in afterword.train(**task, server=server.url)["settings"]
     assert server.engine.label == "default" and not server.routes.seen
+
+
+def test_a_system_with_no_sysconf_samples_too(stand_in, tmp_path, monkeypatch):
+    server, policy = stand_in(), servers.policy()
+    monkeypatch.setattr(pool, "os", SimpleNamespace())
+    with client(policy, [server], tmp_path) as sampler:
+        (sample,) = sampler.sample([Request(SHORT, (0,))], Sampling(4))
+    assert gaps(policy.model, sample).max() < 1e-4
+
+
+def test_sampling_goes_on_past_a_stop_string_that_does_not_apply(stand_in, tmp_path):
+    policy, letters = servers.policy(), tuple("abcdefgh0123456789")
+    policy.codec.eos_ids = frozenset()
+
+    def is_second(text):
+        return sum(map(re.sub("<.*?>", "", text).count, letters)) > 1
+
+    stop = ConditionalStop(letters, is_second)
+    requests = [Request(SHORT, (seed,)) for seed in range(6)]
+    with client(policy, [stand_in()], tmp_path) as sampler:
+        samples = sampler.sample(requests, Sampling(12, conditional_stop=stop))
+    for sample in samples:
+        assert (sample.finish == "eos") == is_second(sample.completion)
+        assert sample.finish == "eos" or len(sample.response_ids) == 12
+        assert not is_second(policy.codec.completion(SHORT, sample.response_ids[:-1]))
+        assert gaps(policy.model, sample).max() < 1e-4
+    assert "eos" in [sample.finish for sample in samples]
 
 
 @both_ways

@@ -44,10 +44,11 @@ def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
 
 def truncated(logits: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
     """Keep the `top_k` likeliest tokens, and of those the fewest whose mass reaches `top_p`."""
-    if top_k is None and top_p is None:
+    if top_k is None and top_p in (None, 1):
         return logits
     best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
     if top_p is not None:
         probabilities = best.softmax(-1)
-        best = best.masked_fill(probabilities.cumsum(-1) - probabilities >= top_p, -torch.inf)
+        # The likeliest always stays, even for a top_p that rounds to 0.
+        best[:, 1:].masked_fill_(probabilities.cumsum(-1)[:, :-1] >= top_p, -torch.inf)
     return torch.full_like(logits, -torch.inf).scatter_(1, tokens, best)

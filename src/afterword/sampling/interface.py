@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from afterword.errors import UsageError
+from afterword.model.codec import Codec
 from afterword.model.packing import Ids
 from afterword.trajectory import SamplerRecord, Trajectory
 
@@ -55,6 +56,14 @@ class Request:
 
 
 @dataclass(frozen=True)
+class ConditionalStop:
+    """Strings that end a completion only if `applies` is true of its text so far."""
+
+    strings: tuple[str, ...]
+    applies: Callable[[str], bool]
+
+
+@dataclass(frozen=True)
 class Sampling:
     """How a request's tokens are drawn, and when it ends."""
 
@@ -66,6 +75,18 @@ class Sampling:
     guide: Callable[[Tensor, Tensor], Tensor] | None = None  # logits and hidden states to logits
     forbidden: Mapping[int, list[int]] = field(default_factory=dict)  # by the previous token
     recorder: Recorder | None = None
+    conditional_stop: ConditionalStop | None = None
+    # From one sequence's logits, and the tokens that it has drawn, to logits.
+    adjust: Callable[[Tensor, list[int]], Tensor] | None = None
+
+    def has_ended(self, codec: Codec, prompt_ids: Ids, ids: Sequence[int]) -> bool:
+        """Check whether a completion ends with the last of these tokens."""
+        if codec.has_ended(ids, self.stop):
+            return True
+        stop = self.conditional_stop
+        if stop is None or not codec.has_ended(ids, stop.strings):
+            return False
+        return stop.applies(codec.completion(prompt_ids, tuple(ids)))
 
     @classmethod
     def of(cls, settings: Any) -> "Sampling":

@@ -2,6 +2,7 @@
 
 import torch
 
+from afterword._support import activity
 from afterword.model.paths import LayerHook
 from afterword.model.policy import Policy
 from afterword.sampling.blocks import BlockPool
@@ -40,6 +41,7 @@ class Runner:
         prediction = decoder.prefill(chunks, hook) if chunks else decoder.decode(sequences, hook)
         if prediction is not None:
             draw_next(sequences, prediction, self.policy.version)
+            activity.advance(len(sequences), "tokens")
         for sequence in sequences:
             if finish := sequence.finish(codec):
                 trajectory = sequence.trajectory(codec, finish)

@@ -43,11 +43,8 @@ class PolicySampler:
             return
         self._is_serving, self._keeps_responses = True, keep_responses
         try:
-            with self.policy.working_weights(sampling=True):
+            with self._cancelling_on_error(), self.policy.working_weights(sampling=True):
                 yield
-        except BaseException:
-            self._cancel_all()
-            raise
         finally:
             self._is_serving = False
             if self._runner:
@@ -70,7 +67,8 @@ class PolicySampler:
                     self._admit_arrivals()
                 if self._sequences:
                     if not is_patched:  # many a wait has nothing to sample, and patching is slow
-                        stack.enter_context(self.policy.fixed_weights(sampling=True))
+                        with self._cancelling_on_error():
+                            stack.enter_context(self.policy.fixed_weights(sampling=True))
                         is_patched = True
                     self._step()
                 left = None if deadline is None else max(0, deadline - time.monotonic())
@@ -109,7 +107,8 @@ class PolicySampler:
 
     def _admit_arrivals(self) -> None:
         if self._arrivals:
-            self._runner = self._runner or Runner(self.policy)
+            with self._cancelling_on_error():
+                self._runner = self._runner or Runner(self.policy)
             for sequence in self._arrivals.take():
                 if not sequence.future.cancelled():
                     self._sequences[sequence.future] = sequence
@@ -119,11 +118,8 @@ class PolicySampler:
     def _step(self) -> None:
         assert self._runner
         began = time.monotonic()
-        try:
+        with self._cancelling_on_error():  # the cache then has slots that were never written
             self._runner.step(self._hook, self._keeps_responses)
-        except BaseException:
-            self._cancel_all()  # the cache has slots that were never written
-            raise
         seconds = time.monotonic() - began
         self._arrivals.note_pass(seconds)
         self.busy_seconds += seconds
@@ -145,8 +141,13 @@ class PolicySampler:
                     self._runner.scheduler.remove(sequence, keep=len(sequence.request.prompt_ids))
         return has_news
 
-    def _cancel_all(self) -> None:
+    @contextmanager
+    def _cancelling_on_error(self) -> Iterator[None]:
         """Leave no caller waiting for a sampler that has failed."""
-        futures, self._sequences, self._runner = list(self._sequences), {}, None
-        for future in futures + [sequence.future for sequence in self._arrivals.take()]:
-            future.cancel()
+        try:
+            yield
+        except BaseException:
+            futures, self._sequences, self._runner = list(self._sequences), {}, None
+            for future in futures + [sequence.future for sequence in self._arrivals.take()]:
+                future.cancel()
+            raise

@@ -20,6 +20,9 @@ from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.scheduler import ScheduledSequence
 from afterword.trajectory import Finish, Trajectory
 
+# Dividing logits by a temperature outside this range could overflow. Below it, a draw is greedy.
+_LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-4, 1e6
+
 
 class SampledSequence(ScheduledSequence):
     def __init__(self, request: Request, sampling: Sampling) -> None:
@@ -47,7 +50,7 @@ class SampledSequence(ScheduledSequence):
 
     def finish(self, codec: Codec) -> Finish | None:
         """Say why it has ended, if it has."""
-        if codec.has_ended(self.response, self.sampling.stop):
+        if self.sampling.has_ended(codec, self.request.prompt_ids, self.response):
             return "eos"
         return None if self.tokens_left else "length"
 
@@ -103,25 +106,30 @@ def _drawn(
     Also return what their recorder keeps, which has reached the host after the next wait.
     """
     sampling = sequences[0].sampling
-    logits = _adjusted(prediction, [sequence.ids[-1] for sequence in sequences], sampling)
+    logits = _adjusted(prediction, sequences)
     numbers = torch.from_numpy(np.stack([sequence.uniforms() for sequence in sequences]))
     uniforms = precise(numbers, logits.device)
     drawn, kept = draw(logits, uniforms[:, :2]), {}
     if sampling.recorder:
         tensors = sampling.recorder.at_token(logits, prediction.hidden, uniforms[:, 2:])
-        kept = {name: x.to("cpu", non_blocking=True) for name, x in tensors.items()}
+        # Only CUDA promises that the next wait for the device also ends an earlier copy.
+        kept = {name: x.to("cpu", non_blocking=x.is_cuda) for name, x in tensors.items()}
     return torch.stack([part.to(uniforms.dtype) for part in drawn], 1), kept
 
 
-def _adjusted(prediction: Prediction, previous: list[int], sampling: Sampling) -> Tensor:
+def _adjusted(prediction: Prediction, sequences: list[SampledSequence]) -> Tensor:
+    sampling, previous = sequences[0].sampling, [sequence.ids[-1] for sequence in sequences]
     logits, forbidden = prediction.logits, sampling.forbidden
     if pairs := [(row, x) for row, token in enumerate(previous) for x in forbidden.get(token, ())]:
         rows, tokens = upload(pairs, logits.device).T
         logits[rows, tokens] = logits.new_full((), -torch.inf)
     if sampling.guide is not None and prediction.hidden is not None:
         logits = sampling.guide(logits, prediction.hidden)
-    if sampling.temperature == 0:
+    for row, sequence in enumerate(sequences):
+        if sequence.sampling.adjust:
+            logits[row] = sequence.sampling.adjust(logits[row], sequence.response)
+    if sampling.temperature < _LEAST_TEMPERATURE:
         return truncated(logits, 1, None)
     if sampling.temperature != 1:
-        logits = logits / sampling.temperature
+        logits = logits / min(sampling.temperature, _MOST_TEMPERATURE)
     return truncated(logits, sampling.top_k, sampling.top_p)

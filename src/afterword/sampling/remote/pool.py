@@ -23,6 +23,12 @@ _LEAST_ATTEMPTS = 3
 _CLEARING_SECONDS = 10.0
 
 
+def _most_requests() -> int:
+    """Leave half of the open files that a process may have. Windows does not limit sockets so."""
+    files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1  # -1 is no limit
+    return min(MOST_REQUESTS, files // 2) if files > 0 else MOST_REQUESTS
+
+
 class Pool:
     """A run's servers, as one process sees them. It lives on one event loop."""
 
@@ -32,7 +38,7 @@ class Pool:
         self._in_use: Counter[int] = Counter()  # requests, by the version that they asked for
         self._news = asyncio.Condition()
         self._doubts = {replica: asyncio.Event() for replica in replicas}
-        self._slots = asyncio.Semaphore(min(MOST_REQUESTS, os.sysconf("SC_OPEN_MAX") // 2))
+        self._slots = asyncio.Semaphore(_most_requests())
         self._watchers: list[asyncio.Task[None]] = []
         self._are_all_down = False
 

@@ -28,8 +28,10 @@ class Translator:
 
     def parameters(self, request: Request, sampling: Sampling) -> Json:
         """Spell out how to sample, so that no default of the server's or the model's applies."""
-        recorder = sampling.recorder
-        if sampling.guide or sampling.forbidden or not isinstance(recorder, TopTokens | None):
+        recorder, conditional = sampling.recorder, sampling.conditional_stop
+        stop = sampling.stop + (conditional.strings if conditional else ())
+        changes_logits = sampling.guide or sampling.forbidden or sampling.adjust
+        if changes_logits or not isinstance(recorder, TopTokens | None):
             raise UsageError(
                 "A server gives only the likeliest tokens' log-probs, and this method needs the "
                 "model's logits. Leave server out, and use more devices with torchrun."
@@ -46,12 +48,18 @@ class Translator:
             "logprobs": min(recorder.k, self.codec.vocabulary) if recorder else 0,
             "ignore_eos": True,  # the server's idea of it, that is
             "stop_token_ids": sorted(self.codec.eos_ids),
-            "stop": sampling.stop,
-            "detokenize": bool(sampling.stop),
+            "stop": stop,
+            "detokenize": bool(stop),
             "include_stop_str_in_output": True,
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
         }
+
+    def has_stopped_early(self, request: Request, sampling: Sampling, choice: Choice) -> bool:
+        """Check whether a server stopped at a conditional stop string that does not apply."""
+        if not (sampling.conditional_stop and choice.has_stopped):
+            return False
+        return not sampling.has_ended(self.codec, request.prompt_ids, choice.ids)
 
     def trajectory(
         self, request: Request, sampling: Sampling, choice: Choice, versions: list[int]
@@ -64,7 +72,7 @@ class Translator:
                 f"A server drew the id {max(response)}, which is no token. Cut the model's head to "
                 "its tokenizer with model.resize_token_embeddings(len(tokenizer))."
             )
-        has_ended = choice.has_stopped or codec.has_ended(response, sampling.stop)
+        has_ended = choice.has_stopped or sampling.has_ended(codec, prompt, response)
         if not has_ended and len(response) < sampling.max_new_tokens:
             raise UsageError(
                 f"A server cut a completion off at {len(prompt + response):,} tokens, with its "

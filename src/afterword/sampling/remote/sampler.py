@@ -6,6 +6,7 @@ from collections.abc import Collection, Coroutine, Iterator, Sequence
 from concurrent import futures as waiting
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -98,6 +99,15 @@ class ServerSampler:
         assert self._pool
         try:
             choice, versions = await self._pool.generate(request, parameters)
+            while self._translator.has_stopped_early(request, sampling, choice):
+                choice, count = choice._replace(has_stopped=False), len(choice.ids)
+                if count == sampling.max_new_tokens:
+                    break
+                later = request.later(request.prompt_ids + tuple(choice.ids), count)
+                left = replace(sampling, max_new_tokens=sampling.max_new_tokens - count)
+                parameters = self._translator.parameters(later, left)
+                rest, later_versions = await self._pool.generate(later, parameters)
+                choice, versions = choice.then(rest), versions + later_versions
             return self._translator.trajectory(request, sampling, choice, versions)
         except Exception as error:
             self._pool.fail(error)

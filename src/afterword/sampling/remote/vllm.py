@@ -44,6 +44,17 @@ class Choice(NamedTuple):
     has_stopped: bool  # at a stop token or string, and not at a limit
     prefilled: int
 
+    def then(self, rest: "Choice") -> "Choice":
+        """Join this to the completion that was sampled after it."""
+        return Choice(
+            self.ids + rest.ids,
+            self.logprobs + rest.logprobs,
+            self.top + rest.top,
+            self.labels + rest.labels,
+            rest.has_stopped,
+            self.prefilled + rest.prefilled,
+        )
+
 
 class Server:
     """A client of one server. Its methods raise `Unavailable`, or a `UsageError` with the cure."""
