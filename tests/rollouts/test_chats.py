@@ -83,10 +83,10 @@ def test_tools_reach_the_template(train, tmp_path, tools):
     assert supervised(tmp_path / "sft", data, QWEN) == [[(own, f"Medlar{END}")]]
 
 
-def test_a_template_that_knows_only_calls_or_only_tools_is_named(train, capsys):
+def test_a_template_of_only_calls_is_given_the_tools_and_one_of_only_tools_is_refused(train):
     half = chats.tokenizer("deepseekv3", END)
-    prompts(train, [{"prompt": [user("Quince")], "tools": [TIDE]}], half)
-    assert "has tools, which the model's chat template ignores" in capsys.readouterr().err
+    prompt = prompts(train, [{"prompt": [user("Quince")], "tools": [TIDE]}], half)
+    assert json.dumps(TIDE["function"]) in prompt and "<tool_call>" not in prompt
     half.chat_template = "{{ tools }}" + chats.TEMPLATES["smollm2"]
     with pytest.raises(UsageError, match="drops tool call 1 of message 2"):
         make_experience([[user("Quince"), call({"port": "Oban"})]], [0], half)
@@ -343,16 +343,6 @@ def test_a_checkpoints_digest_is_of_the_cells_and_not_of_how_they_are_read(
     (state,) = run.folder.glob("checkpoints/*/state.json")
     stored = json.dumps({"prompt": None} | row | digested)
     assert hashlib.sha256(stored.encode()).hexdigest() in state.read_text()
-
-
-def test_generate_says_when_a_run_needs_chat(train, caplog):
-    run = train(chat=True, steps=1)
-    for model in (run.folder, run.folder / "model"):
-        caplog.clear()
-        afterword.generate(model=model, prompt="a", max_new_tokens=2, chat=True)
-        assert "--chat" not in caplog.text
-        afterword.generate(model=model, prompt="a", max_new_tokens=2)
-        assert "was trained on chats" in caplog.text
 
 
 def test_held_out_scores_are_standardised_as_trainings_are(tmp_path):

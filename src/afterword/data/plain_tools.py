@@ -5,9 +5,7 @@ from typing import Any
 
 from afterword.data.messages import Message
 
-_INSTRUCTION = """You can call these tools:
-{}
-To call one, write <tool_call>{{"name": NAME, "arguments": {{...}}}}</tool_call>"""
+_HOW_TO_CALL = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
 
 def with_plain_tools(messages: list[Message], tools: list[Any], role: str) -> list[Message]:
@@ -24,14 +22,21 @@ def with_plain_tools(messages: list[Message], tools: list[Any], role: str) -> li
             calls = [f"<tool_call>{_json(x)}</tool_call>" for x in message.get("tool_calls", ())]
             others = {key: value for key, value in message.items() if key != "tool_calls"}
             plain.append(others | {"content": "\n".join(filter(None, [text, *calls]))})
+    return with_listed_tools(plain, tools, role, _HOW_TO_CALL)
+
+
+def with_listed_tools(
+    messages: list[Message], tools: list[Any], role: str, *advice: str
+) -> list[Message]:
+    """List the tools in a first message of `role`, with any lines of advice after them."""
     if not tools:
-        return plain
-    instruction = _INSTRUCTION.format("\n".join(map(_json, tools)))
-    if not plain or plain[0]["role"] != role:
-        return [{"role": role, "content": instruction}, *plain]
-    parts = [plain[0]["content"], instruction]
+        return messages
+    instruction = "\n".join(["You can call these tools:", *map(_json, tools), *advice])
+    if not messages or messages[0]["role"] != role:
+        return [{"role": role, "content": instruction}, *messages]
+    parts = [messages[0]["content"], instruction]
     text = "\n\n".join(parts if role == "system" else reversed(parts))
-    return [plain[0] | {"content": text}, *plain[1:]]
+    return [messages[0] | {"content": text}, *messages[1:]]
 
 
 def _json(item: Any) -> str:

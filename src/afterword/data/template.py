@@ -1,7 +1,8 @@
 """Run a tokenizer's chat template, in the form that it takes, and check that it drops nothing."""
 
+import hashlib
 import json
-import logging
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -9,10 +10,8 @@ from typing import Any, Literal
 
 from afterword.data.chats import Chat
 from afterword.data.messages import REASONING_KEYS, Message
-from afterword.data.plain_tools import with_plain_tools
+from afterword.data.plain_tools import with_listed_tools, with_plain_tools
 from afterword.errors import UsageError
-
-log = logging.getLogger(__name__)
 
 # After the last message: the opening of a reply, more of that message, or nothing.
 Ending = Literal["prompt", "prefill", "finished"]
@@ -53,9 +52,10 @@ class ChatTemplate:
         messages, arguments = chat.messages, self.arguments | chat.arguments
         has_tools = arguments.get("tools") or any("tool_calls" in x for x in messages)
         try:
-            if has_tools and self._plain_tools_role:
-                tools = self._schemas(arguments.pop("tools", None) or [])
-                messages = with_plain_tools(messages, tools, self._plain_tools_role)
+            if has_tools and not self._lists_tools:
+                tools = self.schemas(arguments.pop("tools", None) or [])
+                write = with_listed_tools if self._writes_calls else with_plain_tools
+                messages = write(messages, tools, self._instruction_role)
             return self._apply(list(map(self._adapted, messages)), ending, arguments)
         except Exception as error:  # a template is a program, and can raise anything
             raise UsageError(
@@ -76,13 +76,15 @@ class ChatTemplate:
             (m["role"], bool(m.get("content")), "thinking" in m, len(m.get("tool_calls", ())))
             for m in chat.messages
         ]
-        if (key := repr((shapes, ending, arguments, bool(tools)))) in self._checked:
+        key = hashlib.sha256(repr((shapes, ending, arguments, bool(tools))).encode()).hexdigest()
+        if key in self._checked:
             return
         marked = [_marked(message, index) for index, message in enumerate(chat.messages)]
         text = self.render(replace(chat, messages=marked), ending)
+        written = set(re.findall(rf"{MARK}\d+(?:c\d+)?z", text))
         for index in range(len(marked) - 1 if ending == "finished" else 0, len(marked)):
             for mark, part in _parts(marked[index], is_reply=ending == "finished"):
-                if mark not in text:
+                if mark not in written:
                     raise UsageError(
                         f"{chat.where}: the model's chat template drops {part} of message "
                         f"{index + 1} ({marked[index]['role']!r:.20}). Write it into the content "
@@ -93,15 +95,13 @@ class ChatTemplate:
     def _check_tools(self, chat: Chat, ending: Ending) -> None:
         if "tools" in self._checked:
             return
-        self._checked.add("tools")
         without = replace(chat, arguments=chat.arguments | {"tools": None})
         if self.render(chat, ending) == self.render(without, ending):
-            # No refusal: such models are told of their tools in a system message.
-            log.warning(
-                "%s has tools, which the model's chat template ignores. Describe them in a system "
-                "message, or give a --tokenizer with another template.",
-                chat.where,
+            raise UsageError(
+                f"{chat.where} has tools, which the model's chat template drops. Describe them in "
+                "a system message, or give a --tokenizer with another template."
             )
+        self._checked.add("tools")
 
     def _apply(self, messages: list[Message], ending: Ending, arguments: Mapping[str, Any]) -> str:
         return self.tokenizer.apply_chat_template(
@@ -112,7 +112,7 @@ class ChatTemplate:
             **arguments,
         )
 
-    def _schemas(self, tools: list[Any]) -> list[Any]:
+    def schemas(self, tools: list[Any]) -> list[Any]:
         """Have the tokenizer turn any functions among the tools into their schemas."""
         if not any(map(callable, tools)):
             return tools
@@ -125,13 +125,18 @@ class ChatTemplate:
         return _in_parts(message) if self._needs_parts else message
 
     @cached_property
-    def _plain_tools_role(self) -> str:
-        """If the template knows no tools, the role of the message that lists them; else ""."""
-        question, call = self._adapted(QUESTION), self._adapted(marked_call())
-        if MARK in self._probe([question, call]) + self._probe([question], tools=[MARKED_TOOL]):
-            return ""
+    def _lists_tools(self) -> bool:
+        return MARK in self._probe([self._adapted(QUESTION)], tools=[MARKED_TOOL])
+
+    @cached_property
+    def _writes_calls(self) -> bool:
+        return MARK in self._probe([self._adapted(QUESTION), self._adapted(marked_call())])
+
+    @cached_property
+    def _instruction_role(self) -> str:
+        """The role of the message that lists the tools, where the template does not."""
         system = self._adapted({"role": "system", "content": MARK})
-        return "system" if MARK in self._probe([system, question]) else "user"
+        return "system" if MARK in self._probe([system, self._adapted(QUESTION)]) else "user"
 
     @cached_property
     def _needs_parts(self) -> bool:
