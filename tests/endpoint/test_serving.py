@@ -16,8 +16,8 @@ from tool_model import LOCKER, QUESTION, TOOLS
 
 import afterword
 from afterword.endpoint.chat_completions import ChatCompletion
+from afterword.endpoint.limits import MAX_BODY_BYTES
 from afterword.endpoint.responses import Response
-from afterword.endpoint.server import MAX_BODY_BYTES
 
 ASKED = {"model": "any", "messages": [user(QUESTION)], "tools": TOOLS}
 FLAT_TOOLS = [{"type": "function", **LOCKER}]

@@ -2,21 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
 from afterword.data.messages import Message
 from afterword.endpoint.calls import Body, Call, Format, Json, Refusal, Reply
-from afterword.settings.base import NonEmpty, OneOrMore
 
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Json] | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     name: str | None = None
     tool_calls: list[Json] | None = None
+    function_call: Json | None = None
     tool_call_id: str | None = None
 
 
@@ -29,26 +30,21 @@ class ChatCompletion(Body):
     messages: list[_Message] = Field(min_length=1)
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
-    stop: Annotated[list[NonEmpty], OneOrMore] = Field([], max_length=16)
+    reasoning_effort: str | None = None
     response_format: _ResponseFormat = _ResponseFormat()
     stream_options: Json = {}
     n: PositiveInt = 1
-    logprobs: bool = False
-    functions: list[Any] = []
+    modalities: list[Literal["text"]] = []
 
     def call(self, conversations: dict[str, list[Message]]) -> Call:
         if self.n > 1:
             raise Refusal(f"n is {self.n}, and only 1 is supported. Send {self.n} requests.")
-        if self.logprobs:
-            raise Refusal("logprobs is not supported.")
-        if self.functions:
-            raise Refusal("functions is not supported. Send them as tools.")
         form = self.response_format
         return self._call(
             [message.model_dump() for message in self.messages],
             Format.model_validate(form.json_schema | {"type": form.type}),
             self.max_completion_tokens or self.max_tokens,
-            tuple(self.stop),
+            self.reasoning_effort,
         )
 
     def response(self, reply: Reply, model: str, conversations: dict[str, list[Message]]) -> Json:
@@ -58,7 +54,7 @@ class ChatCompletion(Body):
             message["reasoning_content"] = reasoning
         if calls := [{"id": i, "type": "function", "function": x} for i, x in reply.tool_calls]:
             message |= {"content": message["content"] or None, "tool_calls": calls}
-            finish = "tool_calls"
+            finish = finish if reply.is_cut_off else "tool_calls"
         return {
             "id": f"chatcmpl-{reply.id}",
             "object": "chat.completion",

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
@@ -26,25 +26,28 @@ class _Text(BaseModel):
     format: Format = Format()
 
 
+class _Reasoning(BaseModel):
+    effort: str | None = None
+
+
 class Response(Body):
     input: str | list[Json] = Field(min_length=1)
     instructions: str = ""
     max_output_tokens: PositiveInt | None = None
     text: _Text = _Text()
     previous_response_id: str | None = None
-    conversation: Any = None
-    background: bool = False
+    reasoning: _Reasoning = _Reasoning()
+    _chat: list[Message] = []  # as `call` read it, without the instructions
 
     def call(self, conversations: dict[str, list[Message]]) -> Call:
-        if self.conversation or self.background:
-            raise Refusal("conversation and background are not supported.")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        messages = system + self._messages(conversations)
-        return self._call(messages, self.text.format, self.max_output_tokens)
+        self._chat = self._messages(conversations)
+        limit, effort = self.max_output_tokens, self.reasoning.effort
+        return self._call(system + self._chat, self.text.format, limit, effort)
 
     def response(self, reply: Reply, model: str, conversations: dict[str, list[Message]]) -> Json:
         name = f"resp_{reply.id}"
-        conversations[name] = [*self._messages(conversations), reply.message]
+        conversations[name] = [*self._chat, reply.message]
         if len(conversations) > KEPT_RESPONSES:
             del conversations[next(iter(conversations))]
         return {
@@ -55,7 +58,7 @@ class Response(Body):
             "status": "incomplete" if reply.is_cut_off else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if reply.is_cut_off else None,
             "output": list(_output(reply)),
-            "parallel_tool_calls": True,
+            "parallel_tool_calls": self.parallel_tool_calls,
             "tool_choice": self.tool_choice,
             "tools": self.tools,
             "usage": {
@@ -80,10 +83,11 @@ class Response(Body):
             yield f"event: response.{kind}\ndata: {json.dumps(event)}\n\n"
 
     def _messages(self, conversations: dict[str, list[Message]]) -> list[Message]:
-        if (previous := self.previous_response_id) and previous not in conversations:
+        previous = self.previous_response_id
+        messages = list(conversations.get(previous or "", ()))
+        if previous and not messages:
             message = f"previous_response_id {previous!r:.60} is not a recent response to this key."
             raise Refusal(message, "previous_response_not_found")
-        messages = list(conversations.get(previous or "", ()))
         if isinstance(self.input, str):
             return [*messages, {"role": "user", "content": self.input}]
         for item in self.input:

@@ -2,7 +2,10 @@
 
 import asyncio
 import hashlib
+import ipaddress
 import json
+import logging
+import re
 import socket
 import threading
 from collections.abc import Awaitable
@@ -21,12 +24,17 @@ from starlette.routing import Route
 
 from afterword.data.messages import Message
 from afterword.endpoint import chat_completions, responses
-from afterword.endpoint.calls import Answer, Deliver, Json, Refusal
+from afterword.endpoint.calls import Answer, Call, Deliver, Json, Refusal, check_count
+from afterword.endpoint.limits import MAX_BODY_BYTES, check_shape
 from afterword.errors import UsageError
 
-MAX_BODY_BYTES = 8 * 2**20
+log = logging.getLogger(__name__)
 
-_Protocol = type[chat_completions.ChatCompletion | responses.Response]
+_MOST_WARNINGS = 32  # of unknown fields
+
+_Body = chat_completions.ChatCompletion | responses.Response
+_Protocol = type[_Body]
+_REFUSALS = Refusal, UsageError, pydantic.ValidationError, HTTPException, ClientDisconnect
 
 
 @dataclass
@@ -41,6 +49,7 @@ class Endpoint:
     def __init__(self, model: str, host: str = "127.0.0.1", port: int = 0) -> None:
         self.model = model
         self._clients: dict[bytes | None, _Client] = {}
+        self._unknown_fields: set[str] = set()
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -56,8 +65,7 @@ class Endpoint:
         }
         routes = [Route(k, partial(self._post, x), methods=["POST"]) for k, x in protocols.items()]
         routes += [Route(x, self._models) for x in ("/v1/models", "/v1/models/{name:path}")]
-        errors = Refusal, UsageError, pydantic.ValidationError, HTTPException, ClientDisconnect
-        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _refused))
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(_REFUSALS, _refused))
         config = uvicorn.Config(
             app,
             http="h11",  # the same everywhere, whichever of uvicorn's extras are installed
@@ -92,9 +100,19 @@ class Endpoint:
         if client := self._clients.get(_hashed(key)):
             return client
         # Any web page can post to loopback, but a browser then names the page's origin.
-        if "origin" not in request.headers and (client := self._clients.get(None)):
-            return client
-        raise Refusal("The API key is wrong or has expired.", "invalid_api_key", 401)
+        client = None if "origin" in request.headers else self._clients.get(None)
+        if client is None:
+            raise Refusal("The API key is wrong or has expired.", "invalid_api_key", 401)
+        # A page whose name was pointed at loopback may send no origin, but it sends that name.
+        host = re.sub(r":\d+\Z", "", request.headers.get("host", "")).strip("[]")
+        if not is_loopback(host):
+            raise Refusal(
+                "The Host header does not name this machine. Call 127.0.0.1 or localhost, or start "
+                "the server with --api-key.",
+                "invalid_host",
+                403,
+            )
+        return client
 
     async def _models(self, request: Request) -> Response:
         self._client(request)
@@ -102,19 +120,43 @@ class Endpoint:
         return _json(model if request.path_params else {"object": "list", "data": [model]})
 
     async def _post(self, protocol: _Protocol, request: Request) -> Response:
+        try:
+            return await self._answer(protocol, request)
+        except _REFUSALS:
+            raise
+        except Exception as error:
+            log.exception("A call failed.")
+            raise Refusal(f"The server failed: {type(error).__name__}.", status=500) from None
+
+    async def _answer(self, protocol: _Protocol, request: Request) -> Response:
         client = self._client(request)
-        content = await _read(request)
-        body = protocol.model_validate(_parsed(content))
-        call = replace(
-            body.call(client.conversations),
-            digest=hashlib.sha256(content).digest(),
-            is_first_attempt=request.headers.get("x-stainless-retry-count") == "0",
-        )
+        # One loop serves all calls, so work that grows with a request is done in a thread.
+        body, call = await asyncio.to_thread(_understood, protocol, await _read(request), client)
+        call = replace(call, is_first_attempt=request.headers.get("x-stainless-retry-count") == "0")
+        self._warn_of(body.unknown_fields)
         deliver = await _while_connected(request, client.answer(call))
         response = body.response(deliver(), self.model, client.conversations)
         if body.stream:
             return Response("".join(body.events(response)), media_type="text/event-stream")
         return _json(response)
+
+    def _warn_of(self, fields: set[str]) -> None:
+        room = _MOST_WARNINGS - len(self._unknown_fields)
+        for name in sorted({name[:60] for name in fields} - self._unknown_fields)[:room]:
+            self._unknown_fields.add(name)
+            log.warning("A call has the field %r, which is unknown and has no effect.", name)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def _understood(protocol: _Protocol, content: bytes, client: _Client) -> tuple[_Body, Call]:
+    body = protocol.model_validate(_parsed(content))
+    return body, replace(body.call(client.conversations), digest=hashlib.sha256(content).digest())
 
 
 def _hashed(key: str | None) -> bytes | None:
@@ -142,6 +184,11 @@ def _parsed(content: bytes) -> Json:
         raise Refusal(f"The body is not valid JSON: {error}.") from None
     if not isinstance(body, dict):
         raise Refusal("The body must be a JSON object.")
+    check_count(body.get("messages", body.get("input")))
+    try:
+        check_shape(body, "The body")
+    except ValueError as error:
+        raise Refusal(f"{error}.") from None
     return {name: value for name, value in body.items() if value is not None}
 
 
@@ -154,7 +201,8 @@ async def _while_connected(request: Request, answer: Awaitable[Deliver]) -> Deli
         if disconnect.done():
             raise ClientDisconnect
         if reply.cancelled():
-            raise Refusal("The call was given up: its rollout or the server has ended.")
+            cause = "its rollout has ended, or the model failed; the server's log says how"
+            raise Refusal(f"The call was given up: {cause}.", status=500)
         return reply.result()
     finally:
         reply.cancel()
@@ -171,8 +219,9 @@ async def _refused(request: Request, error: Exception) -> Response:
     elif isinstance(error, HTTPException):
         known = "POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
         message = f"{request.method} {request.url.path} is not served. These are: {known}."
-    fields = {"message": message, "type": "invalid_request_error", "param": parameter}
     status = getattr(error, "status", getattr(error, "status_code", 400))
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    fields = {"message": message, "type": kind, "param": parameter}
     return _json({"error": fields | {"code": getattr(error, "code", None)}}, status)
 
 

@@ -1,7 +1,6 @@
 """Serve a model through OpenAI's API, without training it."""
 
 import asyncio
-import ipaddress
 import itertools
 import logging
 import os
@@ -11,19 +10,20 @@ from dataclasses import replace
 from typing import Any
 
 from afterword.endpoint import check_installed
-from afterword.endpoint.calls import Call, Deliver
+from afterword.endpoint.calls import Call, Deliver, Penalties
 from afterword.errors import UsageError
+from afterword.inference.adjustments import Adjustment
 from afterword.inference.decoding import Decoder, check_one_guidance
 from afterword.inference.settings import ServeSettings
-from afterword.rollouts.agents.answerer import Answerer
-from afterword.rollouts.builder import Builder
+from afterword.rollouts.agents.answerer import Answerer, Exchange
+from afterword.rollouts.builder import Builder, Context
 from afterword.rollouts.renderer import Renderer
+from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
 
 log = logging.getLogger(__name__)
 
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
-_LEAST_TEMPERATURE = 1e-4  # below it is greedy, as dividing by less could overflow a whole batch
 
 
 class Server:
@@ -31,10 +31,11 @@ class Server:
 
     def __init__(self, given: ServeSettings, decoder: Decoder) -> None:
         check_installed()
-        from afterword.endpoint.server import Endpoint
+        from afterword.endpoint.server import Endpoint, is_loopback
 
+        given = decoder.with_prompting(given)
         key = given.api_key or os.environ.get("AFTERWORD_API_KEY") or None
-        if key is None and not _is_loopback(given.host):
+        if key is None and not is_loopback(given.host):
             raise UsageError(
                 f"Other machines can reach the host {given.host!r}, so it needs a key: give "
                 "--api-key, or set AFTERWORD_API_KEY."
@@ -48,7 +49,8 @@ class Server:
                 log.warning("The model has no chat template, so it continues the messages' text.")
                 stack.callback(setattr, codec.tokenizer, "chat_template", template)
                 codec.tokenizer.chat_template = _PLAIN_TEMPLATE
-            self._answerer = Answerer(Renderer(codec, given.chat_template_kwargs))
+            renderer = Renderer(codec, given.chat_template_kwargs)
+            self._answerer = Answerer(renderer, system_prompt=given.system_prompt)
             name = given.model if isinstance(given.model, str) else "model"
             endpoint = Endpoint(name, given.host, given.port)
             stack.callback(endpoint.close)
@@ -61,23 +63,33 @@ class Server:
             while not until.done():
                 try:
                     self._sampler.wait([until])
-                except (RuntimeError, MemoryError) as error:
-                    log.warning("Gave up the calls that were being answered: %s", error)
+                except Exception as error:  # the sampler has let its callers go, and starts afresh
+                    log.warning("Gave up the calls that were being answered: %r", error)
 
     async def _answer(self, call: Call) -> Deliver:
-        asked: dict[str, Any] = {"max_new_tokens": call.max_tokens, "top_p": call.top_p}
-        if call.temperature is not None:
-            asked["temperature"] = 0 if call.temperature < _LEAST_TEMPERATURE else call.temperature
-        sampling = replace(self._sampling, **{k: x for k, x in asked.items() if x is not None})
         seed = next(self._seeds) if call.seed is None else (call.seed,)
         builder = Builder(self._answerer.renderer)
-        exchange = self._answerer.submit(call, builder, self._sampler, sampling, seed)
-        await asyncio.wrap_future(exchange.future)
-        return lambda: exchange.reply
+        context, sampling = await asyncio.to_thread(self._prepared, call, builder)
+        future = self._sampler.submit(Request(context.ids, seed), sampling)
+        await asyncio.wrap_future(future)
+        return lambda: Exchange(call, builder, context, future).reply
 
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    def _prepared(self, call: Call, builder: Builder) -> tuple[Context, Sampling]:
+        """Encode a call, and put what it asks of sampling in place of the defaults."""
+        largest = max(call.penalties.logit_bias, default=0)
+        if largest >= self._answerer.renderer.codec.vocabulary:
+            raise UsageError(f"logit_bias has the id {largest}, which is not a token.")
+        context, sampling = self._answerer.context(call, builder), self._sampling
+        sampling = replace(
+            sampling,
+            max_new_tokens=call.max_tokens or sampling.max_new_tokens,
+            temperature=sampling.temperature if call.temperature is None else call.temperature,
+            top_p=call.top_p or sampling.top_p,
+        )
+        if call.top_k is not None:
+            sampling = replace(sampling, top_k=call.top_k if call.top_k > 0 else None)
+        names = builder.name_ids(context) if call.required_tool == "" else []
+        if names or call.penalties != Penalties():
+            adjust = Adjustment(call.penalties, context.ids, sampling.temperature, names)
+            sampling = replace(sampling, adjust=adjust)
+        return context, self._answerer.sampling(call, builder, context, sampling)

@@ -12,13 +12,22 @@ from itertools import pairwise, takewhile
 from operator import eq
 from typing import Any
 
-from afterword.data.chats import Chat
+from afterword.data.chats import Chat, tool_name
 from afterword.data.messages import Message
 from afterword.data.template import MARK, marked_call
+from afterword.errors import UsageError
 from afterword.model.packing import Ids
 from afterword.rollouts.joining import joined
 from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.stops import find_stop
+from afterword.rollouts.tool_calls import Parsed
 from afterword.trajectory import Trajectory
+
+_PIECE = 2**15  # characters; a longer text is measured piece by piece before it is encoded
+
+
+class TooLong(UsageError):
+    """A chat that has many more tokens than its context may hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +39,13 @@ class Context:
     text: str
     opener: str = ""  # the start of a required tool call, with which `ids` end
     parent: "Reply | None" = None  # the reply whose ids it goes on from
+    required_tool: str | None = None  # its name, or "" for any
+
+    @property
+    def tools(self) -> list[Any]:
+        """The tools that the reply may call."""
+        tools = self.chat.arguments.get("tools") or []
+        return [x for x in tools if not self.required_tool or tool_name(x) == self.required_tool]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,30 +66,51 @@ class Builder:
         self._replies: list[Reply] = []
         self._lock = threading.Lock()
 
-    def context(self, chat: Chat, required_tool: str | None = None) -> Context:
+    def context(
+        self, chat: Chat, required_tool: str | None = None, max_tokens: int | None = None
+    ) -> Context:
         """Encode a call's normalised chat. Raises `UsageError` if the template refuses it.
 
         With `required_tool`, the reply is made to begin a call of that tool, or of any if it is "".
+        A text that is far over `max_tokens` raises `TooLong`, and is never encoded whole.
         """
         renderer, parent = self.renderer, self._parent(chat)
         if chat.arguments.get("tools"):
             renderer.parser.check()
-        context = self._continued(parent, chat) if parent else None
+        context = self._continued(parent, chat, max_tokens) if parent else None
         if context is None:
             text = renderer.prompt(chat)
+            self._check_length(text, max_tokens)
             context = Context(chat, renderer.encode([text])[0], text)
         if required_tool is None:
             return context
-        opener = renderer.parser.opener(chat, renderer.prompt(chat), required_tool)
+        opener, after_name = renderer.parser.opener(chat, renderer.prompt(chat))
+        opener += required_tool + after_name if required_tool else ""
         (ids,) = renderer.codec.encode_after([(context.text, opener)])
-        return replace(context, ids=context.ids + ids, opener=opener)
+        return replace(context, ids=context.ids + ids, opener=opener, required_tool=required_tool)
+
+    def name_ids(self, context: Context) -> list[Ids]:
+        """Encode each tool's name, as it would follow the opening of a required call."""
+        renderer = self.renderer
+        opener, after_name = renderer.parser.opener(context.chat, renderer.prompt(context.chat))
+        names = [(opener, tool_name(tool) + after_name) for tool in context.tools]
+        return list(renderer.codec.encode_after(names))
 
     def add(self, context: Context, sample: Trajectory, stop: Sequence[str] = ()) -> Reply:
-        """Keep what was sampled from `context.ids`, and parse it, less a final `stop` string."""
-        ending = max(filter(sample.completion.endswith, stop), key=len, default="")
-        text = context.opener + sample.completion.removesuffix(ending)
-        tools = context.chat.arguments.get("tools")
-        message, error = self.renderer.parser.parse(text, context.text, tools)
+        """Keep what was sampled from `context.ids`, and parse it, up to any `stop` string."""
+        codec, text = self.renderer.codec, sample.completion
+        stopped = self.find_stop(context, text, stop)
+        if stopped:
+            sample = replace(sample, completion=text[: stopped[1]], finish="eos")
+            message, error = self.parse(context, text[: stopped[0]])
+            # The stop string may be the tag that closes a call.
+            if error and "tool_calls" in (whole := self.parse(context, sample.completion)).message:
+                message, error = whole
+        else:
+            eos = [token for token in sample.response_ids[-1:] if token in codec.eos_ids]
+            message, error = self.parse(context, text, codec.decode(eos))
+        if sample.finish == "length":
+            error = ""  # what the token limit cut off is no call, not even a malformed one
         for place, call in enumerate(message.get("tool_calls", ())):
             # Nine letters and digits, as Mistral's template demands, and the same in every run.
             source = repr((context.ids, sample.response_ids, place))
@@ -82,6 +119,17 @@ class Builder:
         with self._lock:
             self._replies.append(reply)
         return reply
+
+    def parse(self, context: Context, completion: str, eos: str = "") -> Parsed:
+        """Parse text that was sampled from a context, without keeping it."""
+        text = context.opener + completion
+        return self.renderer.parser.parse(text, context.text, context.tools, eos)
+
+    def find_stop(
+        self, context: Context, completion: str, stop: Sequence[str]
+    ) -> tuple[int, int] | None:
+        """Return where the first stop string after the thinking starts and ends, if one does."""
+        return find_stop(self.renderer.replies, context.text, context.opener, completion, stop)
 
     def trajectory(self) -> Trajectory:
         """Join the replies so far, with no reward. With none, it has no tokens and no turns.
@@ -123,7 +171,17 @@ class Builder:
                 return reply
         return None
 
-    def _continued(self, parent: Reply, chat: Chat) -> Context | None:
+    def _check_length(self, text: str, max_tokens: int | None) -> None:
+        if max_tokens is None or len(text) <= max(_PIECE, max_tokens):
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE):
+            (ids,) = self.renderer.codec.encode([text[start : start + _PIECE]])
+            count += len(ids)
+            if count > 1.1 * max_tokens:  # pieces have a few more tokens than their whole
+                raise TooLong(f"The messages have over {max_tokens:,} tokens.")
+
+    def _continued(self, parent: Reply, chat: Chat, max_tokens: int | None) -> Context | None:
         """Add the new messages to a reply's ids; return None if the template forbids that."""
         renderer, sample = self.renderer, parent.sample
         messages, thoughts = _with_stubs(chat.messages), []
@@ -147,6 +205,7 @@ class Builder:
             messages[place] = {"role": "assistant", "tool_calls": [*others, marked]}
         has_ended = sample.response_ids[-1] in renderer.codec.eos_ids
         added = renderer.after_mark(replace(chat, messages=messages), bool(last), has_ended)
+        self._check_length(added, max_tokens)
         said = parent.context.opener + renderer.codec.decode(sample.response_ids)
         before = parent.context.text + said
         (ids,) = renderer.codec.encode_after([(before, added)])
