@@ -67,7 +67,10 @@ def test_a_run_repeats_from_its_config_and_flags_win(cli, training, monkeypatch,
 )
 def test_a_mistake_is_named_before_any_training(cli, training, change, named):
     Path("mine.py").write_text("def score(completions, solution): ...")
-    status, out, err = cli(*training, "--out", "run", *change)
+    command, *usual = *training, "--out", "run"
+    flags = dict(zip(usual[::2], usual[1::2], strict=True))
+    flags |= dict(zip(change[::2], change[1::2], strict=True))
+    status, out, err = cli(command, *(part for pair in flags.items() for part in pair))
     assert (status, out) == (2, "") and named in err and "Traceback" not in err
     assert not Path("run").exists()
 

@@ -118,7 +118,7 @@ def add_sections(parser: argparse.ArgumentParser, titled: dict[str, dict[str, Fi
             if list in kinds:
                 options |= {"action": "extend", "nargs": "+"}
             if name in ("data", "eval_data"):
-                options |= {"action": _MoreFiles, "nargs": "+"}
+                options |= {"action": _MoreFiles, "nargs": "+", "metavar": "F"}
             text = description(field).replace("%", "%%")
             group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
             if name in _EMPTIED:

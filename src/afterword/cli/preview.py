@@ -9,7 +9,8 @@ from afterword.data.chats import Chat
 from afterword.data.kinds import has_pairs
 from afterword.data.pairs import LeftOut, Pair, read_pairs
 from afterword.data.prompts import prompt_column, with_prompts
-from afterword.data.scored import Sample, has_rewards, is_scored, scored_samples
+from afterword.data.samples import Sample
+from afterword.data.scored import has_rewards, is_scored, scored_samples
 from afterword.data.table import Table, read_table
 from afterword.errors import UsageError
 from afterword.methods.memory.dialogues import Dialogue, has_dialogues, read_dialogues
@@ -17,11 +18,15 @@ from afterword.settings.data import PreviewSettings
 
 log = logging.getLogger(__name__)
 
+_NOT_FOR_DIALOGUES = "prompt_column chat text_column reward_column chosen_column rejected_column"
+
 
 def preview(settings: PreviewSettings) -> list[dict[str, Any]]:
     """Read the data as dialogues, pairs, scored samples or prompts, whichever it holds."""
     table = read_table(settings.data, settings.header)
     if has_dialogues(table):
+        for name in _NOT_FOR_DIALOGUES.split():
+            settings.refuse_if_set(name, "rows other than a memory's episodes")
         return list(map(_shown_dialogue, read_dialogues(table)[0]))
     if _reads_pairs(table, settings):
         left_out = LeftOut(table)
@@ -38,8 +43,12 @@ def preview(settings: PreviewSettings) -> list[dict[str, Any]]:
 
 def _shown(sample: Sample) -> dict[str, Any]:
     match sample.content:
+        case str(prompt) if sample.turns:
+            content: dict[str, Any] = {"prompt": prompt, "messages": sample.turns}
+        case Chat(messages, arguments) if sample.turns:
+            content = {"prompt": messages, "messages": sample.turns, **arguments}
         case [str(prompt), str(completion)]:
-            content: dict[str, Any] = {"prompt": prompt, "completion": completion}
+            content = {"prompt": prompt, "completion": completion}
         case Chat(messages, arguments) if sample.completion is not None:
             content = {"prompt": messages, "completion": sample.completion, **arguments}
         case Chat(messages, arguments):

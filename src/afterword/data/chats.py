@@ -67,6 +67,16 @@ class ChatReader:
             log.warning("%s: 'tools' holds no JSON schemas, so the model is not shown them.", where)
         return arguments | ({"tools": tools} if tools else {})
 
+    def check_plain(self, index: int) -> None:
+        """Refuse a row of plain text that has tools or arguments, which only a template shows."""
+        row, where = self.table.rows[index], self.table.where(index)
+        for column, read in ((self._tools, tool_schemas), (self._arguments, structured)):
+            if column and read(row.get(column), f"{where}: {column!r}"):
+                raise UsageError(
+                    f"{where} is plain text, so the model would never see its {column!r}. Give "
+                    "--chat, or rename the column if it is not for the chat template."
+                )
+
     @cached_property
     def _is_padded(self) -> bool:
         """Whether all calls have the same keys, as Arrow leaves them, and each key has a use."""

@@ -14,10 +14,13 @@ TEXT_COLUMNS = (
     "response",
 )
 REWARD_COLUMNS = ("reward", "score", "label")
+QUESTION_COLUMNS = ("question", "query", "problem", "input", "context")
+CHOSEN_COLUMNS = ("chosen", "preferred_output")  # the second is OpenAI's name
+REJECTED_COLUMNS = ("rejected", "non_preferred_output")
 
 
 def has_pairs(table: Table) -> bool:
-    return bool(table.find("chosen") and table.find("rejected"))
+    return any(map(table.find, CHOSEN_COLUMNS)) and any(map(table.find, REJECTED_COLUMNS))
 
 
 def advice(table: Table) -> str:

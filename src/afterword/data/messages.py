@@ -21,11 +21,14 @@ _SHAREGPT_ROLES = (
     | dict.fromkeys(("observation", "function_response", "function"), "tool")
 )
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")  # under which a part may have its text
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
 
 
 def unpacked(value: Any, where: str) -> Any:
     """Unpack the messages that a cell holds as an array or as text; return other cells as is."""
+    if isinstance(value, dict) and (value.get("role") or value.get("from")):
+        return [value]
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not re.match(r"\s*\[\s*\{", value) or not (speaker := _SPEAKER.search(value)):
@@ -39,6 +42,16 @@ def unpacked(value: Any, where: str) -> Any:
             "Save the data as JSON Lines."
         )
     return value
+
+
+def unpacked_reply(value: Any, where: str) -> Any:
+    """Unpack a side of a pair, which may also be the text of one message of the assistant's."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        speaker = _SPEAKER.search(value)
+        if speaker and _SHAREGPT_ROLES.get(speaker[1].lower()) == "assistant":
+            found = unpacked(parsed(value), where)
+            return found if isinstance(found, list) else value
+    return unpacked(value, where)
 
 
 def checked_messages(value: Any, where: str) -> list[Message]:
@@ -123,9 +136,11 @@ def _joined(parts: list[Any], where: str) -> tuple[str, str]:
     for part in parts:
         part = without_nulls(part) if isinstance(part, dict) else {"text": part}
         kind = part.get("type", "text" if "text" in part else next(iter(part), ""))
-        if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
-            text += part["text"]
-        elif kind in REASONING_KEYS and isinstance(own := part.get(kind, part.get("text")), str):
+        keys = (kind, *_TEXT_KEYS) if kind in REASONING_KEYS else _TEXT_KEYS
+        own = next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+        if kind in _TEXT_PARTS and own is not None:
+            text += own
+        elif kind in REASONING_KEYS and own is not None:
             thoughts += own
         else:
             raise UsageError(

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from afterword.data.chats import Chat
-from afterword.data.kinds import required
-from afterword.data.messages import unpacked
-from afterword.data.scored import Sample, SampleReader, number
+from afterword.data.kinds import CHOSEN_COLUMNS, REJECTED_COLUMNS, required
+from afterword.data.messages import unpacked_reply
+from afterword.data.samples import Sample, SampleReader
+from afterword.data.scored import number
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.data import PairDataSettings
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 EMPTY, EQUAL = "a side is empty", "the sides are equal"
 _LAST_WORD = re.compile(r"(?: |(?<=\s))\S{0,32}\Z")
-_QUESTION_COLUMNS = ("question", "query", "input", "problem", "context")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,21 +37,22 @@ class LeftOut:
 
     def __init__(self, table: Table) -> None:
         self.name, self.total = table.name, len(table.rows)
+        self._sources = replace(table, rows=[])  # which numbers rows, and need not keep them
         self.rows: dict[str, list[int]] = defaultdict(list)
 
     def __len__(self) -> int:
         return sum(map(len, self.rows.values()))
 
     def add(self, row: int, reason: str) -> None:
-        self.rows[reason].append(row + 1)
+        self.rows[reason].append(row)
 
     def report(self, most_named: int | None = 20) -> None:
         """Count and name the rows in a warning, or in an error if no pair is left."""
         parts = []
         for reason, rows in self.rows.items():
-            named = sorted(rows)[:most_named]
+            named = [self._named(row) for row in sorted(rows)[:most_named]]
             more = f" and {len(rows) - len(named):,} more" if len(named) < len(rows) else ""
-            listed = f"row{'s' * (len(rows) > 1)} {', '.join(map(str, named))}{more}"
+            listed = f"row{'s' * (len(rows) > 1)} {', '.join(named)}{more}"
             parts.append(f"{len(rows):,} where {reason} ({listed})")
         if len(self) == self.total:
             raise UsageError(f"{self.name} has no pair to learn from. It has {'; '.join(parts)}.")
@@ -59,26 +60,24 @@ class LeftOut:
             counts = f"{len(self):,} of the {self.total:,} pairs"
             log.warning("Left out %s in %s: %s.", counts, self.name, "; ".join(parts))
 
+    def _named(self, row: int) -> str:
+        name, number = self._sources.place(row)
+        return str(number) if name == self.name else f"{number} of {name}"
+
 
 def read_pairs(
     table: Table, settings: PairDataSettings, left_out: LeftOut, with_margins: bool
 ) -> Iterator[Pair]:
     """Yield each row's pair. One with an empty side or equal sides goes to `left_out`."""
     columns = [
-        required(table, settings.chosen_column, "chosen_column", ("chosen",)),
-        required(table, settings.rejected_column, "rejected_column", ("rejected",)),
+        required(table, settings.chosen_column, "chosen_column", CHOSEN_COLUMNS),
+        required(table, settings.rejected_column, "rejected_column", REJECTED_COLUMNS),
     ]
-    reader = SampleReader(table, settings, are_outputs=True)
+    reader = SampleReader(table, settings, columns, are_outputs=True)
     margin = table.find("margin") if with_margins else None
-    if not reader.prompt and (question := next(filter(table.find, _QUESTION_COLUMNS), None)):
-        log.warning(
-            "%s has no column 'prompt', so %r is not read. If that holds the prompts, give "
-            "--prompt-column %s.",
-            *(table.name, question, question),
-        )
     for index, row in enumerate(table.rows):
         where = table.where(index)
-        cells = [unpacked(row.get(column), f"{where}: {column!r}") for column in columns]
+        cells = [unpacked_reply(row.get(column), f"{where}: {column!r}") for column in columns]
         if any(map(_is_blank, cells)):
             left_out.add(index, EMPTY)
             continue
@@ -98,14 +97,12 @@ def _sides(reader: SampleReader, index: int, columns: list[str], cells: list[Any
         is_chat = isinstance(cell, list | tuple) and isinstance(cell[0], dict)
         if not (is_chat or isinstance(cell, str)):
             raise UsageError(f"{where}: {column!r} must be text or messages; found {cell!r:.40}.")
-    sides = reader.samples(index, columns)
+    sides = reader.samples(index)
     chosen, rejected = (side.content for side in sides)
     if type(chosen) is not type(rejected):
         raise UsageError(f"{where} has text on one side and messages on the other. Use one form.")
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return sides
-    if reader.settings.system_prompt and not reader.settings.is_stored("system_prompt"):
-        raise UsageError(f"{where} is plain text with no prompt, so it takes no system_prompt.")
     prompt = _common_beginning(chosen, rejected)
     texts = zip(sides, (chosen, rejected), strict=True)
     return [replace(side, content=[prompt, text[len(prompt) :]]) for side, text in texts]
@@ -114,10 +111,17 @@ def _sides(reader: SampleReader, index: int, columns: list[str], cells: list[Any
 def _common_beginning(first: str, second: str) -> str:
     """Find the prompt of two texts. The word in which they part belongs to the replies."""
     common = os.path.commonprefix([first, second])  # noqa: RUF071 - these are not paths
-    if not (first[len(common) :].strip() and second[len(common) :].strip()):
-        return common  # one has no reply
+    has_ended = not (first[len(common) :].strip() and second[len(common) :].strip())
+    if has_ended and _awaits_reply(common):
+        return common
+    common = common.rstrip() if has_ended else common
     word = _LAST_WORD.search(common, max(len(common) - 40, 0))
     return common[: word.start()] if word else common
+
+
+def _awaits_reply(text: str) -> bool:
+    """Check whether text ends with a speaker's label, such as `Assistant:`."""
+    return text.rstrip().endswith(":")
 
 
 def _is_blank(cell: Any) -> bool:
@@ -128,7 +132,8 @@ def _is_blank(cell: Any) -> bool:
 
 def _has_reply(sample: Sample) -> bool:
     if not isinstance(sample.content, Chat):
-        return bool(sample.content[1].strip())
+        prompt, reply = sample.content  # an empty reply to anything else teaches where to stop
+        return bool(reply.strip()) or not _awaits_reply(prompt)
     replies = (
         x for x in sample.content.messages if x["role"] == "assistant" and x.get("weight", 1)
     )

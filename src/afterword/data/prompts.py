@@ -8,7 +8,7 @@ from typing import Any
 
 from afterword.data.cells import checked_text, plain, structured
 from afterword.data.chats import Chat, ChatReader
-from afterword.data.kinds import CHAT_COLUMNS, advice, has_pairs, required
+from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS, advice, has_pairs, required
 from afterword.data.messages import Message, checked_messages, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
@@ -73,8 +73,9 @@ def read_prompt(
 ) -> str | list[Message]:
     """Read a row's prompt, with the columns that Alpaca and ShareGPT keep beside it."""
     value = unpacked(row.get(column), where)
-    if column.lower() == "instruction" and isinstance(value, str):
-        value = _from_alpaca(table, row, value, settings.chat, where)
+    is_question = settings.prompt_column is None and column.lower() in QUESTION_COLUMNS
+    if (column.lower() == "instruction" or is_question) and isinstance(value, str):
+        value = _from_alpaca(table, row, column, settings.chat, where)
     elif isinstance(value, list):
         value = with_own_system(table, row, column, checked_messages(value, where))
     return as_prompt(value, settings, where)
@@ -109,9 +110,10 @@ def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[Mess
 
 
 def _from_alpaca(
-    table: Table, row: dict[str, Any], instruction: str, as_chat: bool, where: str
+    table: Table, row: dict[str, Any], column: str, as_chat: bool, where: str
 ) -> str | list[Message]:
-    parts = [instruction, _cell(table, row, "input"), _cell(table, row, "context")]
+    beside = [name for name in ("input", "context") if name != column.lower()]
+    parts = [row[column], *(_cell(table, row, name) for name in beside)]
     query, system = "\n\n".join(filter(None, parts)), _cell(table, row, "system")
     pairs = structured(row.get(table.find("history") or ""), f"{where}: its history") or []
     if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in pairs):

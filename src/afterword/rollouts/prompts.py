@@ -30,8 +30,8 @@ def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings)
     has_chat = not all(isinstance(content, str) for content in table.contents)
     if not has_chat and getattr(settings, "env", None) is None:  # whose reset may begin a chat
         settings.refuse_if_set("chat_template_kwargs", "chat prompts or --chat")
-        if column := table.find("tools") or table.find("chat_template_kwargs"):
-            log.warning("The model is not shown %r: that needs chat prompts or --chat.", column)
+        for index in () if settings.is_resumed else range(len(table.rows)):
+            table.reader.check_plain(index)
     renderer = Renderer(codec, template_arguments(settings))
     encoded = renderer.encode([renderer.prompt(content) for content in table.contents])
     return _within_limit([Prompt(*pair) for pair in enumerate(encoded)], table, codec, settings)

@@ -5,9 +5,10 @@ from itertools import islice, pairwise
 from typing import Any
 
 from afterword.data.chats import Chat
-from afterword.data.scored import Sample
+from afterword.data.samples import Sample
 from afterword.errors import UsageError
 from afterword.model.codec import Codec
+from afterword.rollouts.logged_turns import logged_exchanges
 from afterword.rollouts.renderer import Renderer, Segments
 
 
@@ -20,10 +21,15 @@ def encode_samples(
     """Yield each sample's rows. No token spans the boundary between a prompt and an output."""
     codec, remaining = renderer.codec, iter(samples)
     while chunk := list(islice(remaining, 4096)):
-        texts = [_texts(sample.content, split_token, where(sample.row)) for sample in chunk]
+        texts = [_texts(sample, split_token, where(sample.row)) for sample in chunk]
         firsts = iter(renderer.encode([parts[0] for parts in texts if parts]))
         later = codec.encode_after([pair for parts in texts for pair in pairwise(parts)])
         for sample, parts in zip(chunk, texts, strict=True):
+            if sample.turns:
+                assert not isinstance(sample.content, list)
+                logged = logged_exchanges(sample.content, sample.turns, sample.cut_off, renderer)
+                yield renderer.rows(list(logged))
+                continue
             if isinstance(sample.content, Chat):
                 yield _chat_rows(sample, sample.content, renderer)
                 continue
@@ -37,20 +43,19 @@ def encode_samples(
             yield [row]
 
 
-def _texts(content: Any, split_token: str | None, where: str) -> list[str]:
+def _texts(sample: Sample, split_token: str | None, where: str) -> list[str]:
     """Split a sample into prompt, output, prompt, output...; nothing for a chat or for ids."""
-    if isinstance(content, str):
+    content = sample.content
+    if isinstance(content, str) and not sample.turns:
         if split_token is None:
             return ["", content]
         prompt, marker, output = content.partition(split_token)
         if not marker:
             raise UsageError(f"{where} does not contain the split token {split_token!r}.")
         return [prompt + marker, output]
-    if isinstance(content, list) and isinstance(content[0], int):
-        return []
-    if split_token is not None:
+    if split_token is not None and not sample.is_ids:
         raise UsageError(f"split_token would be ignored: {where} is already divided.")
-    if isinstance(content, Chat):
+    if not isinstance(content, list) or sample.is_ids:
         return []
     if len(content) % 2:
         raise UsageError(
@@ -62,7 +67,8 @@ def _texts(content: Any, split_token: str | None, where: str) -> list[str]:
 
 def _chat_rows(sample: Sample, chat: Chat, renderer: Renderer) -> list[Segments]:
     if sample.completion is not None:
-        return renderer.rows([renderer.completed(chat, sample.completion, sample.cut_off)])
+        last = renderer.completed(chat, sample.completion, sample.cut_off)
+        return renderer.rows([*renderer.exchanges(chat), last])
     if not (exchanges := list(renderer.exchanges(chat))):
         raise UsageError(
             f"{chat.where} has nothing to train: it needs an assistant message, after a prompt, "

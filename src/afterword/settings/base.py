@@ -101,6 +101,11 @@ class Settings(pydantic.BaseModel):
         settings.check_together()
         return settings
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether these continue a stored run, whose data was accepted when it began."""
+        return "out" in self._stored and bool(dict(self).get("resume"))
+
     def is_stored(self, name: str) -> bool:
         """Check whether a setting has the value that it was stored with in a run."""
         if name not in self._stored:

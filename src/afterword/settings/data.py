@@ -12,8 +12,8 @@ class FileSettings(Settings):
     """Data"""
 
     data: Source
-    """A JSON Lines, JSON, CSV, TSV, Parquet or text file; a FOLDER[@SPLIT] of them; or a Hub data
-    set as OWNER/NAME[:CONFIG][@SPLIT]. Several are read one after the other, as one table."""
+    """JSON Lines, JSON, CSV, TSV, Parquet or text files; a FOLDER[@SPLIT] of them; or a Hub data
+    set as OWNER/NAME[:CONFIG][@SPLIT]."""
     header: bool | None = None
     """Whether a CSV or TSV file starts with column names. Needed where it does not show that."""
     system_prompt: str | None = None
@@ -29,11 +29,6 @@ class FileSettings(Settings):
     def sources(self) -> list[Any]:
         """Every table that the settings name."""
         return [self.data, dict(self).get("eval_data")]
-
-    @property
-    def is_resumed(self) -> bool:
-        """Whether these continue a stored run, whose data was accepted when it began."""
-        return bool(dict(self).get("resume")) and "out" in self._stored
 
     def unused(self) -> dict[str, str]:
         names = [name for source in self.sources for name in names_in(source)]

@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from afterword.data.scored import Sample
+from afterword.data.samples import Sample
 from afterword.errors import UsageError
 from afterword.objectives import standardised_returns
 from afterword.rollouts.renderer import Renderer, Segments

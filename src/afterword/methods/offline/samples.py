@@ -28,7 +28,7 @@ def make_experience(
     tokenizer: Any,
     *,
     max_length: int | None = None,
-    truncate: Literal["right", "left"] = "right",
+    truncate: Literal["right", "left"] = "left",
     split_token: str | None = None,
 ) -> list[Experience]:
     """Return what ILQL trains on for each sample: its ids, actions, states and rewards.

@@ -10,8 +10,10 @@ import numpy as np
 
 from afterword._support import seeds
 from afterword._support.terminal import one_line
+from afterword.data.chats import Chat
 from afterword.data.order import Order
-from afterword.data.scored import Sample, scored_samples
+from afterword.data.samples import Sample
+from afterword.data.scored import scored_samples
 from afterword.data.table import read_data
 from afterword.errors import UsageError
 from afterword.methods.offline.experience import Encoding, Experiences
@@ -47,13 +49,14 @@ class OfflineSource(Source):
                 self.digests[role] = table.digest()
                 table.rows = []  # only its name is needed from here on
                 read[role] = _best(samples, best_fraction) if needs_reward else samples, table.where
+        _check_used(settings, [sample for samples, _ in read.values() for sample in samples])
         self.policy = context.load_policy()
         codec = self.policy.codec
         samples, where = read["data"]
         if "eval_data" not in read and holds_out(self.policy):
             samples, held_out = _split(samples, settings.seed)
             read |= {"eval_data": (held_out, where)} if held_out else {}
-        if settings.split_token is None and any(isinstance(x.content, str) for x in samples):
+        if settings.split_token is None and any(map(_is_bare, samples)):
             codec.always_open_with_bos()
         if (settings.max_length or 0) > (codec.context_length or math.inf):
             raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
@@ -83,6 +86,19 @@ class OfflineSource(Source):
             "length/mean": mean(len(trajectory.action_ids) for trajectory in trajectories),
         }
         return Batch(trajectories, [], metrics)
+
+
+def _check_used(settings: OfflineSettings, samples: list[Sample]) -> None:
+    """Refuse the settings that these samples leave without effect."""
+    if not any(isinstance(sample.content, Chat) for sample in samples):
+        settings.refuse_if_set("chat_template_kwargs", "chats or --chat")
+    if all(sample.is_ids for sample in samples):
+        settings.refuse_if_set("split_token", "text, and not ids")
+
+
+def _is_bare(sample: Sample) -> bool:
+    """Check whether a sample is text with no prompt."""
+    return isinstance(sample.content, str) and not sample.turns
 
 
 def _best(samples: list[Sample], fraction: float) -> list[Sample]:

@@ -38,7 +38,7 @@ class DPO(PairLearner):
             list(zip(settings.dpo_loss, weights, strict=True)),
             settings.dpo_beta,
         )
-        self.reference = policy.frozen_copy()
+        self.reference, self.checksum = policy.frozen_copy(), source.pairs.checksum()
         # The reference never changes, so it reads each pair once. NaN: not yet.
         self.known, self.known_held_out = (
             torch.full((len(pairs or ()), 2), torch.nan)
@@ -66,10 +66,15 @@ class DPO(PairLearner):
 
     def save_files(self, folder: Path) -> None:
         # Measured again in other batches, they would round otherwise than in an unbroken run.
-        safetensors.torch.save_file({"logprobs": self.known}, folder / _FILE)
+        safetensors.torch.save_file(
+            {"logprobs": self.known}, folder / _FILE, {"pairs": self.checksum}
+        )
 
     def load_files(self, folder: Path) -> None:
-        self.known = safetensors.torch.load((folder / _FILE).read_bytes())["logprobs"]
+        with safetensors.safe_open(folder / _FILE, "pt") as file:
+            # Another release may have made other tokens of the same rows. Then all are measured.
+            if (file.metadata() or {}).get("pairs") == self.checksum:
+                self.known = file.get_tensor("logprobs").clone()
 
     def _references(self, batcher: MicroBatcher, known: Tensor) -> Tensor:
         """Return the reference's [pairs, 2] log-probs, measuring those that are not yet known."""

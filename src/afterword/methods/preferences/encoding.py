@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from afterword.data.chats import Chat
 from afterword.data.pairs import Pair
-from afterword.data.scored import Sample
+from afterword.data.samples import Sample
 from afterword.methods.preferences.settings import PairSettings
 from afterword.model.codec import Codec
 from afterword.rewards.classifier_tokens import (

@@ -2,11 +2,13 @@
 
 import logging
 import math
+import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 
 from afterword._support.terminal import one_line
+from afterword.data.chats import Chat
 from afterword.data.order import Order
 from afterword.data.pairs import EQUAL, LeftOut, Pair, read_pairs
 from afterword.data.table import read_data
@@ -36,7 +38,10 @@ class PairFile:
 def read_files(settings: PairSettings, with_margins: bool) -> dict[str, PairFile]:
     """Read `data`, and `eval_data` if it is given."""
     roles = [role for role in ("data", "eval_data") if getattr(settings, role) is not None]
-    return {role: PairFile(settings, role, with_margins) for role in roles}
+    files = {role: PairFile(settings, role, with_margins) for role in roles}
+    if not any(isinstance(x.chosen.content, Chat) for file in files.values() for x in file.pairs):
+        settings.refuse_if_set("chat_template_kwargs", "chats or --chat")
+    return files
 
 
 def length_limit(settings: PairSettings, codec: Codec) -> int | None:
@@ -74,6 +79,13 @@ class EncodedPairs:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    def checksum(self) -> str:
+        """Return a checksum of every side's tokens, and of which are scored."""
+        total = 0
+        for ids, start, flags in (row for side in self._sides for row in side):
+            total = zlib.crc32(b"%d %b%b" % (start, ids.tobytes(), flags), total)
+        return str(total)
 
     def lengths(self) -> list[int]:
         """Return each pair's tokens, with its prompt once."""
