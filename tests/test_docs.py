@@ -51,14 +51,20 @@ FILES = {
 SHORT = ["--steps", 3, "--max-new-tokens", 4]
 
 
+def with_flags(words, flags):
+    """The command with these flags and values, in place of its own."""
+    places = [place for place, word in enumerate(words) if word in flags[::2]]
+    return [x for place, x in enumerate(words) if not {place, place - 1} & {*places}] + flags
+
+
 def shortened(words, model):
-    """The command on a tiny model, and briefly. Of two flags, the last wins."""
+    """The command on a tiny model, and briefly."""
     words = [model if re.match("distilbert/|HuggingFaceTB/", word) else word for word in words]
     if {"ilql", "sft", "dpo", "reward_model", "--rollouts", "--resume"} & {*words}:
-        return words + SHORT[:2]
+        return with_flags(words, SHORT[:2])
     if words[0] in ("train", "collect"):
-        return [*words, *SHORT, "--model", model]
-    return words + SHORT[2:] * (words[0] in ("eval", "generate", "chat"))
+        return with_flags(words, [*SHORT, "--model", model])
+    return with_flags(words, SHORT[2:] * (words[0] in ("eval", "generate", "chat")))
 
 
 @pytest.mark.parametrize("code", [b for b in blocks("sh") if "\nafterword " in "\n" + b.values[0]])

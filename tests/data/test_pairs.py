@@ -16,6 +16,10 @@ from afterword.data.table import Table
 from afterword.settings.data import PairDataSettings
 
 PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
+SIDES = {"chosen": "b", "rejected": "c"}
+WHOLE_SIDES = {"chosen": [user("a"), reply("b")], "rejected": [user("a"), reply("c")]}
+CHAT = [[user("a")], [reply("b")], [reply("c")]]
+TOOL = {"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}
 
 
 @pytest.fixture
@@ -53,6 +57,52 @@ def preview(cli):
             [],
             [[user("a"), reply("So", weight=0)], "b", "c"],
         ),
+        (SIDES | {"question": "a"}, [], PAIR),
+        (SIDES | {"question": "a", "context": "d", "input": ""}, [], PAIR | {"prompt": "a\n\nd"}),
+        (
+            SIDES | {"system": "s", "question": "a"},
+            ["--chat"],
+            [[{"role": "system", "content": "s"}, user("a")], *CHAT[1:]],
+        ),
+        (SIDES | {"conversations": [{"from": "human", "value": "a"}]}, [], CHAT),
+        (SIDES | {"messages": [user("a")]}, [], CHAT),
+        (SIDES | {"messages": [user("a"), reply("b")]}, [], CHAT),
+        (WHOLE_SIDES | {"messages": [user("a"), reply("b")]}, [], CHAT),
+        (WHOLE_SIDES | {"question": "a"}, [], CHAT),
+        (
+            WHOLE_SIDES | {"messages": [user("d"), reply("e")]},
+            [],
+            [[user("d"), reply("e", weight=0), user("a")], *CHAT[1:]],
+        ),
+        (
+            {"question": "Why?", "chosen": "Q: Why? So", "rejected": "Q: Why? No"},
+            [],
+            ["Q: Why?", " So", " No"],
+        ),
+        (PAIR | {"chosen": {"from": "gpt", "value": "b"}, "rejected": reply("c")}, [], CHAT),
+        (PAIR | {"chosen": json.dumps(reply("b")), "rejected": repr(reply("c"))}, [], CHAT),
+        (
+            PAIR
+            | {"chosen": [reply([{"type": "text", "value": "b"}])]}
+            | {"rejected": [reply([{"type": "text", "content": "c"}])]},
+            [],
+            CHAT,
+        ),
+        (
+            {
+                "input": {"messages": [user("a")], "tools": [TOOL], "parallel_tool_calls": True},
+                "preferred_output": [reply("b")],
+                "non_preferred_output": [reply("c")],
+            },
+            [],
+            dict(zip(PAIR, CHAT, strict=True)) | {"tools": [TOOL]},
+        ),
+        (
+            {"chosen": "Capital of Peru? Lima", "rejected": "Capital of Peru? Lima, or Quito"},
+            [],
+            ["Capital of Peru?", " Lima", " Lima, or Quito"],
+        ),
+        ({"chosen": "很好", "rejected": "很好吗"}, [], ["很好", "", "吗"]),
     ],
 )
 def test_the_forms_of_a_pair(preview, row, flags, expected):
@@ -98,10 +148,15 @@ def test_a_malformed_pair_is_refused(preview, row, message):
     assert status == 2 and message in err
 
 
-def test_a_question_is_not_dropped_in_silence(preview):
-    rows = [{"question": "a", "chosen": "b", "rejected": "c"}]
-    assert "--prompt-column question" in preview(rows)[2]
-    assert preview(rows, "--prompt-column", "question") == (0, [PAIR], "")
+def test_a_question_is_the_prompt_of_a_single_reply_too(preview):
+    expected = (0, [{"prompt": "a", "completion": "b"}], "")
+    assert preview([{"question": "a", "response": "b"}]) == expected
+    assert preview([{"question": "a", "answer": "b"}], "--text-column", "answer") == expected
+
+
+def test_a_question_that_only_one_pair_repeats_is_still_the_prompt(preview):
+    rows = [{"question": "Hi", "chosen": "Hi you", "rejected": "Hi all"}, SIDES | {"question": "a"}]
+    assert [pair["prompt"] for pair in preview(rows)[1]] == ["Hi", "a"]
 
 
 OFFLINE = {"reward": None, "group_size": None, "max_new_tokens": None}
@@ -123,6 +178,17 @@ SCORED = {"prompt": "a", "completion": "b", "reward": 1}
 def test_a_file_of_another_kind_is_refused_with_its_method(train, settings, row, suited):
     with pytest.raises(UsageError, match=re.escape(f"the method for that is --algorithm {suited}")):
         train(data=[row], **settings)
+
+
+def test_a_side_that_stops_early_is_trained_through_its_end(train):
+    run = train(algorithm="dpo", data=[{"chosen": "ab", "rejected": "abc"}], steps=1, **OFFLINE)
+    chosen, rejected = (run.tokenizer.decode(x.action_ids) for x in run.watch.batches[0][:2])
+    assert (chosen, rejected) == ("<eos>", "c<eos>")
+
+
+def test_sft_does_not_clone_the_rejected_side(train):
+    run = train(algorithm="sft", data=[PAIR], steps=1, **OFFLINE)
+    assert {run.tokenizer.decode(x.action_ids) for x in run.watch.batches[0]} == {"b<eos>"}
 
 
 @pytest.mark.parametrize(

@@ -105,9 +105,13 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None
     add_sections(parser, sections(classes))
 
 
-def add_sections(parser: argparse.ArgumentParser, titled: dict[str, dict[str, FieldInfo]]) -> None:
+def add_sections(
+    parser: argparse.ArgumentParser, titled: dict[str, dict[str, FieldInfo]]
+) -> dict[str, argparse._ArgumentGroup]:
+    """Add a group of flags for each title, and return the groups."""
+    groups = {}
     for title, fields in titled.items():
-        group = parser.add_argument_group(title)
+        group = groups[title] = parser.add_argument_group(title)
         for name, field in fields.items():
             kinds = list(_parts(field.annotation))
             options: dict[str, Any] = {"metavar": "{" + ",".join(choices(field)) + "}"}
@@ -132,6 +136,7 @@ def add_sections(parser: argparse.ArgumentParser, titled: dict[str, dict[str, Fi
                     default=argparse.SUPPRESS,
                     help=f"Leave out {what} that the model's run carries.",
                 )
+    return groups
 
 
 def flag(name: str) -> str:

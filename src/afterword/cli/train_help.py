@@ -19,10 +19,9 @@ def short_help(full: argparse.ArgumentParser, given: dict[str, Any]) -> str:
     if given.keys() & {"algorithm", "memory", "rollouts"}:
         titled[f"Flags of {name}"] = own_fields(settings)
     parser = Parser(usage=full.usage, epilog=_MORE, add_help=False)
-    add_config_flag(parser)
-    add_sections(parser, titled)
+    add_config_flag(add_sections(parser, titled)["Usual flags"])
     return parser.format_help()
 
 
-def add_config_flag(parser: argparse.ArgumentParser) -> None:
+def add_config_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--config", metavar="FILE", help="A TOML file of settings. Flags win.")
