@@ -307,18 +307,14 @@ def collect(cli, model_folder):
 
 @pytest.fixture
 def replay(cli, model_folder):
-    command = [
-        "train",
-        "--model",
-        model_folder,
-        "--rollouts",
-        "store",
-        "--steps",
-        3,
-        "--precision",
-        "fp32",
-    ]
-    return lambda *more: cli(*command, "--out", "run", "--lr", 0.001, *more)
+    usual = {"--model": model_folder, "--rollouts": "store", "--steps": 3, "--precision": "fp32"}
+
+    def run(*more):
+        flags = usual | dict(zip(more[::2], more[1::2], strict=True))
+        words = (word for pair in flags.items() for word in pair)
+        return cli("train", *words, "--out", "run", "--lr", 0.001)
+
+    return run
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def heads_at(run, text):
     ("options", "ids", "places", "actions", "states"),
     [
         ({}, [5, 6, 7, 8, 9, 10, 2], [1, 2, 4, 5], [7, 8, 10, 2], [1, 2, 4, 5, 6]),
-        ({"max_length": 5}, [5, 6, 7, 8, 9], [1, 2], [7, 8], [1, 2, 4]),
+        ({"max_length": 5, "truncate": "right"}, [5, 6, 7, 8, 9], [1, 2], [7, 8], [1, 2, 4]),
         (
             {"max_length": 5, "truncate": "left"},
             [1, 8, 9, 10, 2],
@@ -202,7 +202,12 @@ def test_no_token_spans_the_split_and_the_prompt_is_not_trained():
     ("samples", "rewards", "options", "message"),
     [
         (["a:b", "ab"], [0, 1], {"split_token": ":"}, "Row 2 of samples does not contain"),
-        (["a", ("abcd", "e")], [0, 1], {"max_length": 3}, "Row 2 of samples has no output token"),
+        (
+            ["a", ("abcd", "e")],
+            [0, 1],
+            {"max_length": 3, "truncate": "right"},
+            "Row 2 of samples has no output token",
+        ),
         (["a", "b"], [0, math.nan], {}, "Row 2 of samples: 'reward' is nan"),
         (["a", "b"], [0, None], {}, "Row 2 of samples: 'reward' is None"),
         (["a", "b"], [0], {}, "2 samples and 1 rewards"),
@@ -219,7 +224,7 @@ def test_a_dialogue_has_one_ending_and_cut_rows_are_reported(train, capsys):
     dialogue = ("a1", "b1", "a2", "b2")
     run = train(samples=[dialogue], rewards=[1], prompts_per_step=1, q_heads=1)
     assert TOKENIZER.decode(run.watch.batches[0][0].action_ids) == "b1b2<eos>"
-    run = train("cut", samples=[dialogue], rewards=[1], max_length=7)
+    run = train("cut", samples=[dialogue], rewards=[1], max_length=7, truncate="right")
     assert TOKENIZER.decode(run.watch.batches[0][0].action_ids) == "b1b"
     assert "1 samples were cut to 7 tokens" in capsys.readouterr().err
 

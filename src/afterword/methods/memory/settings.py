@@ -11,6 +11,7 @@ from afterword.settings.base import OneOrMore, Settings, Source, needs
 from afterword.settings.model import ModelSettings
 from afterword.settings.run import HeldOutScore
 from afterword.settings.sampling import DrawSettings, LengthSettings
+from afterword.settings.sources import DataSource, names_in
 
 Part = Literal["reader", "writer", "critic", "model"]
 
@@ -20,9 +21,9 @@ class StageSettings(Settings):
 
     method: Literal["supervised", "rl"] = "rl"
     """Learn the data's answers, or learn from the reward by PPO."""
-    data: Source = None
+    data: DataSource = None
     """The stage's episodes. By default the run's."""
-    eval_data: Source = None
+    eval_data: DataSource = None
     """The stage's held-out episodes. By default the run's."""
     epochs: PositiveInt | None = None
     """Passes over the data. With neither epochs nor steps, the stage runs to the run's end."""
@@ -50,8 +51,8 @@ class StageSettings(Settings):
 
 
 def source_key(source: Any) -> Any:
-    """Identify a table by its name, or else as the object that it is."""
-    return source if isinstance(source, str) else id(source)
+    """Identify a table by its names, or else as the object that it is."""
+    return tuple(names_in(source)) or id(source)
 
 
 def _stages(values: list[Any]) -> list[StageSettings]:
@@ -105,6 +106,11 @@ class MemorySettings(UpdateSettings):
         if any(stage.eval_data is not None for stage in self.stages):
             unused = {name: need for name, need in unused.items() if need != "eval_data"}
         return unused
+
+    @property
+    def sources(self) -> list[Any]:
+        own = (source for stage in self.stages for source in (stage.data, stage.eval_data))
+        return [*super().sources, *own]
 
     @property
     def held_out_score(self) -> HeldOutScore:
