@@ -1,6 +1,7 @@
 """`afterword train --help`: the flags that most runs need, and those of a named algorithm."""
 
 import argparse
+from functools import partial
 from typing import Any
 
 from afterword.cli.flags import Parser, add_sections, own_fields
@@ -18,7 +19,8 @@ def short_help(full: argparse.ArgumentParser, given: dict[str, Any]) -> str:
     titled = {"Usual flags": {k: x for k in usual if (x := settings.model_fields.get(k))}}
     if given.keys() & {"algorithm", "memory", "rollouts"}:
         titled[f"Flags of {name}"] = own_fields(settings)
-    parser = Parser(usage=full.usage, epilog=_MORE, add_help=False)
+    layout = partial(argparse.HelpFormatter, max_help_position=25)  # room for --eval-data's files
+    parser = Parser(usage=full.usage, epilog=_MORE, add_help=False, formatter_class=layout)
     add_config_flag(add_sections(parser, titled)["Usual flags"])
     return parser.format_help()
 
