@@ -238,8 +238,9 @@ def test_each_kind_of_method_resumes_exactly_in_nf4(method, model_folder, tmp_pa
     ("given", "saved", "warns"),
     [
         ({"lora_rank": 2, "lr": 1e-5}, "float32", False),
-        ({"lora_rank": 2, "lr": 1e-5, "frozen_precision": "bf16"}, "bfloat16", True),
-        ({"lora_rank": 2, "lr": 0.05, "frozen_precision": "bf16"}, "bfloat16", False),
+        ({"lora_rank": 2, "lr": 1e-5, "frozen_precision": "bf16"}, "float32", False),
+        ({"lora_rank": 2, "lr": 1e-5, "save_precision": "bf16"}, "bfloat16", True),
+        ({"lora_rank": 2, "lr": 0.05, "save_precision": "bf16"}, "bfloat16", False),
         ({"lr": 1e-5, "frozen_precision": "bf16", "kl_coef": 0.1}, "float32", False),
         ({"lr": 1e-5, "save_precision": "bf16"}, "bfloat16", True),
         ({"lr": 0.05, "save_precision": "bf16"}, "bfloat16", False),
