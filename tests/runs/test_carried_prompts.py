@@ -14,7 +14,7 @@ import afterword
 from afterword.model.codec import Codec
 
 WAY = {"chat": True, "system_prompt": "fed", "chat_template_kwargs": {"think": True}, "stop": ["h"]}
-RENDERED = "<turn>s:fed<eos><turn>u:ab<eos><turn>a:<think>\n"
+RENDERED = "<turn><unk>:fed<eos><turn><unk>:ab<eos><turn>a:<think>\n"
 QUICK = {"max_new_tokens": 2, "precision": "fp32", "fast_path": False}
 
 
@@ -78,7 +78,7 @@ def test_every_command_prompts_a_run_as_it_was_trained(run, asked, train, tmp_pa
     ("flags", "expected"),
     [
         (["--no-chat"], ("ab", ["h"])),
-        (["--no-system-prompt", "--no-stop"], (RENDERED.replace("<turn>s:fed<eos>", ""), [])),
+        (["--no-system-prompt", "--no-stop"], (RENDERED.replace("<turn><unk>:fed<eos>", ""), [])),
         (["--chat-template-kwargs", "{}"], (RENDERED.removesuffix("<think>\n"), ["h"])),
         (["--system-prompt", "bad", "--stop", "g"], (RENDERED.replace("fed", "bad"), ["g"])),
     ],
@@ -106,7 +106,16 @@ def test_what_plain_text_has_no_use_for_is_handed_on(run, asked, tmp_path, metho
     for steps in (1, 2):
         small_runs.train(method, tmp_path, steps=steps, resume=True, **given)
     afterword.generate(model=tmp_path, prompt="ab", **QUICK)
-    assert asked == [(RENDERED, ["h"])]
+    assert [(prompt.removeprefix("<bos>"), stop) for prompt, stop in asked] == [(RENDERED, ["h"])]
+
+
+def test_a_system_prompt_for_stored_chats_reaches_plain_prompts(asked, train):
+    chats = [{"prompt": [{"role": "user", "content": "a"}]}]
+    run = train(data=chats, system_prompt="fed", steps=1, fast_path=False).folder
+    afterword.generate(model=run, prompt="ab", **QUICK)
+    (run / "model/afterword.json").unlink()
+    afterword.generate(model=run, prompt="ab", **QUICK)
+    assert asked[-2:] == [(RENDERED.removesuffix("<think>\n"), [])] * 2
 
 
 @pytest.mark.parametrize("adapter", [False, True])
@@ -121,5 +130,5 @@ def test_the_cards_example_prompts_and_samples_as_the_run_did(run, tmp_path, ada
         return input_ids
 
     with mock.patch.object(transformers.GenerationMixin, "_sample", sample):
-        exec(code, {"FOLDER": str(out)})
+        exec(code.replace("'...'", "'ab'"), {"FOLDER": str(out)})
     assert seen == [(RENDERED, [])]

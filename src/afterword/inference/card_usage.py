@@ -72,7 +72,7 @@ def _pipeline(files: Path, is_reward_model: bool) -> list[str]:
 def _generation(stored: StoredModel, files: Path) -> list[str]:
     prompting = stored.prompting or {}
     prompt: Any = "..."
-    if prompting.keys() - {"stop"}:  # the others apply only to chats
+    if prompting.get("chat"):
         system = prompting.get("system_prompt")
         prompt = [{"role": "system", "content": system}] if system else []
         prompt.append({"role": "user", "content": "..."})
@@ -85,7 +85,7 @@ def _generation(stored: StoredModel, files: Path) -> list[str]:
         name: off for name, off in _NEUTRAL.items() if inherited.get(name) not in (None, off)
     }
     arguments = [_literal(prompt), *(_keywords({name: x}) for name, x in options.items())]
-    if "chat_template_kwargs" in prompting:
+    if prompting.get("chat") and "chat_template_kwargs" in prompting:
         arguments.append(_keywords({"tokenizer_encode_kwargs": prompting["chat_template_kwargs"]}))
     if "stop" in prompting:
         arguments += [_keywords({"stop_strings": prompting["stop"]}), "tokenizer=run.tokenizer"]

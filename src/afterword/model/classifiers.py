@@ -53,7 +53,7 @@ def _trained_by_a_run(stored: StoredModel, on_meta: bool) -> Any:
         raise _no_head(stored)
     model = opened.merged(torch.float32)
     hold(model, "fp32", torch.device("cpu"))
-    tokenizer = stored.tokenizer_files().load(transformers.AutoTokenizer)
+    tokenizer = stored.tokenizer_files().load_tokenizer()
     return classifier_of(model, opened.head, tokenizer)
 
 

@@ -39,7 +39,7 @@ def load_tokenizer(settings: ModelSettings) -> Any:
     if not isinstance(source, str):
         return source
     stored = resolve_model(settings) if source == settings.model else resolve(source)
-    tokenizer = stored.tokenizer_files().load(transformers.AutoTokenizer)
+    tokenizer = stored.tokenizer_files().load_tokenizer()
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise UsageError(f"{source} has no tokenizer files. Name a model that has, as --tokenizer.")
     return tokenizer
@@ -206,10 +206,13 @@ def _for_training(
 
 def _prompting(settings: TrainSettings) -> dict[str, Any]:
     """Return the run's settings of prompts, with its model's for those that it has no use for."""
-    inherited = resolve_model(settings).prompting if isinstance(settings.model, str) else None
+    is_named = isinstance(settings.model, str)
+    inherited = (resolve_model(settings).prompting if is_named else None) or {}
     unused = settings.unused()
     own = {name: value for name, value in settings if name in PROMPTING and name not in unused}
-    return {name: value for name, value in ((inherited or {}) | own).items() if value}
+    if "chat" in own and own.get("system_prompt") not in (None, "", inherited.get("system_prompt")):
+        own["chat"] = True  # one that the user gave is refused unless the data are chats
+    return {name: value for name, value in (inherited | own).items() if value}
 
 
 def _made_trainable(model: Any, precision: FrozenPrecision, lora: Lora, is_resume: bool) -> Any:

@@ -112,7 +112,7 @@ def _open_adapter(stored: StoredModel, as_stored: bool) -> Opened:
     config = files.load(peft.PeftConfig)
     base = _open_base(stored, as_stored, pretrained.is_text_only(weights))
     if files.find("tokenizer_config.json"):  # as peft does, for tokens that it added
-        tokens = len(files.load(transformers.AutoTokenizer))
+        tokens = len(files.load_tokenizer())
         is_added = tokens > len(base.model.get_input_embeddings().weight)
         has_rows = any(len(x) >= tokens for name, x in weights.items() if "lora_" not in name)
         if is_added and (has_rows or not stored.is_ours):  # a run may have had spare tokens

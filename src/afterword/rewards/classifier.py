@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from afterword.data.cells import structured, without_nulls
 from afterword.data.chats import Chat, tool_schemas
@@ -127,7 +126,7 @@ class Classifier:
 
 
 def _tokenizer(stored: StoredModel | None, name: str) -> Any:
-    tokenizer = stored.tokenizer_files().load(transformers.AutoTokenizer) if stored else None
+    tokenizer = stored.tokenizer_files().load_tokenizer() if stored else None
     # For a folder with none, transformers makes up an empty one.
     if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UsageError(

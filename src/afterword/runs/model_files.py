@@ -62,6 +62,12 @@ class ModelFiles:
         pinned = {"revision": self.revision} if self.revision else {}
         return from_pretrained(auto_class, self.name, **pinned, **options)
 
+    def load_tokenizer(self) -> Any:
+        # An adapter has no config.json, which transformers takes for a failure when it is offline.
+        is_adapter = self.find("adapter_config.json") and not self.find("config.json")
+        options = {"config": transformers.PreTrainedConfig()} if is_adapter else {}
+        return self.load(transformers.AutoTokenizer, **options)
+
 
 def _cached(name: str, file: str, revision: str | None) -> Path | None:
     with no_progress_bars():

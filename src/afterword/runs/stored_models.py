@@ -92,6 +92,8 @@ class StoredModel:
         if not self.is_ours:
             return None
         stored = self.record.get("prompting", self.settings)
+        if "prompting" not in self.record and stored.get("system_prompt") and "chat" in stored:
+            stored = stored | {"chat": True}  # or the system prompt would have been refused
         return {name: stored[name] for name in PROMPTING if stored.get(name)}
 
     @property

@@ -103,7 +103,7 @@ def _workload(stages: list[Stage], settings: MemorySettings) -> Workload:
 def _default_stages(settings: MemorySettings) -> list[StageSettings]:
     half = (settings.steps or _DEFAULT_STEPS) // 2
     supervised = [StageSettings(method="supervised", steps=half)] if half else []
-    return [*supervised, StageSettings(lr=(settings.lr or 0) / 10 or None)]
+    return [*supervised, StageSettings(lr=settings.lr / 10 or None)]
 
 
 def _build_stage(
@@ -133,7 +133,7 @@ def _lrs(stage: StageSettings, settings: MemorySettings) -> dict[str, float]:
         lrs = {str(part): lr for part, lr in stage.lr.items()}
     else:
         parts = ["reader", "writer", *(["model"] if settings.lora_rank else [])]
-        lrs = dict.fromkeys(parts, stage.lr or settings.lr or 0.0)
+        lrs = dict.fromkeys(parts, stage.lr or settings.lr)
     if stage.method == "rl":
         lrs.setdefault("critic", max(lrs.values()))
     return lrs

@@ -18,6 +18,7 @@ from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
 from afterword.objectives import reward_model_losses
 from afterword.runs.classifier import ScoreHead, as_classifier, as_language_model
+from afterword.training.default_lr import first_lr
 from afterword.training.method import Context, Method
 from afterword.trajectory import Trajectory
 
@@ -60,7 +61,7 @@ def build(settings: RewardModelSettings, context: Context) -> Method:
     _prepare(policy.network, head, codec.tokenizer)
     source = PairSource(settings, files, encoder, codec)
     learner = RewardModel(policy, context.processes, head, settings.center_coef)
-    learner.head_lr = None if earlier_head else _NEW_HEAD_LR * settings.first_lr
+    learner.head_lr = None if earlier_head else _NEW_HEAD_LR * first_lr(settings, policy)
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
     return Method(policy, source, learner, evaluate, {})
 
