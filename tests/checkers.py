@@ -31,6 +31,14 @@ def bare_except(completions):
             continue
 
 
+def nested_bare_excepts(completions):
+    while True:
+        try:
+            bare_except(completions)
+        except:  # noqa: E722
+            continue
+
+
 def swallows_and_returns(completions):
     with contextlib.suppress(BaseException):
         time.sleep(600)

@@ -142,3 +142,15 @@ def test_an_agent_that_calls_past_max_turns_is_told_so(evaluate, caplog):
     with contextlib.suppress(afterword.UsageError):
         evaluate(agent=agent, max_turns=1, agent_timeout=0.5)
     assert "(max_turns)" in caplog.text and "neither" not in caplog.text
+
+
+def test_a_function_that_outlives_its_rollout_is_named(evaluate, caplog):
+    released = threading.Event()
+
+    def stuck(base_url, api_key):
+        released.wait()
+
+    with contextlib.suppress(afterword.UsageError):
+        evaluate(agent=stuck, agent_timeout=0.1)
+    released.set()
+    assert "stuck (" in caplog.text and "timed out and is still running" in caplog.text

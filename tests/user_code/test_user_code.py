@@ -71,7 +71,14 @@ def test_a_file_that_fails_to_import_is_named(tmp_path, source, message):
 
 @pytest.mark.parametrize(
     "name",
-    ["backtracking", "huge_power", "thread_pool", "bare_except", "swallows_and_returns"],
+    [
+        "backtracking",
+        "huge_power",
+        "thread_pool",
+        "bare_except",
+        "nested_bare_excepts",
+        "swallows_and_returns",
+    ],
 )
 def test_the_time_limit_ends_a_hang(name):
     handler, tracer = signal.getsignal(signal.SIGVTALRM), sys.gettrace()

@@ -49,9 +49,19 @@ def hide(secret: str) -> None:
         _hidden.add(secret)
 
 
-def secrets_in(text: str) -> list[str]:
-    """List the keys that a command, a URL or a message holds."""
-    return [text[start:end] for start, end in _spans(text)]
+def hide_within(value: Any, name: str = "") -> None:
+    """Pass to `hide` each key in a command, or in JSON-like data."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            hide_within(item, str(key))
+    elif isinstance(value, list):
+        for item in value:
+            hide_within(item, name)
+    elif isinstance(value, str):
+        if _is_secret(name, value):
+            hide(value)
+        for start, end in _spans(value):
+            hide(value[start:end])
 
 
 def masked(text: str) -> str:

@@ -25,7 +25,7 @@ class SizeLimit:
         """Check whether `content` alone overfills a context. Each source is warned of once."""
         text = content if isinstance(content, str) else _text_of(content)
         limit = min(self.max_tokens, _MOST_TOKENS)
-        if len(text) <= limit or not self._exceeds(text, limit):
+        if not exceeds(self.codec, text, limit):
             return False
         if source not in self._named:
             self._named.add(source)
@@ -38,15 +38,18 @@ class SizeLimit:
             )
         return True
 
-    def _exceeds(self, text: str, limit: int) -> bool:
-        tokens = 0
-        for start in range(0, len(text), _PIECE):
-            piece = text[start : start + _PIECE]
-            encoded = self.codec.tokenizer(piece, add_special_tokens=False, verbose=False)
-            tokens += len(encoded["input_ids"])
-            if tokens > limit:
-                return True
+
+def exceeds(codec: Codec, text: str, limit: int) -> bool:
+    """Check whether a text has more than `limit` tokens, at a cost that the limit bounds."""
+    if len(text) <= limit:  # it is cheap to encode whole, and the caller then has the exact count
         return False
+    tokens = 0
+    for start in range(0, len(text), _PIECE):
+        piece = text[start : start + _PIECE]
+        tokens += len(codec.tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"])
+        if tokens > limit:
+            return True
+    return False
 
 
 def _text_of(messages: list[Message]) -> str:

@@ -1,14 +1,16 @@
 """Run an agent once for each rollout, each under a key of its own."""
 
+import asyncio
 import secrets
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from afterword._support.secrets import without_known
 from afterword.data.table import Table
 from afterword.endpoint import check_installed
+from afterword.endpoint.calls import Call, Refusal
 from afterword.model.codec import Codec
 from afterword.rewards.workers import close_with_workers
 from afterword.rollouts.agents.answerer import Answerer
@@ -43,7 +45,7 @@ class Agents:
         command = settings.agent_command
         self.program: Program = Command(command) if command else Function(settings.agent, table)
         renderer = Renderer(codec, settings.chat_template_kwargs)
-        self.answerer = Answerer(renderer, settings.max_episode_tokens)
+        self.answerer = Answerer(renderer, settings.max_episode_tokens, settings.system_prompt)
         self.endpoint = Endpoint(settings.model if isinstance(settings.model, str) else "model")
         close_with_workers(self.endpoint.close)
 
@@ -94,7 +96,8 @@ class Agents:
         name, agent = self.program.name, rollout.agent
         outcome = agent.outcome() if agent.future.done() else self._late(rollout.session)
         reward, failure = outcome.reward, outcome.failure
-        self.endpoint.expire(rollout.key)
+        self.endpoint.admit(rollout.key, _turn_away)
+        agent.future.add_done_callback(lambda _: self.endpoint.expire(rollout.key))
         trajectory, output = rollout.session.end(), agent.stop()
         # The chat is stored, and an agent's tool may have put a key in it.
         trajectory.prompt = without_known(trajectory.prompt)
@@ -120,3 +123,9 @@ class Agents:
             refused = f'was refused ("{session.refusal}")'
             return Outcome(failure=f"{refused}, and did not end within {limit} of its last reply")
         return Outcome(failure=f"neither made a valid call nor ended in {limit}")
+
+
+async def _turn_away(call: Call) -> NoReturn:
+    """Refuse an agent that could not be stopped, slowly, so that its retries cost little."""
+    await asyncio.sleep(0.5)
+    raise Refusal("The API key has expired: its rollout has ended.", "invalid_api_key", 401)

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import IO, Any
 
-from afterword._support.secrets import hide, masked, secrets_in
+from afterword._support.secrets import hide_within, masked
 from afterword.rollouts.agents.program import Outcome
 from afterword.rollouts.agents.variables import command_variables
 from afterword.user_code.processes import kill_group, kill_tree
@@ -26,8 +26,7 @@ class Command:
 
     def __init__(self, command: str) -> None:
         self._command = command
-        for secret in secrets_in(command):
-            hide(secret)
+        hide_within(command)
 
     def start(self, base_url: str, api_key: str, row: dict[str, Any]) -> "_Running":
         with tempfile.TemporaryFile("w+") as stdin:  # a pipe would block if it were never read
