@@ -99,7 +99,7 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
                 progress.finish_step(step - written, f"{len(rewards):,} rollouts")
     if unscored := given.steps * size * given.group_size - len(rewards):
         log.warning(
-            "Left out %d completions whose reward or episode failed, or that no reward scored.",
+            "Left out %d completions that failed, or that no reward scored.",
             unscored,
         )
     added = f"{len(rewards)} {recording.kind} rollouts"
