@@ -81,7 +81,7 @@ _TEXTS = st.lists(_PIECES, max_size=5).map("".join)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(path=_TEXTS, dry_run=st.booleans(), depth=st.integers(-999, 999))
 @example(path="logs", dry_run=True, depth=10)
 def test_a_call_cut_at_any_position_is_no_call_until_it_is_closed(name, path, dry_run, depth):

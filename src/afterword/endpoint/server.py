@@ -25,12 +25,13 @@ from starlette.routing import Route
 from afterword.data.messages import Message
 from afterword.endpoint import chat_completions, responses
 from afterword.endpoint.calls import Answer, Call, Deliver, Json, Refusal, check_count
-from afterword.endpoint.limits import MAX_BODY_BYTES, check_shape
+from afterword.endpoint.limits import MAX_BODY_BYTES, MAX_VALUES, check_shape
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 32  # of unknown fields
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.S)  # of JSON
 
 _Body = chat_completions.ChatCompletion | responses.Response
 _Protocol = type[_Body]
@@ -178,6 +179,9 @@ async def _read(request: Request) -> bytes:
 
 def _parsed(content: bytes) -> Json:
     """Parse a body, without its nulls. This parser refuses deep nesting and lone surrogates."""
+    # Parsing millions of tiny lists would hold every thread up for seconds.
+    if sum(map(_STRING.sub(b"", content).count, (b",", b"[", b"{"))) > 2 * MAX_VALUES:
+        raise Refusal(f"The body has over {MAX_VALUES:,} values.")
     try:
         body = pydantic_core.from_json(content, allow_inf_nan=False)
     except ValueError as error:

@@ -19,11 +19,10 @@ from afterword.errors import UsageError
 from afterword.model.packing import Ids
 from afterword.rollouts.joining import joined
 from afterword.rollouts.renderer import Renderer
+from afterword.rollouts.sizes import exceeds
 from afterword.rollouts.stops import find_stop
 from afterword.rollouts.tool_calls import Parsed
 from afterword.trajectory import Trajectory
-
-_PIECE = 2**15  # characters; a longer text is measured piece by piece before it is encoded
 
 
 class TooLong(UsageError):
@@ -153,6 +152,7 @@ class Builder:
             prompt=prompt,
             completion=last.context.opener + last.sample.completion,
             messages=chat[shared:],
+            tools=self.renderer.template.schemas(last.context.chat.arguments.get("tools") or []),
             notes=whole.notes | counts,
         )
 
@@ -172,14 +172,9 @@ class Builder:
         return None
 
     def _check_length(self, text: str, max_tokens: int | None) -> None:
-        if max_tokens is None or len(text) <= max(_PIECE, max_tokens):
-            return
-        count = 0
-        for start in range(0, len(text), _PIECE):
-            (ids,) = self.renderer.codec.encode([text[start : start + _PIECE]])
-            count += len(ids)
-            if count > 1.1 * max_tokens:  # pieces have a few more tokens than their whole
-                raise TooLong(f"The messages have over {max_tokens:,} tokens.")
+        # It is counted in pieces, which have a few more tokens than their whole.
+        if max_tokens and exceeds(self.renderer.codec, text, int(1.1 * max_tokens)):
+            raise TooLong(f"The messages have over {max_tokens:,} tokens.")
 
     def _continued(self, parent: Reply, chat: Chat, max_tokens: int | None) -> Context | None:
         """Add the new messages to a reply's ids; return None if the template forbids that."""

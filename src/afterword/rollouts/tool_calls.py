@@ -52,7 +52,7 @@ class ReplyParser:
         """Return the text of a call after `prompt`: up to the tool's name, and just after it."""
         called = Chat([*chat.messages, marked_call()], chat.arguments, chat.where)
         opener, _, rest = self.replies.written(called, prompt).partition(MARK)
-        # What follows the name keeps the model from making it longer. Half a tag would split a token.
+        # What follows the name keeps the model from making it longer. Tags are left whole.
         return opener, re.split(r"[\w{]", rest)[0].rstrip(' "<|')
 
     @property
