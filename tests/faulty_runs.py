@@ -21,8 +21,9 @@ class Audit(afterword.Callback):
         for x in trajectories:
             row = self.rows[x.row]
             self.faults.add(row["fault"])
-            assert (x.reward is None) == (row["fault"] in faulty_agent.LOST), x.notes
-            if x.reward is None:
+            assert ("failure" in x.notes) == (row["fault"] in faulty_agent.LOST), x.notes
+            if "failure" in x.notes:
+                assert x.reward == (0 if row["fault"] == "crash" else None)
                 continue
             assert x.reward == int(row["prompt"])
             for ids, *_ in x.rows:

@@ -398,12 +398,14 @@ def test_afterword_serve_is_a_judge():
         (REWARD, {"judge_kwargs": {"stream": True}}, "stream is set"),
         ("judge:rubrik.txt", {}, "Cannot read the rubric rubrik.txt"),
         ("judge:empty.txt", {}, "is empty"),
+        ("judge:typo.txt", {}, "Write {answer}"),
         ("judge:huge.txt", {}, "over 100,000 bytes"),
         ("exact", {}, "judge_url would be ignored"),
     ],
 )
 def test_mistakes_are_refused_before_any_request(server, reward, changes, message):
     Path("empty.txt").write_text("\n")
+    Path("typo.txt").write_text("Does it reach {anwser}?")
     Path("huge.txt").write_text("a" * 100_001)
     with pytest.raises(UsageError, match=message) as caught:
         scoring.totals(reward, **server.settings | changes)

@@ -144,3 +144,8 @@ def test_what_a_reward_logs_is_neither_a_reward_nor_a_failure(train):
     line = tiny.lines(Path(run.settings["out"], "samples.jsonl"))[0]
     assert list(line["rewards"]) == ["reward"]
     assert line["notes"] == {"logged": {"size": 2}, "logged/failure": "spelling"}
+
+
+def test_a_rewards_time_limit_is_refused_where_only_an_environment_pays():
+    with pytest.raises(afterword.UsageError, match="reward_timeout would be ignored"):
+        evaluate([1], reward_timeout=5)

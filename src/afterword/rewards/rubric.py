@@ -1,5 +1,6 @@
 """What a judge is asked, and how its verdict is read."""
 
+import difflib
 import json
 import logging
 import math
@@ -58,9 +59,16 @@ class Rubric:
         for name in dict.fromkeys(_FIELD.findall(self.text)):
             if name in ("prompt", "completion"):
                 continue
-            if column := table.find(name):
+            column = table.find(name)
+            meant = difflib.get_close_matches(name.lower(), table.columns, n=1, cutoff=0.8)
+            if column:
                 self.columns[name] = column
-            else:
+            elif meant:  # the judge would score without it
+                raise UsageError(
+                    f"{file} names {{{name}}}, which is not a column of {table.name}. Write "
+                    f"{{{meant[0]}}}, or remove the braces."
+                )
+            else:  # braces may also be part of an example
                 log.warning("%s names {%s}, which is not a column of %s.", file, name, table.name)
 
     def messages(self, completion: Completion) -> list[dict[str, str]]:

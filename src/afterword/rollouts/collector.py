@@ -22,7 +22,7 @@ from afterword.sampling.interface import Request, Sampler, Sampling
 from afterword.trajectory import Trajectory
 
 # Notes that say how an episode went. What a reward logs under such a name must not replace them.
-_OWN_NOTES = {"failure", "crashed", "output", "failed_rewards", "logged", "turns", "forks"}
+_OWN_NOTES = {"failure", "crashed", "failed_rewards", "logged", "turns", "forks"}
 _OWN_NOTES |= {"tool_calls", "tool_failures", "tool_calls_not_run"}
 
 

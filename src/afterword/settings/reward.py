@@ -79,6 +79,7 @@ class TaskSettings(RewardSettings, AgentSettings):
             | needs(has_env or self.tools or self.has_agent, "env, tools or an agent", *limits)
             | needs(has_env or self.tools, "env or tools", "env_timeout")
             | needs(has_env, "env", "lock_step")
+            | needs(self.reward or not (has_env or self.has_agent), "a reward", "reward_timeout")
             | needs(not has_env, "a run without env", "tools")
             | answers
         )
