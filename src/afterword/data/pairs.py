@@ -132,8 +132,8 @@ def _is_blank(cell: Any) -> bool:
 
 def _has_reply(sample: Sample) -> bool:
     if not isinstance(sample.content, Chat):
-        prompt, reply = sample.content  # an empty reply to anything else teaches where to stop
-        return bool(reply.strip()) or not _awaits_reply(prompt)
+        # An empty reply to anything but a speaker's label teaches where to stop.
+        return bool(sample.content[1].strip()) or not _awaits_reply(sample.content[0])
     replies = (
         x for x in sample.content.messages if x["role"] == "assistant" and x.get("weight", 1)
     )
