@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from afterword._support.secrets import hide, masked, without_known
+from afterword._support.secrets import hide, hide_within, masked, without_known
 from afterword._support.terminal import one_line
 from afterword.data.table import Table
 from afterword.errors import UsageError
@@ -64,6 +64,7 @@ class Judge:
         self.rubric, self.url, self.settings, self.note = rubric, url, settings, note
         self._key = api_key(url)
         hide(self._key)
+        hide_within(settings.judge_kwargs)
         fields = {"temperature": 0} | settings.judge_kwargs
         self._fields = {name: value for name, value in fields.items() if value is not None}
         self._has_answered = False
