@@ -36,6 +36,10 @@ def remove(path: str, dry_run: bool = False):
     REMOVED.append((path, dry_run))
 
 
+def network(**options):
+    return chats.model(TOKENIZER, num_hidden_layers=1, head_dim=32, **options)
+
+
 def function(name):
     return {"type": "function", "function": {"name": name, "parameters": {"type": "object"}}}
 
@@ -69,8 +73,8 @@ def script(monkeypatch):
 
 @pytest.fixture(scope="module")
 def url():
-    network = chats.model(TOKENIZER, max_position_embeddings=2**17)
-    model = afterword.load(network, tokenizer=TOKENIZER, device="cpu", precision="fp32")
+    large = network(max_position_embeddings=2**17)
+    model = afterword.load(large, tokenizer=TOKENIZER, device="cpu", precision="fp32")
     with model.serve(chat_template_kwargs={"enable_thinking": True}) as url:
         yield url
 
@@ -87,7 +91,7 @@ def choice(url, **body):
 
 
 def evaluate(**settings):
-    model = {"model": chats.model(TOKENIZER), "tokenizer": TOKENIZER, "device": "cpu"}
+    model = {"model": network(), "tokenizer": TOKENIZER, "device": "cpu"}
     return afterword.evaluate(**model, data=["Hi"], **{"max_new_tokens": 200} | settings)
 
 
@@ -193,7 +197,7 @@ def test_a_calls_template_arguments_win_over_the_flag(script, within):
 
 
 def test_a_system_prompt_is_added_to_chats_that_have_none(script):
-    model = afterword.load(chats.model(TOKENIZER), tokenizer=TOKENIZER, device="cpu")
+    model = afterword.load(network(), tokenizer=TOKENIZER, device="cpu")
     with model.serve(system_prompt="In French.") as url:
         post(url)
         post(url, response_format={"type": "json_object"})

@@ -11,7 +11,8 @@ from servers import SHORT, call, client, gaps, refusal, running, until, update
 import afterword
 from afterword.errors import RunError, UsageError
 from afterword.methods.registry import train_settings
-from afterword.sampling.interface import ConditionalStop, Request, Sampling
+from afterword.sampling import interface
+from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.remote import pool
 
 both_ways = pytest.mark.parametrize("lora_rank", [0, 4], ids=["full", "lora"])
@@ -49,7 +50,7 @@ def test_sampling_goes_on_past_a_stop_string_that_does_not_apply(stand_in, tmp_p
     def is_second(text):
         return sum(map(re.sub("<.*?>", "", text).count, letters)) > 1
 
-    stop = ConditionalStop(letters, is_second)
+    stop = interface.ConditionalStop(letters, is_second)
     requests = [Request(SHORT, (seed,)) for seed in range(6)]
     with client(policy, [stand_in()], tmp_path) as sampler:
         samples = sampler.sample(requests, Sampling(12, conditional_stop=stop))

@@ -65,12 +65,12 @@ class Penalties(BaseModel):
 
     model_config = ConfigDict(allow_inf_nan=False)
 
-    frequency_penalty: float = Field(0, ge=-2, le=2)
-    presence_penalty: float = Field(0, ge=-2, le=2)
-    repetition_penalty: float = Field(1, ge=0.01, le=100)
-    min_p: float = Field(0, ge=0, le=1)
+    frequency_penalty: float = Field(default=0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0, ge=-2, le=2)
+    repetition_penalty: float = Field(default=1, ge=0.01, le=100)
+    min_p: float = Field(default=0, ge=0, le=1)
     logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=limits.MAX_BIASES
+        default={}, max_length=limits.MAX_BIASES
     )
 
 
