@@ -6,7 +6,6 @@ import math
 import re
 import sys
 import threading
-import time
 from pathlib import Path
 
 import faulty_runs
@@ -132,18 +131,14 @@ def test_a_reply_that_was_not_waited_for_is_not_trained(train, monkeypatch):
     assert len(x.turns) == 1 and x.prompt == [user("b")] and x.reward == 1
 
 
-def spin():
-    while True:
-        time.sleep(0.01)
-
-
+RELEASED = threading.Event()
 FAULTS = {
     "raised ZeroDivisionError": lambda: 1 / 0,
     "raised SystemExit": sys.exit,
     "returned 'good'": lambda: "good",
     "returned nan": lambda: math.nan,
     "gave no reward": lambda: None,
-    "(agent_timeout)": spin,
+    "(agent_timeout)": RELEASED.wait,
 }
 
 
@@ -157,10 +152,12 @@ def test_a_faulty_function_loses_only_its_own_rollout(train, caplog):
     sizes = {"prompts_per_step": len(causes), "group_size": 1, "algorithm": "klpo"}
     with caplog.at_level(logging.WARNING):
         run = train(agent=agent, data=causes, agent_timeout=2, shuffle=False, **SMALL | sizes)
+    RELEASED.set()
     *lost, fine = run.watch.batches[0]
     assert fine.reward == 1 and "Lost 7 of 8 rollouts" in caplog.text
     for x, cause in zip(lost, causes, strict=False):
-        assert x.reward is None and cause in x.notes["failure"]
+        assert x.reward == (0 if cause.startswith("raised") else None)
+        assert cause in x.notes["failure"]
 
 
 SCRIPT = """

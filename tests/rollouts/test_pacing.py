@@ -88,7 +88,8 @@ def test_a_hang_an_error_and_an_exit_each_cost_one_episode(train, capsys):
     release.set()
     failures = " ".join(x.notes.get("failure", "") for x in run.watch.batches[0])
     assert all(failures.count(word) == 1 for word in ("timed out", "SystemExit", "KeyError"))
-    assert run.metrics["reward/unscored"] == 3 and not capsys.readouterr().out
+    counts = [run.metrics[x] for x in ("reward/unscored", "episodes/failed", "episodes/crashed")]
+    assert counts == [1, 3, 2] and not capsys.readouterr().out
 
 
 def test_an_environment_may_call_the_model_between_turns(train):

@@ -98,6 +98,11 @@ def test_every_failure_is_a_message_and_a_metric():
     assert [metrics[x] for x in ("tools/calls", "tools/failed", "turns/forked")] == [7, 6 / 7, 0]
 
 
+def test_calls_that_were_not_run_are_no_successes():
+    episode = play([written("tide", port="Rye")] * 2, max_turns=2)
+    assert summarise([episode])["tools/failed"] == 1
+
+
 def test_limits_end_an_episode_as_length():
     episode = play([written("moon")] * 2, max_turns=2)
     assert (episode.finish, results(episode)) == ("length", ["full"])

@@ -22,7 +22,7 @@ from loky.backend.context import LokyContext
 
 from afterword.errors import UsageError
 from afterword.rewards import worker
-from afterword.rewards.reward import Batch, Reward
+from afterword.rewards.reward import Batch, Failed, Reward
 from afterword.user_code.functions import describe
 from afterword.user_code.time_limit import OutOfTime
 
@@ -87,7 +87,9 @@ class Workers:
             _results(futures, _LOADING_SECONDS)
         return self._loaded
 
-    def score(self, key: int, reward: Reward, batch: Batch, seconds: float) -> list[float | None]:
+    def score(
+        self, key: int, reward: Reward, batch: Batch, seconds: float
+    ) -> list[float | Failed | None]:
         """Score a batch across the workers. What the reward logs is added to `batch.logged`."""
         # An async reward overlaps its waits within one call, so it gets as few as can be.
         spans = _split(batch, reward, self.count * (1 if reward.is_async else _PARTS_PER_WORKER))
