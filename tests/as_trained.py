@@ -1,5 +1,6 @@
 """Check that every command opens a run as the model that was trained."""
 
+from contextlib import suppress
 from unittest import mock
 
 import small_runs
@@ -40,13 +41,22 @@ def opened_by(command, *arguments, **settings):
     return policies[-1]
 
 
-def trained(method, out, step=STEPS, measure=logprobs, **settings):
-    """Train, and measure the model as the loop holds it after a step, or with 0 before any."""
+def trained(method, out, step=STEPS, **settings):
+    """Train, and return the model's log-probs as the loop holds it after its last step."""
     found, callback = [], afterword.Callback()
-    hook = "on_step" if step else "on_start"
-    setattr(callback, hook, lambda run, *_: found.append(measure(run.model)))
-    small_runs.train(method, out, steps=max(step, 1), callbacks=[callback], **_QUICK | settings)
+    callback.on_step = lambda run, _: found.append(logprobs(run.model))
+    given = _QUICK | {"eval_data": None, "eval_every": None, "prompts_per_step": 2} | settings
+    small_runs.train(method, out, steps=step, callbacks=[callback], **given)
     return found[-1]
+
+
+def at_the_start(out, **settings):
+    """Return the log-probs with which a further run begins."""
+    found, callback = [], afterword.Callback()
+    callback.on_start = lambda run: (found.append(logprobs(run.model)), small_runs.crash())
+    with suppress(ZeroDivisionError):
+        small_runs.train("sft", out, callbacks=[callback], **_QUICK | settings)
+    return found[0]
 
 
 def _serve(model):
@@ -58,13 +68,14 @@ def assert_opens_as_trained(method, holding, base, folder):
     run, held = folder / "run", HOLDINGS[holding]
     if method == "reward_model":
         return _assert_scores_as_trained(held, base, folder)
-    expected = trained(method, run, model=base, checkpoint_every=STEPS, **held)
+    short = {"max_new_tokens": 2} if "max_new_tokens" not in small_runs.METHODS[method] else {}
+    expected = trained(method, run, 1, model=base, checkpoint_every=1, **held, **short)
     out = afterword.export(run, out=folder / "export")
     data = tiny.EPISODES[:1] if method == "memory" else ["a"]
     asked = {"max_new_tokens": 1, **_QUICK}
     scored = {"data": data, "reward": tiny.noise, **asked}
     policies = {"eval": opened_by(afterword.evaluate, model=run, **scored)}
-    checkpoint = run / f"checkpoints/step-{STEPS:06d}"
+    checkpoint = run / "checkpoints/step-000001"
     if method == "memory":
         policies["chat"] = opened_by(afterword.MemoryModel, checkpoint, **asked)
     else:
@@ -72,9 +83,7 @@ def assert_opens_as_trained(method, holding, base, folder):
         policies["serve"] = opened_by(_serve, run)
     found = {name: logprobs(policy.model) for name, policy in policies.items()}
     found["export"] = logprobs(transformers.AutoModelForCausalLM.from_pretrained(out))
-    found["train"] = trained(
-        "sft", folder / "later", 0, model=run, eval_data=None, eval_every=None, **held
-    )
+    found["train"] = at_the_start(folder / "later", model=run, **held)
     torch.testing.assert_close(found, dict.fromkeys(found, expected), atol=2e-5, rtol=0)
     untrained = logprobs(transformers.AutoModelForCausalLM.from_pretrained(base))
     assert (expected - untrained).abs().max() > 1e-3

@@ -109,6 +109,16 @@ def test_what_plain_text_has_no_use_for_is_handed_on(run, asked, tmp_path, metho
     assert [(prompt.removeprefix("<bos>"), stop) for prompt, stop in asked] == [(RENDERED, ["h"])]
 
 
+def test_a_store_hands_its_prompts_to_the_run_that_trains_on_it(asked, model_folder, tmp_path):
+    common = {"model": model_folder, "steps": 1, "quiet": True, "fast_path": False}
+    sampling = {"data": ["ab"], "reward": tiny.noise, "max_new_tokens": 2, "prompts_per_step": 1}
+    store = afterword.collect(out=tmp_path / "store", **common, **sampling, **WAY)
+    afterword.train(out=tmp_path / "run", rollouts=store, trackers="none", report=False, **common)
+    asked.clear()
+    afterword.generate(model=tmp_path / "run", prompt="ab", **QUICK)
+    assert asked == [(RENDERED, ["h"])]
+
+
 def test_a_system_prompt_for_stored_chats_reaches_plain_prompts(asked, train):
     chats = [{"prompt": [{"role": "user", "content": "a"}]}]
     run = train(data=chats, system_prompt="fed", steps=1, fast_path=False).folder

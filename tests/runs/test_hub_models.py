@@ -15,7 +15,6 @@ import afterword
 
 FIRST, SECOND = "1" * 40, "2" * 40
 QUICK = {"precision": "fp32", "device": "cpu", "fast_path": False}
-SFT = {"eval_data": None, "eval_every": None}
 
 
 @pytest.fixture
@@ -50,8 +49,8 @@ def example(folder):
 
 def test_a_run_keeps_to_the_commit_of_its_base(push, model_folder, tmp_path):
     run, given = tmp_path / "run", {"model": push(model_folder, "some/base"), "lora_rank": 2}
-    expected = trained("sft", run, 1, **given, **SFT)
-    unbroken = trained("sft", tmp_path / "unbroken", 2, **given, **SFT)
+    expected = trained("sft", run, 1, **given)
+    unbroken = trained("sft", tmp_path / "unbroken", 2, **given)
     for part in (tiny.model(seed=1, tie_word_embeddings=True), tiny.tokenizer("zyx")):
         part.save_pretrained(tmp_path / "changed")
     push(tmp_path / "changed", "some/base", SECOND)
@@ -63,11 +62,11 @@ def test_a_run_keeps_to_the_commit_of_its_base(push, model_folder, tmp_path):
     )
     for name in (run / "adapter", run / "checkpoints/step-000001", push(out, "some/adapter")):
         assert_opens_as(name, expected)
-    torch.testing.assert_close(trained("sft", run, 2, resume=True, **given, **SFT), unbroken)
+    torch.testing.assert_close(trained("sft", run, 2, resume=True, **given), unbroken)
 
 
 def test_the_revision_in_an_adapters_config_is_obeyed(push, model_folder, tmp_path):
-    expected = trained("sft", tmp_path / "run", 1, model=model_folder, lora_rank=2, **SFT)
+    expected = trained("sft", tmp_path / "run", 1, model=model_folder, lora_rank=2)
     tiny.model(seed=1, tie_word_embeddings=True).save_pretrained(tmp_path / "changed")
     push(model_folder, "some/base")
     push(tmp_path / "changed", "some/base", SECOND)
@@ -82,8 +81,8 @@ def test_the_revision_in_an_adapters_config_is_obeyed(push, model_folder, tmp_pa
 def test_an_adapter_on_a_local_warm_start_does_not_claim_the_hub_model(
     push, model_folder, tmp_path
 ):
-    trained("sft", tmp_path / "warm", 1, model=push(model_folder, "some/base"), **SFT)
-    trained("sft", tmp_path / "run", 1, model=tmp_path / "warm", lora_rank=2, **SFT)
+    trained("sft", tmp_path / "warm", 1, model=push(model_folder, "some/base"))
+    trained("sft", tmp_path / "run", 1, model=tmp_path / "warm", lora_rank=2)
     adapter = afterword.export(tmp_path / "run", out=tmp_path / "adapter", adapter=True)
     merged = afterword.export(tmp_path / "run", out=tmp_path / "merged")
     assert "base_model" not in front_matter(adapter)

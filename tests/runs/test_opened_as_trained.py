@@ -12,13 +12,12 @@ import small_runs
 import tiny
 import torch
 import transformers
-from as_trained import logprobs, opened_by, trained
+from as_trained import at_the_start, logprobs, opened_by, trained
 
 import afterword
 from afterword import UsageError
 
 NARROW = {"lora_rank": 2, "frozen_precision": "bf16", "lr": 1e-4}
-SFT = {"eval_data": None, "eval_every": None}
 
 
 def loaded(name, **settings):
@@ -68,19 +67,31 @@ def test_bfloat16_matmuls_do_not_round_an_adapter_into_its_base(train, model_fol
 
 def test_lora_goes_on_from_an_adapter_that_merging_would_round(narrow, tmp_path):
     (run, expected), later = narrow, tmp_path / "later"
-    given = {"model": run, "lora_rank": 3, "lora_alpha": 1, **SFT}
-    assert_close(trained("sft", later, 0, **given), expected)
+    given = {"model": run, "lora_rank": 3, "lora_alpha": 1}
+    assert_close(at_the_start(tmp_path / "begun", **given), expected)
+    trained("sft", later, 1, **given)
     resumed = trained("sft", later, 2, resume=True, **given)
     assert_close(trained("sft", tmp_path / "unbroken", 2, **given), resumed)
     for name in (later, later / "adapter", later / "checkpoints/step-000002"):
         assert_close(logprobs(loaded(name).model), resumed)
     with pytest.raises(UsageError, match=r"would round away.*--lora-rank"):
-        trained("sft", tmp_path / "smaller", 0, **given | {"lora_rank": 1})
+        at_the_start(tmp_path / "smaller", **given | {"lora_rank": 1})
+
+
+def test_a_run_that_was_taught_by_a_merged_copy_resumes(narrow, model_folder, tmp_path):
+    """Earlier releases took a teacher's checksum of its run's model/."""
+    ignored = shutil.ignore_patterns("adapter")
+    teacher = shutil.copytree(narrow[0], tmp_path / "teacher", ignore=ignored)
+    given = {"model": model_folder, "teacher": teacher, "resume": True, "max_new_tokens": 2}
+    trained("distill", tmp_path / "run", 1, **given)
+    shutil.copytree(narrow[0] / "adapter", teacher / "adapter")
+    trained("distill", tmp_path / "run", 2, **given)
+    assert [line["step"] for line in tiny.lines(tmp_path / "run/metrics.jsonl")] == [1, 2]
 
 
 def test_a_run_whose_base_has_changed_is_its_merged_model(model_folder, tmp_path):
     base, run = shutil.copytree(model_folder, tmp_path / "base"), tmp_path / "run"
-    expected = trained("sft", run, model=base, **NARROW | SFT)
+    expected = trained("sft", run, model=base, **NARROW)
     tiny.model(seed=1, tie_word_embeddings=True).save_pretrained(base)
     assert_close(logprobs(loaded(run).model), expected)
     with pytest.raises(UsageError, match="no longer the base model"):
@@ -118,7 +129,7 @@ def test_the_saved_config_lists_the_tokenizers_own_end_of_turn(model_folder, tmp
     tiny.model(eos_token_id=3).save_pretrained(base)
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     run = tmp_path / "run"
-    small_runs.train("sft", run, model=base, data=[{"messages": chat}], steps=1, **SFT)
+    small_runs.train("sft", run, model=base, data=[{"messages": chat}], steps=1)
     for folder in (run / "model", run / "checkpoints/step-000001/about"):
         assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == [2, 3]
     shutil.copy(base / "generation_config.json", run / "model")  # as earlier releases left it

@@ -13,7 +13,7 @@ from afterword.errors import UsageError
 
 # What a killed writer can leave in a run or a store. Other programs' files end in .partial too.
 _OUR_PARTIAL = re.compile(
-    r"\.(model|adapter|step-\d+|config\.toml|report\.html|(store|model|trackers)\.json"
+    r"\.(model|adapter|step-\d+|config\.toml|report\.html|(store|model|trackers|afterword)\.json"
     r"|(q_heads|memory|shard-\d+|head-\w+)\.safetensors)(\.old)?\.partial"
 )
 

@@ -8,7 +8,7 @@ from afterword.methods.memory import method as memory_method
 from afterword.methods.registry import ALGORITHMS, algorithm_name, train_settings
 from afterword.objectives.presets import PRESETS
 from afterword.runs.folder import RunFolder
-from afterword.runs.prompting import prompting_of
+from afterword.runs.prompting import prompting_of, prompting_of_store
 from afterword.settings.config_file import (
     Config,
     read_config,
@@ -53,10 +53,11 @@ def read_request(
 
 
 def _carried(given: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of prompts that a new run takes from the run that made its model."""
+    """Return the settings of prompts that a new run takes from its store, or its model's run."""
     left_open = ALGORITHMS[algorithm_name(given)].settings.model_fields.keys() - given.keys()
-    model = given.get("model")
-    prompting = prompting_of(os.fspath(model) if isinstance(model, os.PathLike) else model)
+    model, prompting = given.get("model"), prompting_of_store(given.get("rollouts"))
+    if prompting is None:
+        prompting = prompting_of(os.fspath(model) if isinstance(model, os.PathLike) else model)
     return {name: value for name, value in (prompting or {}).items() if name in left_open}
 
 

@@ -22,6 +22,7 @@ from afterword.model.policy import Policy
 from afterword.model.sources import Opened, open_model, open_shape
 from afterword.model.warm_start import resolve_model, starting_point
 from afterword.runs.model_files import ModelFiles
+from afterword.runs.prompting import prompting_of_store
 from afterword.runs.stored_models import resolve
 from afterword.settings.model import FrozenPrecision, ModelSettings, narrowest
 from afterword.settings.run import TrainSettings
@@ -205,9 +206,11 @@ def _for_training(
 
 
 def _prompting(settings: TrainSettings) -> dict[str, Any]:
-    """Return the run's settings of prompts, with its model's for those that it has no use for."""
-    is_named = isinstance(settings.model, str)
-    inherited = (resolve_model(settings).prompting if is_named else None) or {}
+    """Return the run's settings of prompts, and those that it inherits but has no use for."""
+    inherited = prompting_of_store(dict(settings).get("rollouts"))
+    if inherited is None and isinstance(settings.model, str):
+        inherited = resolve_model(settings).prompting
+    inherited = inherited or {}
     unused = settings.unused()
     own = {name: value for name, value in settings if name in PROMPTING and name not in unused}
     if "chat" in own and own.get("system_prompt") not in (None, "", inherited.get("system_prompt")):

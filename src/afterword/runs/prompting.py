@@ -1,10 +1,15 @@
 """Carry a run's way of making prompts to the commands that use its model."""
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
-from afterword.runs.stored_models import resolve
+from afterword._support import atomic
+from afterword.runs.model_files import ModelFiles
+from afterword.runs.stored_models import RECORD_FILE, resolve
 from afterword.settings.model import ModelSettings
+from afterword.settings.sampling import PROMPTING
 
 Given = TypeVar("Given", bound=ModelSettings)
 
@@ -12,6 +17,20 @@ Given = TypeVar("Given", bound=ModelSettings)
 def prompting_of(model: object) -> dict[str, Any] | None:
     """Return the settings with which a model's run made prompts; None if no run is known."""
     return resolve(model).prompting if isinstance(model, str) else None
+
+
+def save_with_store(settings: ModelSettings, store: Path) -> None:
+    """Record how a new store's prompts are made, for the runs that will train on it."""
+    if not (store / RECORD_FILE).exists():
+        prompting = {name: value for name, value in settings if name in PROMPTING and value}
+        atomic.write_text(store / RECORD_FILE, json.dumps({"prompting": prompting}, default=str))
+
+
+def prompting_of_store(store: object) -> dict[str, Any] | None:
+    """Return the settings with which a store's prompts were made, if it records them."""
+    if not isinstance(store, str | Path):
+        return None
+    return ModelFiles(str(Path(store).expanduser())).read_json(RECORD_FILE).get("prompting")
 
 
 def with_run_prompting(settings: Given) -> Given:

@@ -17,6 +17,7 @@ from afterword.model.loading import load_policy, load_tokenizer, meta_model
 from afterword.model.lora import lora_options
 from afterword.model.origin import Origin
 from afterword.model.policy import Policy
+from afterword.runs.stored_models import resolve
 from afterword.settings.model import ModelSettings
 from afterword.settings.run import TrainSettings
 from afterword.training.method import Method
@@ -35,6 +36,14 @@ def frozen_settings(settings: TrainSettings, source: Any) -> ModelSettings:
     name: str = getattr(source, "name_or_path", "")
     tokenizer: Any = None if isinstance(source, str) or name else load_tokenizer(settings)
     return ModelSettings(**shared | {"model": source, "tokenizer": tokenizer})
+
+
+def merged_policy(settings: TrainSettings, name: str) -> Policy:
+    """Load a model that does not train in its merged form: a run's model/, or in float32."""
+    stored = resolve(name)
+    files = (stored.merged or stored).files
+    own = frozen_settings(settings, files.name).model_copy(update={"precision": "fp32"})
+    return load_policy(own, load_tokenizer(own)).requires_grad_(False)
 
 
 @kept_generators()

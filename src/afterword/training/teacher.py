@@ -14,6 +14,7 @@ from afterword.rollouts.summary import Metrics
 from afterword.settings.online import OnlineSettings
 from afterword.training.method import Context
 from afterword.training.micro_batches import MicroBatcher
+from afterword.training.models import merged_policy
 from afterword.training.online import Prompting
 from afterword.training.resuming import model_identity
 from afterword.trajectory import Trajectory, rows_of
@@ -25,6 +26,7 @@ class Teacher:
     def __init__(self, source: Any, prompting: Prompting, context: Context) -> None:
         self.name = source if isinstance(source, str) else type(source).__name__
         self.stopwatch, student = context.stopwatch, prompting.policy
+        self._source, self._settings = source, prompting.settings
         if isinstance(source, nn.Module):
             source = _frozen_view(source, student)
         self.policy = context.load_frozen(source).requires_grad_(False)
@@ -52,11 +54,17 @@ class Teacher:
         return {"teacher": self._identity}
 
     def restore(self, state: dict[str, Any]) -> None:
-        if state.get("teacher") != self._identity:
+        if state.get("teacher") != self._identity and not self._is_merged_form(state):
             raise UsageError(
                 f"Cannot resume: {self.name} is not the teacher that this run began with. "
                 "Restore it, or start a new run in another --out."
             )
+
+    def _is_merged_form(self, state: dict[str, Any]) -> bool:
+        """Check against the teacher's merged weights, of which earlier releases took a checksum."""
+        if not isinstance(self._source, str):
+            return False
+        return state.get("teacher") == _identity(merged_policy(self._settings, self._source))
 
     def _check_vocabulary(self, student: Codec) -> None:
         codec = self.policy.codec

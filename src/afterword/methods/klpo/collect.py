@@ -18,7 +18,7 @@ from afterword.model.backends.choose import choose_device
 from afterword.model.loading import load_policy, load_tokenizer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.summary import mean
-from afterword.runs.prompting import with_run_prompting
+from afterword.runs.prompting import save_with_store, with_run_prompting
 from afterword.training.method import Context
 from afterword.training.online import Prompting
 from afterword.training.torchrun import joined
@@ -78,6 +78,7 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         store, written = None, 0
         if writes:
             store = Store.open_or_create(path, about | policy.codec.identity())
+            save_with_store(given, path)
             written = len(store.shards())
             if recorder.layer and recording.kind == "hidden":
                 store.save_head(recorder.layer)
