@@ -1,6 +1,7 @@
 """`tools`: functions that the model calls."""
 
 import asyncio
+import functools
 import json
 import sys
 import threading
@@ -23,6 +24,7 @@ from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import summarise
 from afterword.rollouts.tools import Tools
 from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.runner import Runner
 from afterword.trajectory import Trajectory
 
 END = "<|im_end|>"
@@ -174,6 +176,25 @@ def test_training_scores_the_messages_and_matches_the_sampler(train, caller, alg
     assert algorithm == "klpo" or run.metrics["mismatch/max"] < 1e-4
     page = (run.folder / "report.html").read_text()
     assert "call</b> tide {&#34;port&#34;: &#34;Hull&#34;}" in page and "tool</b> 7" in page
+
+
+def test_sampling_goes_on_while_a_tool_waits_on_the_main_thread(train, caller, monkeypatch):
+    step, sampled_meanwhile, waits = Runner.step, threading.Event(), []
+
+    def watched(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            sampled_meanwhile.set()
+        return step(*arguments)
+
+    @functools.wraps(tide)
+    def slow(port):
+        if threading.current_thread() is threading.main_thread():
+            waits.append(sampled_meanwhile.wait(20))
+        return tide(port)
+
+    monkeypatch.setattr(Runner, "step", watched)
+    run = train(model=caller, data=["Tide?"], chat=True, tools=slow, steps=1, reward="regex:7")
+    assert waits == [True] and run.metrics["mismatch/max"] < 1e-4
 
 
 def test_the_commands_take_tools_by_name(cli, caller, tmp_path):
