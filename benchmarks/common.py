@@ -13,7 +13,9 @@ from afterword.model.policy import Policy
 
 RESULTS = Path(__file__).with_name("results")
 FIGURES = Path(__file__).parent.parent / "docs" / "figures"
-REVIEWS = {name: value for name, value in SETTINGS.items() if name != "kl_coef"} | {"lr": 4e-5}
+# With a fixed rate, so that what is compared differs in nothing else.
+DEMO = SETTINGS | {"lr": 4e-5}
+REVIEWS = {name: value for name, value in DEMO.items() if name != "kl_coef"}
 
 
 def train(**settings):

@@ -6,8 +6,7 @@ import tokenizers
 import transformers
 
 import afterword
-from afterword.demos.reviews import SETTINGS
-from benchmarks.common import train
+from benchmarks.common import DEMO, train
 from benchmarks.speed import arithmetic, workloads
 from benchmarks.speed.finish_line import MOST_STEPS, FinishLine
 
@@ -75,7 +74,7 @@ def large_vocabulary(report, length):
 
 
 def demo(report, precision, seed):
-    run = train(**SETTINGS, seed=seed, precision=precision, device="cpu")
+    run = train(**DEMO, seed=seed, precision=precision, device="cpu")
     report(rewards=[line["reward/mean"] for line in run.evaluations])
 
 
@@ -84,7 +83,7 @@ def race(report, seed, precision):
         def on_step(self, run, metrics):
             line.check(run.model, run.step)
 
-    line = FinishLine(report, SETTINGS)
-    settings = {name: value for name, value in SETTINGS.items() if not name.startswith("eval_")}
+    line = FinishLine(report, DEMO)
+    settings = {name: value for name, value in DEMO.items() if not name.startswith("eval_")}
     settings |= {"steps": MOST_STEPS, "seed": seed, "precision": precision, "device": "cpu"}
     train(**settings, kl_estimator="k3", callbacks=[Judge()])  # TRL has no other

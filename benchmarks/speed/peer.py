@@ -7,7 +7,7 @@ import datasets
 import transformers
 import trl
 
-from afterword.demos.reviews import SETTINGS
+from benchmarks.common import DEMO
 from benchmarks.speed import workloads
 from benchmarks.speed.finish_line import MOST_STEPS, FinishLine, classifier, openings
 
@@ -76,7 +76,7 @@ def pass_positions():
 def race(report, seed, precision, micro_batch, continuous, positions=False):
     if positions:
         pass_positions()
-    line, scores = FinishLine(report, SETTINGS), classifier(SETTINGS["reward"])
+    line, scores = FinishLine(report, DEMO), classifier(DEMO["reward"])
 
     def reward(prompts, completions, **_):
         return scores([start + rest for start, rest in zip(prompts, completions, strict=True)])
@@ -85,19 +85,19 @@ def race(report, seed, precision, micro_batch, continuous, positions=False):
         def on_step_end(self, args, state, control, model, **_):
             line.check(model, state.global_step)
 
-    data = [{"prompt": opening} for opening in openings(SETTINGS["data"])]
+    data = [{"prompt": opening} for opening in openings(DEMO["data"])]
     train(
-        SETTINGS | {"data": data, "reward": reward},
+        DEMO | {"data": data, "reward": reward},
         precision,
         micro_batch,
         continuous,
         Judge(),
         seed=seed,
         max_steps=MOST_STEPS,
-        learning_rate=SETTINGS["lr"],
+        learning_rate=DEMO["lr"],
         lr_scheduler_type="constant",
         loss_type="dapo",
         epsilon_high=0.28,
-        beta=SETTINGS["kl_coef"],
+        beta=DEMO["kl_coef"],
         use_bias_correction_kl=False,
     )

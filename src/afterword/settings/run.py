@@ -109,10 +109,6 @@ class OptimizerSettings(Settings):
     lora_targets: Annotated[list[str], OneOrMore] = ["all-linear"]
     """Names of the layers that get adapters."""
 
-    @property
-    def first_lr(self) -> float:
-        return default_lr(self.lora_rank) if self.lr == "auto" else self.lr
-
     def unused(self) -> dict[str, str]:
         lora = needs(self.lora_rank, "a lora_rank", "lora_alpha", "lora_targets")
         steered = needs(self.lr == "auto", "lr auto", "step_kl")
@@ -153,7 +149,3 @@ def overridden(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str
         raise UsageError("Give steps or epochs, not both: each is the run's length.")
     replaced = length if length & later.keys() else set()
     return {name: x for name, x in earlier.items() if name not in replaced} | dict(later)
-
-
-def default_lr(lora_rank: int) -> float:
-    return 1e-4 if lora_rank else 1e-5
