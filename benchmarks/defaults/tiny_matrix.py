@@ -1,6 +1,6 @@
 """Every algorithm with no `--lr`, on a Llama of one layer that is paid for the letters a to d.
 
-Each runs for 300 steps in full and under LoRA of ranks 2 and 64, in float32 and bfloat16, on the
+Each runs in full and under LoRA of ranks 2 and 64, in float32 and bfloat16, on the
 fast and the plain path. A run has improved if the 95% interval of its held-out gain is above 0.
 The control of each algorithm learns from a signal that is random. Recorded runs are not made again.
 """
@@ -22,7 +22,7 @@ import afterword
 from afterword.methods.registry import ALGORITHMS
 from benchmarks.common import record, recorded
 
-LETTERS, PAID, LENGTH, STEPS = string.ascii_lowercase, "abcd", 2, 300
+LETTERS, PAID, LENGTH = string.ascii_lowercase, "abcd", 2
 WAYS = list(itertools.product([0, 2, 64], ["fp32", "bf16"], [True, False]))
 QUIET = {"quiet": True, "report": False, "trackers": "none", "checkpoint_every": 0}
 
@@ -99,8 +99,8 @@ def held_out_scores(algorithm, base, settings):
     """Train, and return the held-out score before and after, and the least gain in its interval."""
     generator = random.Random("held out")
     prompts, good, plain = (words(generator, 128, *x) for x in ([4], [LENGTH, PAID], [LENGTH]))
-    if algorithm == "reward_model":
-        held_out = {"eval_data": pairs(prompts, good, plain), "eval_every": STEPS}
+    if algorithm in ("dpo", "reward_model"):
+        held_out = {"eval_data": pairs(prompts, good, plain), "eval_every": settings["steps"]}
         run = afterword.train(**settings, **held_out)
         before, after = run.evaluations
         least = after["accuracy/interval"][0] - before["accuracy"]
@@ -124,7 +124,7 @@ def experiment(case):
         base = save_model(folder / "base", seed)
         settings = {name: value for name, value in case.items() if name != "control"}
         settings |= task(algorithm, folder, seed, case["control"]) | QUIET
-        settings |= {"model": base, "out": folder / "run", "steps": STEPS}
+        settings |= {"model": base, "out": folder / "run"}
         try:
             run, before, after, least = held_out_scores(algorithm, base, settings)
         except afterword.RunError as error:
@@ -138,13 +138,13 @@ def experiment(case):
     }
 
 
-def cases(algorithms, seeds):
+def cases(algorithms, seeds, steps):
     """Yield the runs, so that every algorithm and way is met early."""
     names = ("lora_rank", "precision", "fast_path")
     for seed in seeds:
         for way, is_control in [*((way, False) for way in WAYS), (WAYS[0], True)]:
             for algorithm in algorithms:
-                given = dict(zip(names, way, strict=True))
+                given = dict(zip(names, way, strict=True)) | {"steps": steps}
                 yield {"algorithm": algorithm, **given, "seed": seed, "control": is_control}
 
 
@@ -170,13 +170,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=list(ALGORITHMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=300)
     given = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
-    for case in cases(given.algorithms, given.seeds):
+    for case in cases(given.algorithms, given.seeds, given.steps):
         if not any(case.items() <= result.items() for result in recorded("defaults_tiny")):
             record("defaults_tiny", case | experiment(case))
-    print(*table(recorded("defaults_tiny")), sep="\n")
+    print(*table([x for x in recorded("defaults_tiny") if x["steps"] == given.steps]), sep="\n")
 
 
 if __name__ == "__main__":
