@@ -123,7 +123,7 @@ def test_a_system_prompt_for_stored_chats_reaches_plain_prompts(asked, train):
     chats = [{"prompt": [{"role": "user", "content": "a"}]}]
     run = train(data=chats, system_prompt="fed", steps=1, fast_path=False).folder
     afterword.generate(model=run, prompt="ab", **QUICK)
-    (run / "model/afterword.json").unlink()
+    (run / "model/afterword.json").unlink(missing_ok=True)
     afterword.generate(model=run, prompt="ab", **QUICK)
     assert asked[-2:] == [(RENDERED.removesuffix("<think>\n"), [])] * 2
 

@@ -33,6 +33,7 @@ class Classifier:
     """
 
     def __init__(self, source: Any, device: torch.device) -> None:
+        stored: StoredModel | None
         if isinstance(source, str):
             name, _, label = source.rpartition(":")
             if not name or Path(source).exists():
