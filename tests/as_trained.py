@@ -69,6 +69,8 @@ def assert_opens_as_trained(method, holding, base, folder):
     if method == "reward_model":
         return _assert_scores_as_trained(held, base, folder)
     short = {"max_new_tokens": 2} if "max_new_tokens" not in small_runs.METHODS[method] else {}
+    if method == "memory":  # whose stages need held-out episodes
+        short |= {"eval_data": tiny.EPISODES[:1]}
     expected = trained(method, run, 1, model=base, checkpoint_every=1, **held, **short)
     out = afterword.export(run, out=folder / "export")
     data = tiny.EPISODES[:1] if method == "memory" else ["a"]
