@@ -112,7 +112,7 @@ FLAGS_WIN = [
     ({"algorithm": "ppo"}, {"algorithm": "grpo"}, {"kl_coef": 0.04, "value_lr": None}),
     ({"algorithm": "dr_grpo"}, {"max_new_tokens": 9}, {"norm_len": 9}),
     ({"algorithm": "dr_grpo", "norm_len": 6}, {"max_new_tokens": 9}, {"norm_len": 6}),
-    ({"lr": None}, {"lora_rank": 2}, {"lr": 1e-4, "lora_alpha": 4}),
+    ({"lr": None}, {"lora_rank": 2}, {"lr": "auto", "lora_alpha": 4}),
     ({"lora_rank": 2}, {"algorithm": "klpo", "lora_rank": 0}, {"lora_alpha": None}),
 ]
 
