@@ -1,9 +1,9 @@
 """The one training loop. It owns steps, accumulation, evaluation, logs and checkpoints."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -14,11 +14,9 @@ from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.folder import RunFolder
 from afterword.settings.run import TrainSettings
-from afterword.training.auto_lr import AutoLR
 from afterword.training.best import Best
 from afterword.training.interrupts import Interrupts
 from afterword.training.method import Batch, Context, Method
-from afterword.training.optimizer import Optimizer
 from afterword.training.snapshot import Snapshot
 from afterword.training.vitals import Vitals
 
@@ -33,7 +31,6 @@ class Loop:
     settings: TrainSettings
     context: Context
     method: Method
-    optimizer: Optimizer
     run: Run
     folder: RunFolder
     checkpoints: Checkpoints
@@ -49,8 +46,10 @@ class Loop:
     def __post_init__(self) -> None:
         settings = self.settings
         self.best = Best(settings.held_out_score if settings.keep_best else None, self.folder)
-        is_steered = settings.steers_lr and settings.lr == "auto"
-        self.auto_lr = AutoLR(self.method.policy, self.optimizer) if is_steered else None
+        self.engine = self.context.engine
+        self.optimizer, self.auto_lr = self.engine.optimizer, self.engine.auto_lr
+        self.engine.hooks.on_gradient = partial(self._notify, "on_gradient")
+        self.engine.hooks.on_update = partial(self._notify, "on_update")
         self._take_snapshot()
 
     def train(self, interrupts: Interrupts) -> None:
@@ -92,32 +91,20 @@ class Loop:
             self._notify("on_batch", batch.trajectories)
             with stopwatch("update"):
                 metrics = self._learn(batch, step)
-        self.method.policy.version = step
         metrics |= stopwatch.read()
         self._take_snapshot(unevaluated=metrics)
         self.folder.append("samples", ({"step": step} | sample_line(x) for x in batch.fresh))
         return metrics
 
     def _learn(self, batch: Batch, step: int) -> Metrics:
-        norms: list[float] = []
-
-        @contextmanager
-        def update() -> Iterator[None]:
-            with self.method.policy.fixed_weights():
-                yield
-            self.optimizer.complete_gradient()
-            self._notify("on_gradient")
-            norms.append((self.auto_lr or self.optimizer).step(step))
-            self._notify("on_update")
-
         self.optimizer.lrs = self.method.learner.lrs() or self.optimizer.lrs
         if self.settings.updates_per_step > 1:
             self.snapshot.copy_weights()
-        if self.auto_lr:
-            self.auto_lr.begin(batch, step)
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
-        metrics |= self.method.learner.learn(batch.trajectories, step, update)
-        metrics |= self.auto_lr.metrics if self.auto_lr else {}
+        scored = [x for x in batch.trajectories if x.reward is not None]
+        with self.engine.step(scored, is_fresh=bool(batch.fresh)) as record:
+            metrics |= self.method.learner.learn(batch.trajectories, step)
+        metrics, norms = metrics | record.metrics, record.norms
         finite = [norm for norm in norms if math.isfinite(norm)]
         self.vitals.note(step, batch.trajectories, len(norms), len(finite))
         self.updates += len(finite)

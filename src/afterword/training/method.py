@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,10 @@ from torch import nn
 
 from afterword._support.processes import Processes
 from afterword._support.stopwatch import Stopwatch
+from afterword.engine.engine import Engine
 from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
 from afterword.trajectory import Trajectory
-
-# `with update():` is one optimiser step, on the gradient of the backward passes made inside.
-Update = Callable[[], AbstractContextManager[None]]
 
 
 def _no_other_model(source: Any) -> Policy:
@@ -29,12 +28,20 @@ class Context:
 
     device: torch.device
     processes: Processes
-    load_policy: Callable[[], Policy]  # slow: check files and functions first
+    load: Callable[[], Policy]
     load_frozen: Callable[[Any], Policy] = _no_other_model  # such as a teacher, by name or live
     stopwatch: Stopwatch = field(init=False)
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.device)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """The engine. Its first use loads the model, so check files and functions before it."""
+        return Engine.around(self.load(), self.processes)
+
+    def load_policy(self) -> Policy:
+        return self.engine.policy
 
     @property
     def is_dry_run(self) -> bool:
@@ -117,8 +124,8 @@ class Learner(Stateful):
     held_bytes = 0  # that it keeps outside any module, such as a copy of the output head
     is_done = False  # it has nothing more to learn from this source
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
-        """Make any number of updates from a batch, and return the step's metrics."""
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
+        """Call the engine's `forward_backward` and `optim_step`, once or more. Return metrics."""
         raise NotImplementedError
 
     def extra_bytes(self, actions: int) -> int:

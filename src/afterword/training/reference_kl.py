@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from afterword.engine.batch import TrainBatch
+from afterword.engine.engine import Engine
 from afterword.errors import UsageError
 from afterword.model.policy import Policy
 from afterword.objectives import kl_estimate
 from afterword.rollouts.summary import Metrics
 from afterword.rollouts.thinking import Thinking
 from afterword.settings.online import RLSettings
-from afterword.training.micro_batches import MicroBatcher
 from afterword.trajectory import padded
 
 
@@ -25,11 +26,16 @@ class ReferenceKL:
     """One batch's reference log-probs, and each token's weight in the KL penalty."""
 
     def __init__(
-        self, reference: Policy, batcher: MicroBatcher, thinking: Thinking, inner_weight: float
+        self,
+        engine: Engine,
+        reference: Policy,
+        batch: TrainBatch,
+        thinking: Thinking,
+        inner_weight: float,
     ) -> None:
-        self.mask = batcher.mask
-        (self.logprobs,) = batcher.measure(reference, range(len(batcher.trajectories)))
-        self.marks = [thinking.episode_marks(x) for x in batcher.trajectories]
+        self.mask = batch.mask
+        (self.logprobs,) = engine.measure(batch, policy=reference)
+        self.marks = [thinking.episode_marks(x) for x in batch.trajectories]
         flat = torch.tensor([flag for marks in self.marks for flag in marks.inside])
         flags = padded(flat.to(self.logprobs), self.mask)
         self.inside = flags.bool()

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afterword.engine.optimizer import Optimizer, local
 from afterword.rollouts.summary import Metrics
 from afterword.training.method import Method
-from afterword.training.optimizer import Optimizer, local
 
 MOST_BYTES = 2**29  # of weights and Adam's state that are worth a copy at every step
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from afterword.engine.batch import TrainBatch
 from afterword.errors import UsageError
 from afterword.model.codec import Codec
 from afterword.model.holding import frozen_checksum
@@ -13,7 +14,6 @@ from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
 from afterword.settings.online import OnlineSettings
 from afterword.training.method import Context
-from afterword.training.micro_batches import MicroBatcher
 from afterword.training.models import merged_policy
 from afterword.training.online import Prompting
 from afterword.training.resuming import model_identity
@@ -25,7 +25,7 @@ class Teacher:
 
     def __init__(self, source: Any, prompting: Prompting, context: Context) -> None:
         self.name = source if isinstance(source, str) else type(source).__name__
-        self.stopwatch, student = context.stopwatch, prompting.policy
+        self.engine, self.stopwatch, student = context.engine, context.stopwatch, prompting.policy
         self._source, self._settings = source, prompting.settings
         if isinstance(source, nn.Module):
             source = _frozen_view(source, student)
@@ -36,16 +36,16 @@ class Teacher:
         self._check_length(max(map(len, prompts), default=-math.inf) + settings.max_new_tokens)
         self._identity = None if context.is_dry_run else _identity(self.policy)
 
-    def logprobs(self, batcher: MicroBatcher) -> Tensor:
+    def logprobs(self, batch: TrainBatch) -> Tensor:
         """Compute the teacher's [B, T] log-probs of a batch's actions."""
-        self.check_can_read(batcher.trajectories)
+        self.check_can_read(batch.trajectories)
         with self.stopwatch("teacher"):
-            return batcher.measure(self.policy, range(len(batcher.trajectories)))[0]
+            return self.engine.measure(batch, policy=self.policy)[0]
 
-    def metrics(self, logprobs: Tensor, batcher: MicroBatcher) -> Metrics:
+    def metrics(self, logprobs: Tensor, batch: TrainBatch) -> Metrics:
         """Estimate KL(sampler || teacher) per token, from those log-probs."""
-        gaps = batcher.table(lambda trajectory: trajectory.sampler_logprobs) - logprobs
-        return {"teacher/kl": float(gaps[batcher.mask].mean()), **tokens_read(batcher.trajectories)}
+        gaps = batch.table(lambda trajectory: trajectory.sampler_logprobs) - logprobs
+        return {"teacher/kl": float(gaps[batch.mask].mean()), **tokens_read(batch.trajectories)}
 
     def check_can_read(self, trajectories: list[Trajectory]) -> None:
         self._check_length(max(len(x.prompt_ids + x.response_ids) for x in rows_of(trajectories)))

@@ -13,6 +13,8 @@ from afterword._support.determinism import deterministic_kernels
 from afterword._support.processes import Processes
 from afterword._support.terminal import messages
 from afterword.doctor.watchdog import Watchdog
+from afterword.engine.default_lr import first_lr
+from afterword.engine.optimizer import Optimizer
 from afterword.errors import UsageError, explained_failures
 from afterword.model.backends.choose import choose_device, choose_precision
 from afterword.model.loading import choose_frozen_precision
@@ -26,11 +28,9 @@ from afterword.settings.config_file import storable
 from afterword.settings.run import TrainSettings
 from afterword.training import resuming
 from afterword.training.building import Build, Builder
-from afterword.training.default_lr import first_lr
 from afterword.training.live_model import apart_from_caller
 from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
-from afterword.training.optimizer import Optimizer
 from afterword.training.plan.target import Target, dry_run_device, is_here
 from afterword.training.resuming import Request
 from afterword.training.torchrun import joined
@@ -138,11 +138,13 @@ def _build_loop(
     for sharded in filter(None, (policy, learner.reference)) if settings.shard else ():
         sharded.shard(context.device, context.processes, settings.gather_for_sampling)
     parts = {"policy": (policy, lr), **learner.parts(lr)}
-    optimizer = Optimizer(parts, settings, context.processes)
+    optimizer = Optimizer(parts, settings, context.processes, settings.steps)
+    steers = settings.steers_lr and settings.lr == "auto"
+    context.engine.train_with(optimizer, steers, settings.updates_per_step)
 
     run = Run(folder.path, config, policy.model, policy.codec.tokenizer)
     checkpoints = Checkpoints(folder.path, context.processes, describer(method))
-    return Loop(settings, context, method, optimizer, run, folder, checkpoints, callbacks, identity)
+    return Loop(settings, context, method, run, folder, checkpoints, callbacks, identity)
 
 
 def _begin(loop: Loop, request: Request) -> None:

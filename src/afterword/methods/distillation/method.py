@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afterword.engine.batch import BatchLoss, TrainBatch
+from afterword.engine.engine import Engine
 from afterword.methods.distillation.head_kl import summed_kl
 from afterword.methods.distillation.settings import DistillSettings
 from afterword.model.paths import Outputs
-from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
-from afterword.training.method import Batch, Context, Learner, Method, Update
-from afterword.training.micro_batches import MicroBatcher
+from afterword.training.method import Batch, Context, Learner, Method
 from afterword.training.online import Evaluation, OnlineSource, Prompting
 from afterword.training.teacher import Teacher, tokens_read
 from afterword.trajectory import Trajectory
@@ -22,17 +22,15 @@ from afterword.trajectory import Trajectory
 class Distillation(Learner):
     """A learner that minimises KL(policy || teacher), averaged over the sampled positions."""
 
-    def __init__(
-        self, policy: Policy, teacher: Teacher, settings: DistillSettings, context: Context
-    ) -> None:
-        self.policy, self.teacher, self.models = policy, teacher, [teacher.policy]
-        self.settings, self.processes = settings, context.processes
+    def __init__(self, engine: Engine, teacher: Teacher, settings: DistillSettings) -> None:
+        self.policy, self.teacher, self.models = engine.policy, teacher, [teacher.policy]
+        self.engine, self.settings = engine, settings
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
         if not (trajectories := _finished(trajectories)):
             return {"loss": None, "teacher/kl": None, "tokens/trained": 0}
-        with update():
-            kl, actions = self._backward(trajectories)
+        kl, actions = self._backward(trajectories)
+        self.engine.optim_step()
         return {"loss": kl, "teacher/kl": kl, "tokens/trained": actions} | tokens_read(trajectories)
 
     def evaluate(self, sample: Evaluation) -> tuple[Metrics, list[Trajectory]]:
@@ -40,7 +38,7 @@ class Distillation(Learner):
         metrics, trajectories = sample()
         kl = None
         if finished := _finished(trajectories):
-            with torch.no_grad(), self.policy.fixed_weights():
+            with torch.no_grad():
                 kl, _ = self._backward(finished)
         return _measured(metrics, self.settings) | {"teacher/kl": kl}, trajectories
 
@@ -57,8 +55,8 @@ class Distillation(Learner):
 
     def _backward(self, trajectories: list[Trajectory]) -> tuple[float, int]:
         """Add the mean KL's gradient, unless autograd is off. Return it, and the actions' count."""
-        teacher, batcher = self.teacher, MicroBatcher(trajectories, self.policy, self.processes)
-        actions, total = int(batcher.mask.sum()), batcher.sums(1)
+        teacher, batch = self.teacher, TrainBatch(trajectories, self.policy)
+        actions, total = int(batch.mask.sum()), batch.zeros(1)
         teacher.check_can_read(trajectories)
 
         def forward(part: list[Trajectory]) -> tuple[Outputs, Outputs]:
@@ -78,8 +76,7 @@ class Distillation(Learner):
             return value
 
         with teacher.policy.fixed_weights():
-            batcher.backward(range(len(trajectories)), loss, forward)
-        self.processes.sum([total])
+            self.engine.forward_backward(trajectories, BatchLoss(forward, loss, [total]))
         return total.item(), actions
 
 
@@ -111,7 +108,7 @@ def build(settings: DistillSettings, context: Context) -> Method:
     if settings.is_scored:
         source.description += " The reward is only measured: the loss is the KL from the teacher."
     learner, sample = (
-        Distillation(prompting.policy, teacher, settings, context),
+        Distillation(context.engine, teacher, settings),
         prompting.evaluation(),
     )
     return Method(

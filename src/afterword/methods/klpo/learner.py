@@ -11,17 +11,17 @@ import numpy as np
 import torch
 
 from afterword._support import seeds
+from afterword.engine.batch import TrainBatch
+from afterword.engine.engine import Engine
 from afterword.methods.klpo.buffer import Buffer, Entry
 from afterword.methods.klpo.loss import CHUNK_LOGITS, KLPOLoss
 from afterword.methods.klpo.recorder import Estimator, OutputLayer
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.store import Store
-from afterword.model.policy import Policy
 from afterword.objectives.klpo import leave_one_out_baselines
 from afterword.rollouts.summary import Metrics, mean
 from afterword.rollouts.thinking import Thinking
-from afterword.training.method import Context, Learner, Update
-from afterword.training.micro_batches import MicroBatcher
+from afterword.training.method import Learner
 from afterword.training.reference_kl import ReferenceKL
 from afterword.training.teacher import Teacher
 from afterword.trajectory import Trajectory
@@ -37,9 +37,8 @@ class KLPO(Learner):
 
     def __init__(
         self,
-        policy: Policy,
+        engine: Engine,
         settings: KLPOSettings,
-        context: Context,
         thinking: Thinking,
         estimator: Estimator,
         layers: dict[str, OutputLayer],
@@ -49,15 +48,15 @@ class KLPO(Learner):
 
         `layers` holds samplers' heads by fingerprint; `load_layer` gets the rest.
         """
-        self.policy, self.settings, self.processes = policy, settings, context.processes
+        self.engine, self.policy, self.settings = engine, engine.policy, settings
         self.thinking, self.estimator = thinking, estimator
         self.layers, self.load_layer = layers, load_layer
-        self.reference = policy.frozen_copy() if settings.kl_coef else None
+        self.reference = self.policy.frozen_copy() if settings.kl_coef else None
         self.buffer = Buffer(settings.buffer_size, settings.max_age, settings.max_reuse)
         self.running_mean: float | None = None
         self.teacher: Teacher | None = None
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
         settings, history = self.settings, []
         metrics: Metrics = dict.fromkeys(["loss", "kl", "mismatch/mean", "replay/kl", "replay/ess"])
         entries = self._entries([x for x in trajectories if x.reward is not None])
@@ -69,12 +68,12 @@ class KLPO(Learner):
             if not entries:
                 break
             loss = self._loss(entries, (settings.seed, seeds.SUPPORT, step, number))
-            with update():
-                loss.backward()
+            loss.backward()
+            self.engine.optim_step()
             is_online = settings.rollouts is None and not settings.max_lag
             history.append(loss.metrics(is_fresh=number == 0 and is_online))
             if self.teacher and loss.teacher_logprobs is not None:
-                history[-1] |= self.teacher.metrics(loss.teacher_logprobs, loss.batcher)
+                history[-1] |= self.teacher.metrics(loss.teacher_logprobs, loss.batch)
             for entry in entries:
                 entry.uses += 1
             kls = zip(entries, loss.rollout_kls(), strict=True)
@@ -152,12 +151,22 @@ class KLPO(Learner):
         return [Entry(rollout, baseline, scale=scale) for rollout, baseline in pairs]
 
     def _loss(self, entries: list[Entry], seed: tuple[int, ...]) -> KLPOLoss:
-        batcher = MicroBatcher([entry.rollout for entry in entries], self.policy, self.processes)
+        batch = TrainBatch([entry.rollout for entry in entries], self.policy)
         weight = self.settings.think_kl_weight
-        kl = ReferenceKL(self.reference, batcher, self.thinking, weight) if self.reference else None
-        graded = self.teacher.logprobs(batcher) if self.teacher else None
+        kl = None
+        if self.reference:
+            kl = ReferenceKL(self.engine, self.reference, batch, self.thinking, weight)
+        graded = self.teacher.logprobs(batch) if self.teacher else None
         return KLPOLoss(
-            entries, batcher, self.estimator, self.settings, self._layer, kl, seed, graded
+            self.engine,
+            entries,
+            batch,
+            self.estimator,
+            self.settings,
+            self._layer,
+            kl,
+            seed,
+            graded,
         )
 
     def _layer(self, fingerprint: str) -> OutputLayer:

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from afterword.diagnostics import effective_sample_size
+from afterword.engine.batch import BatchLoss, TrainBatch
+from afterword.engine.engine import Engine
 from afterword.methods.klpo.buffer import Entry
 from afterword.methods.klpo.recorder import Estimator, OutputLayer, Tensors, stored_q
 from afterword.methods.klpo.settings import KLPOSettings
@@ -20,7 +22,6 @@ from afterword.model.paths import Outputs
 from afterword.objectives import kl_estimate
 from afterword.objectives.klpo import Terms, moment_terms, row_losses
 from afterword.rollouts.summary import Metrics
-from afterword.training.micro_batches import MicroBatcher
 from afterword.training.reference_kl import ReferenceKL
 from afterword.trajectory import SamplerRecord, Trajectory, padded
 
@@ -32,8 +33,9 @@ _ENTROPY_AT_BETA_1 = 15.0  # nats a completion; above it, an automatic β falls
 class KLPOLoss:
     """The KLPO loss of one update, computed a micro-batch at a time."""
 
+    engine: Engine
     entries: Sequence[Entry]
-    batcher: MicroBatcher
+    batch: TrainBatch
     estimator: Estimator
     settings: KLPOSettings
     layer_of: Callable[[str], OutputLayer]
@@ -43,19 +45,20 @@ class KLPOLoss:
 
     def backward(self) -> None:
         """Accumulate the loss's gradient, and keep what the metrics need."""
-        batcher = self.batcher
-        self.logprobs, self.kls = batcher.zeros(), batcher.zeros()
-        self.total = batcher.sums(1)
-        self.sampler_logprobs = batcher.table(lambda rollout: rollout.sampler_logprobs)
-        batcher.backward(range(len(self.entries)), self._loss, batcher.policy.outputs)
-        batcher.processes.sum([self.logprobs, self.kls, self.total])
+        batch = self.batch
+        self.logprobs, self.kls = batch.zeros(), batch.zeros()
+        self.total = batch.zeros(1)
+        self.sampler_logprobs = batch.table(lambda rollout: rollout.sampler_logprobs)
+        sums = self.logprobs, self.kls, self.total
+        loss = BatchLoss(self.engine.policy.outputs, self._loss, sums)
+        self.engine.forward_backward(batch.trajectories, loss)
 
     def rollout_kls(self) -> list[float]:
         """Return each rollout's KL(sampler || policy), per token."""
-        return (self.kls.sum(1) / self.batcher.mask.sum(1)).tolist()
+        return (self.kls.sum(1) / self.batch.mask.sum(1)).tolist()
 
     def metrics(self, is_fresh: bool) -> Metrics:
-        mask = self.batcher.mask
+        mask = self.batch.mask
         metrics: Metrics = {
             "loss": self.total.item(),
             "replay/kl": float(self.kls[mask].mean()),
@@ -84,7 +87,7 @@ class KLPOLoss:
         return bool(self.reference_kl) or self.teacher_logprobs is not None
 
     def _age(self, entry: Entry) -> int:
-        return max(self.batcher.policy.version - entry.rollout.version, 0)
+        return max(self.engine.policy.version - entry.rollout.version, 0)
 
     def _beta(self, entry: Entry) -> float:
         """Return a rollout's β. n steps that each aim at q · exp(A / β) reach q · exp(n A / β)."""
@@ -100,7 +103,7 @@ class KLPOLoss:
         return (_ENTROPY_AT_BETA_1 / max(entropy, _ENTROPY_AT_BETA_1)) ** 2
 
     def _loss(self, part: list[int], outputs: Outputs) -> Tensor:
-        mask, entries = self.batcher.mask[part], [self.entries[index] for index in part]
+        mask, entries = self.batch.mask[part], [self.entries[index] for index in part]
         rollouts = [entry.rollout for entry in entries]
         log_q_a = self.sampler_logprobs[part][mask]
         actions = torch.tensor([t for x in rollouts for t in x.action_ids], device=mask.device)
@@ -149,7 +152,7 @@ class KLPOLoss:
 
         With several chunks, each is recomputed in the backward pass, so no logits are kept.
         """
-        rollouts = [self.batcher.trajectories[index] for index in part]
+        rollouts = [self.batch.trajectories[index] for index in part]
         records, temperature = _records(rollouts), rollouts[0].temperature
         tensors = _concatenated(records, actions.device)
         lengths = [len(rollout.action_ids) for rollout in rollouts]

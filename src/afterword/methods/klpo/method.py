@@ -41,7 +41,7 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
     recorder = recording.top_recorder if settings.server else recording.recorder
     source = OnlineSource(settings, prompting, recorder=recorder)
     learner = KLPO(
-        policy, settings, context, prompting.thinking, recording.estimator, recording.layers
+        context.engine, settings, prompting.thinking, recording.estimator, recording.layers
     )
     _add_teacher(learner, prompting, context)
     tokens = settings.prompts_per_step * settings.group_size * settings.max_new_tokens
@@ -78,7 +78,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
                     "Train the model that it was collected from."
                 )
     load = partial(store.head, device=context.device)
-    learner = KLPO(policy, settings, context, prompting.thinking, estimator, layers, load)
+    learner = KLPO(context.engine, settings, prompting.thinking, estimator, layers, load)
     _add_teacher(learner, prompting, context)
     source.digests |= prompting.digests
     resolved = _resolved(estimator)

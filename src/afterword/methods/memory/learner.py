@@ -1,7 +1,6 @@
 """Memory RL's learner: supervised or PPO by stage, on a policy that writes its memory anew."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from afterword.methods.offline.learners import Supervised
 from afterword.methods.policy_gradient.learner import PolicyGradient
 from afterword.model.paths import Scores
 from afterword.rollouts.summary import Metrics, mean
-from afterword.training.method import Learner, Update
+from afterword.training.method import Learner
 from afterword.trajectory import Trajectory, padded
 
 _CRITIC_WIDTH = 128
@@ -71,7 +70,7 @@ class MemoryLearner(Learner):
         self.memory_policy, self.curriculum, self.ppo = memory_policy, curriculum, ppo
         self.retention = retention
         policy, memory = memory_policy.policy, memory_policy.memory
-        self.supervised, self.reference = Supervised(policy, ppo.processes), ppo.reference
+        self.supervised, self.reference = Supervised(ppo.engine), ppo.reference
         ppo.critic = TurnCritic(policy.width + memory.shape.banks * memory.shape.width)
         parts = {"reader": memory.reader, "writer": memory.writer, "critic": ppo.critic}
         self.heads = nn.ModuleDict(parts)
@@ -87,7 +86,7 @@ class MemoryLearner(Learner):
         lrs = self.curriculum.stage.lrs
         return {"policy" if name == "model" else f"heads.{name}": lrs[name] for name in lrs}
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
         policy, stage = self.memory_policy.policy, self.curriculum.stage
         if policy.shards or "model" in stage.lrs:
             # Now, while the weights are those that sampled, and all processes are in step.
@@ -97,19 +96,18 @@ class MemoryLearner(Learner):
         replies = self.retention.replies(trajectories, step) if self.retention else []
         kls: list[float] = []
 
-        @contextmanager
-        def through_writes() -> Iterator[None]:
-            with update():
-                yield
+        def through_writes() -> None:
+            with policy.fixed_weights():
                 if self.retention:
                     kls.append(self.retention.backward(replies))
                 self.replay.backward()
             self.replay.forget()
 
+        self.ppo.engine.hooks.last_backward = through_writes
         # A frozen model needs no gradient of its own; FSDP, though, must not see that change.
         self._set_model_trains("model" in stage.lrs or bool(policy.shards))
         learner = self.ppo if stage.settings.method == "rl" else self.supervised
-        metrics = learner.learn(trajectories, step, through_writes)
+        metrics = learner.learn(trajectories, step)
         self._set_model_trains(True)
         return metrics | ({"retain/kl": mean(kls)} if self.retention else {})
 

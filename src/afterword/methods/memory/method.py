@@ -66,7 +66,7 @@ def build(settings: MemorySettings, context: Context) -> Method:
             memory_policy.keep(line.ids for script in scripts for line in script)
     curriculum = Curriculum(stages, settings, files.digests)
     curriculum.workload = _workload(stages, settings)
-    ppo = TurnPPO(policy, objective, settings, thinking, context, own_loss)
+    ppo = TurnPPO(context.engine, objective, settings, thinking, own_loss)
     shape = {f"memory_{name}": value for name, value in asdict(memory_policy.memory.shape).items()}
     del shape["memory_model_width"], resolved["advantage"]
     resolved |= shape | {"stages": [stage.in_effect() for stage in settings.stages]}
@@ -82,7 +82,7 @@ def _retention(
         is_kept = settings.lora_rank or not any("model" in stage.lrs for stage in stages)
         is_chat = memory_policy.policy.codec.tokenizer.chat_template
         settings.retain_coef = 1.0 if is_chat and is_kept else 0.0
-    return Retention(memory_policy, settings, context.processes) if settings.retain_coef else None
+    return Retention(memory_policy, settings, context.engine) if settings.retain_coef else None
 
 
 def _count_steps(settings: MemorySettings) -> None:

@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from afterword._support import seeds
-from afterword._support.processes import Processes
+from afterword.engine.batch import BatchLoss, TrainBatch
+from afterword.engine.engine import Engine
 from afterword.methods.memory.policy import Answer, MemoryPolicy
 from afterword.methods.memory.settings import MemorySettings
 from afterword.model.paths import Scores
@@ -18,7 +19,6 @@ from afterword.objectives import kl_estimate
 from afterword.sampling.interface import Request, Sampling
 from afterword.sampling.sampler import PolicySampler
 from afterword.training.method import Stateful
-from afterword.training.micro_batches import MicroBatcher
 from afterword.trajectory import Trajectory, padded
 
 _QUERY_TOKENS, _REPLY_TOKENS = 48, 32
@@ -33,11 +33,11 @@ class Retention(Stateful):
     """Samples ordinary chats with no memory, and holds the model to their replies with one."""
 
     def __init__(
-        self, memory_policy: MemoryPolicy, settings: MemorySettings, processes: Processes
+        self, memory_policy: MemoryPolicy, settings: MemorySettings, engine: Engine
     ) -> None:
         self.policy, self.renderer = memory_policy.policy, memory_policy.renderer
         assert settings.retain_coef
-        self.coef, self.seed, self.processes = settings.retain_coef, settings.seed, processes
+        self.coef, self.seed, self.engine = settings.retain_coef, settings.seed, engine
         self.count = -(-settings.prompts_per_step // _EPISODES_PER_REPLY)
         turn = memory_policy.exchange(_MARK, None, settings.system_prompt, "The system prompt", {})
         self.opening, _, self.closing = turn.prompt.partition(_MARK)
@@ -57,19 +57,18 @@ class Retention(Stateful):
 
     def backward(self, replies: list[Trajectory]) -> float:
         """Add the gradient of the term, and return its KL in nats a token."""
-        batcher = MicroBatcher(replies, self.policy, self.processes)
-        own = batcher.table(lambda reply: reply.sampler_logprobs)
-        tokens, kl = int(batcher.mask.sum()), batcher.sums(1)
+        batch = TrainBatch(replies, self.policy)
+        own = batch.table(lambda reply: reply.sampler_logprobs)
+        tokens, kl = int(batch.mask.sum()), batch.zeros(1)
 
         def loss(part: list[int], scores: Scores) -> Tensor:
-            mask = batcher.mask[part]
+            mask = batch.mask[part]
             # Negated, since here the reference has sampled: this is KL(no memory || memory).
             terms = kl_estimate(-padded(scores.logprobs, mask), -own[part], mask, "k3", check=False)
             kl.add_((estimate := terms.sum() / tokens).detach())
             return self.coef * estimate
 
-        batcher.backward(range(len(replies)), loss, self.policy)
-        self.processes.sum([kl])
+        self.engine.forward_backward(replies, BatchLoss(self.policy, loss, [kl]))
         return kl.item()
 
     def state(self) -> dict[str, Any]:
@@ -91,7 +90,8 @@ class Retention(Stateful):
         tokens = min(tokens, context // 2)
         prompts = [ids[tokens - context :] for ids in self.renderer.encode(texts)]
         requests = [Request(ids, (*seed, place)) for place, ids in enumerate(prompts)]
-        own = self.processes.shares(requests)[self.processes.rank]
+        processes = self.engine.processes
+        own = processes.shares(requests)[processes.rank]
         with self.policy.fixed_weights(sampling=True):
             sampled = PolicySampler(self.policy).sample(own, Sampling(tokens)) if own else []
-        return self.processes.gather(sampled)
+        return processes.gather(sampled)

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.engine.engine import Engine
 from afterword.methods.offline.experience import Experiences
 from afterword.methods.offline.learners import Supervised, Tally
 from afterword.methods.offline.q_heads import EmbeddingQHeads, QHeads
@@ -19,7 +19,7 @@ from afterword.model.paths import Scores
 from afterword.model.policy import Policy
 from afterword.objectives import ilql_terms
 from afterword.rollouts.summary import Metrics
-from afterword.training.method import Context, Method, Update
+from afterword.training.method import Context, Method
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,8 @@ class ILQL(Supervised):
     names = ("loss", "entropy", "loss/q", "loss/value", "loss/cql", "loss/cloning", "value/mean")
     heads: QHeads
 
-    def __init__(
-        self, policy: Policy, processes: Processes, settings: ILQLSettings, heads: QHeads
-    ) -> None:
-        super().__init__(policy, processes)
+    def __init__(self, engine: Engine, settings: ILQLSettings, heads: QHeads) -> None:
+        super().__init__(engine)
         self.settings, self.heads, self.head_lr = settings, heads, settings.value_lr
         self.gamma, self.tau, self.cql_scale = settings.gamma, settings.tau, settings.cql_scale
 
@@ -71,8 +69,8 @@ class ILQL(Supervised):
         loss = terms.q + terms.value + self.cql_scale * terms.conservative
         return [loss + self.settings.awac_scale * terms.cloning, scores.entropies, *terms, values]
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
-        metrics = self._update(trajectories, step, update)
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
+        metrics = self._update(trajectories, step)
         if step % self.settings.target_every == 0:
             self.heads.move_targets(self.alpha)
         return metrics
@@ -97,8 +95,8 @@ class ILQL(Supervised):
     def export(self, folder: Path) -> None:
         self.heads.save(folder)
 
-    def _update(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
-        return super().learn(trajectories, step, update)
+    def _update(self, trajectories: list[Trajectory], step: int) -> Metrics:
+        return super().learn(trajectories, step)
 
     def _inputs(self, trajectories: list[Trajectory], scores: Scores) -> tuple[Tensor, Tensor]:
         assert scores.hidden is not None
@@ -131,13 +129,11 @@ class EmbeddingILQL(ILQL):
 
     heads: EmbeddingQHeads
 
-    def __init__(
-        self, policy: Policy, processes: Processes, settings: ILQLSettings, heads: EmbeddingQHeads
-    ) -> None:
-        super().__init__(policy, processes, settings, heads)
+    def __init__(self, engine: Engine, settings: ILQLSettings, heads: EmbeddingQHeads) -> None:
+        super().__init__(engine, settings, heads)
         self.tau, self.cql_scale = 0.5, 0.0
 
-    def _update(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+    def _update(self, trajectories: list[Trajectory], step: int) -> Metrics:
         standardiser = self.heads.standardiser
 
         def moments(_: list[Trajectory], scores: Scores) -> Tensor:
@@ -150,10 +146,10 @@ class EmbeddingILQL(ILQL):
             return metrics, tally.total / metrics["tokens/trained"]
 
         if step == 1:  # one gradient from raw states would slow Adam for hundreds of steps
-            with torch.no_grad(), self.policy.fixed_weights():
+            with torch.no_grad():
                 standardiser.move(passes()[1], 1.0)
-        with update():
-            metrics, seen = passes()
+        metrics, seen = passes()
+        self.engine.optim_step()
         if seen.isfinite().all():  # or the update was skipped too
             standardiser.move(seen, max(1 / step, _STANDARDISER_SHARE))
         return metrics
@@ -174,10 +170,10 @@ def build(settings: ILQLSettings, context: Context) -> Method:
         inner = settings.head_width or 2 * policy.width
         with context.new_weights():
             heads = QHeads(policy.width, inner, policy.codec.vocabulary, settings.q_heads)
-        learner = ILQL(policy, context.processes, settings, heads)
+        learner = ILQL(context.engine, settings, heads)
     else:
         heads = _embedding_heads(settings, source, context)
-        learner = EmbeddingILQL(policy, context.processes, settings, heads)
+        learner = EmbeddingILQL(context.engine, settings, heads)
         if settings.lr == 0 and not (settings.lora_rank or settings.shard):
             policy.requires_grad_(False)
     source.description += f"\nThe Q heads and their loss are the `{heads.variant}` variant."

@@ -7,15 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.engine.batch import BatchLoss, TrainBatch
+from afterword.engine.engine import Engine
 from afterword.methods.offline.experience import Experiences
 from afterword.methods.offline.settings import SupervisedSettings
 from afterword.methods.offline.source import OfflineSource
 from afterword.model.paths import Scores
-from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
-from afterword.training.method import Context, Learner, Method, Update
-from afterword.training.micro_batches import MicroBatcher
+from afterword.training.method import Context, Learner, Method
 from afterword.trajectory import Trajectory
 
 _HELD_OUT_SAMPLES = 1024  # at a time
@@ -34,16 +33,17 @@ class Supervised(Learner):
 
     names: tuple[str, ...] = ("loss", "entropy")
 
-    def __init__(self, policy: Policy, processes: Processes) -> None:
-        self.policy, self.processes = policy, processes
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.policy = engine, engine.policy
 
     def terms(self, trajectories: list[Trajectory], scores: Scores) -> list[Tensor]:
         """Return one number per action for each of `names`."""
         return [-scores.logprobs, scores.entropies]
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
-        with update():
-            return self._backward(trajectories)
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
+        metrics = self._backward(trajectories)
+        self.engine.optim_step()
+        return metrics
 
     @torch.no_grad()
     def evaluate(
@@ -53,16 +53,15 @@ class Supervised(Learner):
         totals, tokens = dict.fromkeys(self.names, 0.0), 0
         for start in range(0, len(held_out), _HELD_OUT_SAMPLES):
             indices = range(start, min(start + _HELD_OUT_SAMPLES, len(held_out)))
-            with self.policy.fixed_weights():
-                metrics = self._backward([held_out.trajectory(index) for index in indices], tally)
+            metrics = self._backward([held_out.trajectory(index) for index in indices], tally)
             tokens += (count := metrics["tokens/trained"])
             totals = {name: total + metrics[name] * count for name, total in totals.items()}
         return {name: total / tokens for name, total in totals.items()}, []
 
     def _backward(self, trajectories: list[Trajectory], tally: Tally | None = None) -> Metrics:
-        batcher = MicroBatcher(trajectories, self.policy, self.processes)
-        actions, means = int(batcher.mask.sum()), batcher.sums(len(self.names))
-        tallied = batcher.sums(len(tally.total) if tally else 0)
+        batch = TrainBatch(trajectories, self.policy)
+        actions, means = int(batch.mask.sum()), batch.zeros(len(self.names))
+        tallied = batch.zeros(len(tally.total) if tally else 0)
 
         def loss(part: list[int], scores: Scores) -> Tensor:
             terms = self.terms(own := [trajectories[index] for index in part], scores)
@@ -71,8 +70,8 @@ class Supervised(Learner):
             means.add_(torch.stack([term.detach().sum() for term in terms]) / actions)
             return terms[0].sum() / actions
 
-        batcher.backward(range(len(trajectories)), loss, partial(self.policy, entropy=True))
-        self.processes.sum([means, tallied] if tally else [means])
+        forward, sums = partial(self.policy, entropy=True), [means, tallied] if tally else [means]
+        self.engine.forward_backward(trajectories, BatchLoss(forward, loss, sums))
         if tally:
             tally.total += tallied
         return dict(zip(self.names, means.tolist(), strict=True)) | {"tokens/trained": actions}
@@ -81,6 +80,6 @@ class Supervised(Learner):
 def build_supervised(settings: SupervisedSettings, context: Context) -> Method:
     reads_scores = settings.best_fraction < 1 or settings.reward_column is not None
     source = OfflineSource(settings, context, reads_scores, settings.best_fraction)
-    learner = Supervised(source.policy, context.processes)
+    learner = Supervised(context.engine)
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
     return Method(source.policy, source, learner, evaluate, {})

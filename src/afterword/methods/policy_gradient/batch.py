@@ -5,22 +5,26 @@ from collections.abc import Iterable
 from torch import Tensor, nn
 
 from afterword import objectives as ops
+from afterword.engine.batch import TrainBatch
+from afterword.engine.engine import Engine
 from afterword.objectives.centring import trusted
 from afterword.rollouts.summary import Metrics
-from afterword.training.micro_batches import MicroBatcher
 from afterword.training.reference_kl import ReferenceKL
+from afterword.trajectory import Trajectory
 
 
-class BatchTables:
+class BatchTables(TrainBatch):
     """A batch's log-probs, values and advantages: the learner fills them, each loss reads them."""
 
     advantages: Tensor
     needs_gradient: list[bool]  # for each trajectory
 
-    def __init__(self, batcher: MicroBatcher, reference_kl: ReferenceKL | None) -> None:
-        self.batcher, self.mask, self.reference_kl = batcher, batcher.mask, reference_kl
-        self.sampler_logprobs = batcher.table(lambda trajectory: trajectory.sampler_logprobs)
-        self.old_logprobs, self.known = batcher.zeros(), set[int]()  # and whose are known
+    def __init__(self, trajectories: list[Trajectory], engine: Engine) -> None:
+        super().__init__(trajectories, engine.policy)
+        self.engine = engine
+        self.reference_kl: ReferenceKL | None = None
+        self.sampler_logprobs = self.table(lambda trajectory: trajectory.sampler_logprobs)
+        self.old_logprobs, self.known = self.zeros(), set[int]()  # and whose are known
         self.values: Tensor | None = None
         self.returns: Tensor | None = None
         self.teacher_metrics: Metrics = {}
@@ -29,7 +33,7 @@ class BatchTables:
         """Compute the old log-probs of these trajectories and, given a critic, their values."""
         if indices := sorted(set(indices) - self.known):
             critics = [critic] if critic else []
-            logprobs, *values = self.batcher.measure(self.batcher.policy, indices, *critics)
+            logprobs, *values = self.engine.measure(self, *critics, only=indices)
             self.old_logprobs += logprobs
             self.values = values[0] if values else self.values
             self.known.update(indices)
@@ -47,9 +51,9 @@ class BatchTables:
 
     def _gaps(self, known: list[int]) -> Metrics:
         """Compare with the sampler. Only a gap under the same weights is a mismatch."""
-        mask, version = self.mask[known], self.batcher.policy.version
+        mask, version = self.mask[known], self.engine.policy.version
         gaps = (self.old_logprobs - self.sampler_logprobs)[known][mask]
-        versions = self.batcher.table(lambda x: x.sampler_versions or [version] * len(x.action_ids))
+        versions = self.table(lambda x: x.sampler_versions or [version] * len(x.action_ids))
         is_stale = versions[known][mask] < version
         metrics: Metrics = {}
         if len(fresh := gaps[~is_stale].abs()):

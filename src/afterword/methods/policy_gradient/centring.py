@@ -20,7 +20,7 @@ class CentredLoss(PolicyLoss):
     """
 
     def _forward(self, trajectories: list[Trajectory]) -> Scores:
-        policy = self.batcher.policy
+        policy = self.engine.policy
         actions = upload([token for x in trajectories for token in x.action_ids], policy.device)
         ids = torch.cat([actions[:, None], _head(trajectories, "ids").to(actions)], dim=1)
         temperature, entropy = trajectories[0].temperature, bool(self.objective.entropy_coef)
@@ -31,7 +31,7 @@ class CentredLoss(PolicyLoss):
 
     def _token_losses(self, part: list[int], logprobs: Tensor, scores: Scores) -> Tensor:
         batch, mask, log_p = self.batch, self.mask[part], scores.logprobs.clamp(min=FLOOR)
-        log_q = _head([self.batcher.trajectories[index] for index in part], "logprobs").to(log_p)
+        log_q = _head([self.batch.trajectories[index] for index in part], "logprobs").to(log_p)
         log_q_a = batch.sampler_logprobs[part][mask]
         centred = padded(centred_scores(log_p[:, 0], log_q_a, log_p[:, 1:], log_q), mask)
         losses, kl = -batch.advantages[part] * centred, batch.reference_kl

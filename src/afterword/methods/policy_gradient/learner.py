@@ -10,17 +10,16 @@ from torch import Tensor, nn
 
 from afterword import objectives as ops
 from afterword._support import seeds
+from afterword.engine.engine import Engine
 from afterword.methods.policy_gradient.advantages import own_advantages, token_advantages
 from afterword.methods.policy_gradient.batch import BatchTables
 from afterword.methods.policy_gradient.centring import CentredLoss
 from afterword.methods.policy_gradient.loss import PolicyLoss
 from afterword.methods.policy_gradient.settings import UpdateSettings
-from afterword.model.policy import Policy
 from afterword.objectives import Objective
 from afterword.rollouts.summary import Metrics, mean
 from afterword.rollouts.thinking import Thinking
-from afterword.training.method import Context, Learner, Update
-from afterword.training.micro_batches import MicroBatcher
+from afterword.training.method import Learner
 from afterword.training.reference_kl import ReferenceKL
 from afterword.training.teacher import Teacher
 from afterword.trajectory import Trajectory
@@ -44,20 +43,19 @@ class PolicyGradient(Learner):
 
     def __init__(
         self,
-        policy: Policy,
+        engine: Engine,
         objective: Objective,
         settings: UpdateSettings,
         thinking: Thinking,
-        context: Context,
         own_loss: Callable[..., Tensor] | None = None,
         own_advantages: Callable[..., Tensor] | None = None,
     ) -> None:
-        self.policy, self.objective, self.settings = policy, objective, settings
-        self.thinking, self.processes = thinking, context.processes
+        self.engine, self.objective, self.settings = engine, objective, settings
+        self.thinking = thinking
         self.own_loss, self.own_advantages = own_loss, own_advantages
         wants_reference = own_loss is not None and "ref_logprobs" in Signature(own_loss).required
         if objective.kl_coef or wants_reference:
-            self.reference = policy.frozen_copy()
+            self.reference = engine.policy.frozen_copy()
         self.critic: nn.Module | None = None
         self.teacher: Teacher | None = None
 
@@ -65,17 +63,17 @@ class PolicyGradient(Learner):
         """Add `coef` times the teacher's log-prob less the sampler's to each token's advantage."""
         self.teacher, self.teacher_coef, self.models = teacher, coef, [teacher.policy]
 
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
         metrics: Metrics = dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
         trajectories = [x for x in trajectories if x.reward is not None]
         if not (minibatches := list(self._minibatches(trajectories, step))):
             return metrics
-        batch = self._prepare(MicroBatcher(trajectories, self.policy, self.processes), minibatches)
+        batch = self._prepare(BatchTables(trajectories, self.engine), minibatches)
         kind = CentredLoss if self.settings.centres else PolicyLoss
         loss, history = kind(batch, self.objective, self.critic, self.own_loss), []
         for number, indices in enumerate(minibatches):
-            with update():
-                history.append(loss.backward(indices, is_first=number == 0))
+            history.append(loss.backward(indices, is_first=number == 0))
+            self.engine.optim_step()
         metrics |= {name: mean(each[name] for each in history) for name in history[0]}
         metrics |= {"tokens/trained": sum(x["tokens/trained"] for x in history)} | batch.metrics()
         if self.settings.kl_target:
@@ -84,16 +82,16 @@ class PolicyGradient(Learner):
             self.objective = replace(self.objective, kl_coef=coef)
         return metrics
 
-    def _prepare(self, batcher: MicroBatcher, minibatches: list[list[int]]) -> BatchTables:
+    def _prepare(self, batch: BatchTables, minibatches: list[list[int]]) -> BatchTables:
         """Compute the reference's and the old log-probs, where needed, and the advantages."""
         objective, weight = self.objective, self.settings.think_kl_weight
         reference_kl = None
         if self.reference:
-            reference_kl = ReferenceKL(self.reference, batcher, self.thinking, weight)
-        batch, penalties = BatchTables(batcher, reference_kl), batcher.zeros()
+            reference_kl = ReferenceKL(self.engine, self.reference, batch, self.thinking, weight)
+        batch.reference_kl, penalties = reference_kl, batch.zeros()
         kl_is_reward = bool(objective.kl_coef) and objective.kl_placement == "reward"
         if self.critic or kl_is_reward or self.own_loss:
-            batch.measure(range(len(batcher.trajectories)), self.critic)
+            batch.measure(range(len(batch.trajectories)), self.critic)
         if reference_kl and kl_is_reward:
             tables = penalties, batch.old_logprobs, reference_kl.logprobs, batch.mask
             kl = objective.kl_estimator, objective.kl_coef
@@ -101,8 +99,8 @@ class PolicyGradient(Learner):
 
         # In float64 on the host: they are few numbers, and rewards may differ in a far digit.
         advantages, returns = self.advantages(
-            torch.tensor([x.reward for x in batcher.trajectories], dtype=torch.float64),
-            torch.tensor([x.group for x in batcher.trajectories]),
+            torch.tensor([x.reward for x in batch.trajectories], dtype=torch.float64),
+            torch.tensor([x.group for x in batch.trajectories]),
             batch.mask.cpu(),
             penalties.cpu().double(),
             None if batch.values is None else batch.values.cpu().double(),
@@ -110,11 +108,11 @@ class PolicyGradient(Learner):
         batch.advantages = advantages.to(penalties)
         batch.returns = None if returns is None else returns.to(penalties)
         if self.teacher:  # after any whitening, and with no credit for later tokens
-            graded = self.teacher.logprobs(batcher)
+            graded = self.teacher.logprobs(batch)
             batch.advantages = batch.advantages + self.teacher_coef * (
                 graded - batch.sampler_logprobs
             )
-            batch.teacher_metrics = self.teacher.metrics(graded, batcher)
+            batch.teacher_metrics = self.teacher.metrics(graded, batch)
 
         # With no other term in the loss, an advantage of zero gives a gradient of zero.
         kl_is_loss = objective.kl_coef and not kl_is_reward

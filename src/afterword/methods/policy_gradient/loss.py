@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from afterword import objectives as ops
 from afterword.diagnostics import clipping
+from afterword.engine.batch import BatchLoss
 from afterword.errors import UsageError
 from afterword.methods.policy_gradient.batch import BatchTables
 from afterword.model.paths import Scores
@@ -28,22 +29,23 @@ class PolicyLoss:
         critic: nn.Module | None,
         own_loss: Callable[..., Tensor] | None,
     ) -> None:
-        self.batch, self.batcher, self.mask = batch, batch.batcher, batch.mask
+        self.batch, self.engine, self.mask = batch, batch.engine, batch.mask
         self.objective, self.critic, self.own_loss = objective, critic, own_loss
 
     def backward(self, indices: list[int], is_first: bool) -> Metrics:
         """Add the gradient of one minibatch, which may be the first of its batch."""
-        batcher, objective, mask = self.batcher, self.objective, self.mask[indices]
+        batch, objective, mask = self.batch, self.objective, self.mask[indices]
         # Skipped trajectories still count in the denominator.
-        self.weights = batcher.zeros()
+        self.weights = batch.zeros()
         self.weights[indices] = ops.token_weights(
-            mask, objective.aggregation, norm_len=objective.norm_len, dtype=batcher.dtype
+            mask, objective.aggregation, norm_len=objective.norm_len, dtype=batch.dtype
         )
         trained = [index for index in indices if self.batch.needs_gradient[index]]
-        self.logprobs, self.totals = batcher.zeros(), batcher.sums(2)
+        self.logprobs, self.totals = batch.zeros(), batch.zeros(2)
         own = self._own_loss(indices, is_first) if self.own_loss else None
-        batcher.backward(trained, partial(self._loss, own), self._forward)
-        batcher.processes.sum([self.logprobs, self.totals])
+        sums = self.logprobs, self.totals
+        terms = BatchLoss(self._forward, partial(self._loss, own), sums, only=trained)
+        self.engine.forward_backward(batch.trajectories, terms)
         unknown = [index for index in trained if index not in self.batch.known]
         self.batch.old_logprobs[unknown] = self.logprobs[unknown]
         self.batch.known.update(unknown)
@@ -55,7 +57,7 @@ class PolicyLoss:
         )
 
     def _forward(self, trajectories: list[Trajectory]) -> Scores:
-        return self.batcher.policy(trajectories, entropy=bool(self.objective.entropy_coef))
+        return self.engine.policy(trajectories, entropy=bool(self.objective.entropy_coef))
 
     def _action_logprobs(self, scores: Scores) -> Tensor:
         return scores.logprobs
@@ -84,7 +86,7 @@ class PolicyLoss:
         if own is None:
             terms = terms + self._token_losses(part, logprobs, scores)
         if self.critic and self.batch.values is not None and self.batch.returns is not None:
-            trajectories = [self.batcher.trajectories[index] for index in part]
+            trajectories = [self.batch.trajectories[index] for index in part]
             values = padded(self.critic(scores, trajectories), mask)
             old, returns = self.batch.values[part], self.batch.returns[part]
             errors = ops.value_loss(
@@ -105,9 +107,9 @@ class PolicyLoss:
         assert function is not None
         current = self.batch.old_logprobs
         if not is_first:
-            (current,) = self.batcher.measure(self.batcher.policy, indices)
+            (current,) = self.engine.measure(self.batch, only=indices)
         logprobs = current[indices].requires_grad_()
-        gradient = self.batcher.zeros()
+        gradient = self.batch.zeros()
         try:
             kl_coef = 0.0 if self.objective.kl_placement == "reward" else self.objective.kl_coef
             offered = self._inputs(indices, logprobs) | {"kl_coef": kl_coef}

@@ -42,7 +42,7 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     if settings.max_lag:
         resolved["off_policy"] = "centring" if settings.centres else "none"
     learner = PolicyGradient(
-        prompting.policy, objective, settings, prompting.thinking, context, loss, advantages
+        context.engine, objective, settings, prompting.thinking, loss, advantages
     )
     if settings.teacher is not None:
         learner.learn_from(Teacher(settings.teacher, prompting, context), settings.teacher_coef)

@@ -7,7 +7,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.engine.batch import BatchLoss, TrainBatch
+from afterword.engine.engine import Engine
 from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import ReplyEncoder
 from afterword.methods.preferences.learner import PairLearner, pairs_of
@@ -17,7 +18,6 @@ from afterword.model.paths import Scores
 from afterword.model.policy import Policy
 from afterword.objectives import dpo_losses
 from afterword.training.method import Context, Method
-from afterword.training.micro_batches import MicroBatcher
 from afterword.trajectory import Trajectory, padded
 
 _FILE = "reference_logprobs.safetensors"
@@ -29,16 +29,14 @@ class DPO(PairLearner):
     names = (*PairLearner.names, "logprob/chosen", "logprob/rejected")
     reference: Policy
 
-    def __init__(
-        self, policy: Policy, processes: Processes, settings: DPOSettings, source: PairSource
-    ) -> None:
-        super().__init__(policy, processes)
+    def __init__(self, engine: Engine, settings: DPOSettings, source: PairSource) -> None:
+        super().__init__(engine)
         weights = settings.dpo_loss_weights or [1.0] * len(settings.dpo_loss)
         self.losses, self.beta = (
             list(zip(settings.dpo_loss, weights, strict=True)),
             settings.dpo_beta,
         )
-        self.reference, self.checksum = policy.frozen_copy(), source.pairs.checksum()
+        self.reference, self.checksum = self.policy.frozen_copy(), source.pairs.checksum()
         # The reference never changes, so it reads each pair once. NaN: not yet.
         self.known, self.known_held_out = (
             torch.full((len(pairs or ()), 2), torch.nan)
@@ -46,22 +44,22 @@ class DPO(PairLearner):
         )
 
     def backward(self, sides: list[Trajectory], is_held_out: bool) -> Tensor:
-        batcher = self.batcher(sides)
-        references = self._references(batcher, self.known_held_out if is_held_out else self.known)
-        lengths = batcher.mask.sum(1).view(-1, 2)
+        batch = TrainBatch(sides, self.policy)
+        references = self._references(batch, self.known_held_out if is_held_out else self.known)
+        lengths = batch.mask.sum(1).view(-1, 2)
         mean_length = float(lengths[:, 0].float().mean())
         table = references.new_zeros(len(lengths), len(self.names))
 
         def loss(part: list[int], scores: Scores) -> Tensor:
             pairs = pairs_of(part)
-            logprobs = padded(scores.logprobs, batcher.mask[part]).sum(1).view(-1, 2)
+            logprobs = padded(scores.logprobs, batch.mask[part]).sum(1).view(-1, 2)
             each = partial(dpo_losses, logprobs, references[pairs], lengths[pairs], beta=self.beta)
             terms = [w * each(loss=name, mean_chosen_length=mean_length) for name, w in self.losses]
             losses, rewards = torch.stack(terms).sum(0), self.beta * (logprobs - references[pairs])
             table[pairs] = torch.column_stack([losses, rewards, logprobs]).detach().to(table)
             return losses.sum() / len(table)
 
-        batcher.backward(range(len(sides)), loss, self.policy)
+        self.engine.forward_backward(sides, BatchLoss(self.policy, loss, [table], together=2))
         return table
 
     def save_files(self, folder: Path) -> None:
@@ -76,14 +74,14 @@ class DPO(PairLearner):
             if (file.metadata() or {}).get("pairs") == self.checksum:
                 self.known = file.get_tensor("logprobs").clone()
 
-    def _references(self, batcher: MicroBatcher, known: Tensor) -> Tensor:
+    def _references(self, batch: TrainBatch, known: Tensor) -> Tensor:
         """Return the reference's [pairs, 2] log-probs, measuring those that are not yet known."""
-        pairs = [side.group for side in batcher.trajectories[::2]]
+        pairs = [side.group for side in batch.trajectories[::2]]
         is_new = known[pairs, 0].isnan().tolist()
         # A batch that is larger than the data has some pairs twice.
         if places := {pair: place for place, pair in enumerate(pairs) if is_new[place]}:
             sides = [2 * place + side for place in sorted(places.values()) for side in (0, 1)]
-            (logprobs,) = batcher.measure(self.reference, sides)
+            (logprobs,) = self.engine.measure(batch, only=sides, policy=self.reference, together=2)
             known[list(places)] = logprobs.sum(1).view(-1, 2)[list(places.values())].to(known)
         return known[pairs].to(self.policy.device)
 
@@ -100,6 +98,6 @@ def build(settings: DPOSettings, context: Context) -> Method:
     encoder = ReplyEncoder(policy.codec, settings, length_limit(settings, policy.codec))
     source = PairSource(settings, files, encoder, policy.codec)
     policy.codec.save_stops()
-    learner = DPO(policy, context.processes, settings, source)
+    learner = DPO(context.engine, settings, source)
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
     return Method(policy, source, learner, evaluate, {})

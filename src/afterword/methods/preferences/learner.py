@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.engine.engine import Engine
 from afterword.methods.preferences.source import EncodedPairs
-from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics, reward_interval
-from afterword.training.method import Learner, Update
-from afterword.training.micro_batches import MicroBatcher
+from afterword.training.method import Learner
 from afterword.trajectory import Trajectory
 
 _HELD_OUT_PAIRS = 512  # at a time
@@ -21,24 +19,19 @@ class PairLearner(Learner):
 
     names: tuple[str, ...] = ("loss", "score/chosen", "score/rejected")
 
-    def __init__(self, policy: Policy, processes: Processes) -> None:
-        self.policy, self.processes = policy, processes
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.policy = engine, engine.policy
 
     def backward(self, sides: list[Trajectory], is_held_out: bool) -> Tensor:
         """Add the mean loss's gradient, unless autograd is off. Return [pairs, `names`].
 
-        A process fills in only its own pairs.
+        A pair's sides stay in one pass, where they share their prompt and their loss.
         """
         raise NotImplementedError
 
-    def batcher(self, sides: list[Trajectory]) -> MicroBatcher:
-        """Keep a pair's sides in one pass, where they share their prompt and their loss."""
-        return MicroBatcher(sides, self.policy, self.processes, together=2)
-
-    def learn(self, trajectories: list[Trajectory], step: int, update: Update) -> Metrics:
-        with update():
-            table = self.backward(trajectories, is_held_out=False)
-            self.processes.sum([table])
+    def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
+        table = self.backward(trajectories, is_held_out=False)
+        self.engine.optim_step()
         tokens = sum(len(side.action_ids) for side in trajectories)
         return self._metrics(table) | {"tokens/trained": tokens}
 
@@ -46,11 +39,10 @@ class PairLearner(Learner):
     def evaluate(self, pairs: EncodedPairs) -> tuple[Metrics, list[Trajectory]]:
         """Average each metric over the held-out pairs, with an interval for the accuracy."""
         tables = []
-        with self.policy.fixed_weights():
-            for start in range(0, len(pairs), _HELD_OUT_PAIRS):
-                sides = pairs.trajectories(range(len(pairs))[start : start + _HELD_OUT_PAIRS])
-                tables.append(self.backward(sides, is_held_out=True))
-        self.processes.sum([table := torch.cat(tables)])
+        for start in range(0, len(pairs), _HELD_OUT_PAIRS):
+            sides = pairs.trajectories(range(len(pairs))[start : start + _HELD_OUT_PAIRS])
+            tables.append(self.backward(sides, is_held_out=True))
+        table = torch.cat(tables)
         interval = _interval(_wins(table).tolist())
         return self._metrics(table) | {"accuracy/interval": interval, "pairs": len(pairs)}, []
 

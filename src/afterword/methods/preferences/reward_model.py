@@ -7,7 +7,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.engine.batch import BatchLoss
+from afterword.engine.engine import Engine
 from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import ScoreEncoder
 from afterword.methods.preferences.learner import PairLearner, pairs_of
@@ -18,7 +19,7 @@ from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
 from afterword.objectives import reward_model_losses
 from afterword.runs.classifier import ScoreHead, as_classifier, as_language_model
-from afterword.training.default_lr import first_lr
+from afterword.engine.default_lr import first_lr
 from afterword.training.method import Context, Method
 from afterword.trajectory import Trajectory
 
@@ -30,14 +31,12 @@ class RewardModel(PairLearner):
 
     heads: ScoreHead
 
-    def __init__(
-        self, policy: Policy, processes: Processes, head: ScoreHead, center_coef: float
-    ) -> None:
-        super().__init__(policy, processes)
+    def __init__(self, engine: Engine, head: ScoreHead, center_coef: float) -> None:
+        super().__init__(engine)
         self.heads, self.center_coef = head, center_coef
 
     def backward(self, sides: list[Trajectory], is_held_out: bool) -> Tensor:
-        batcher, weight = self.batcher(sides), self.heads.score.weight
+        weight = self.heads.score.weight
         margins = weight.new_tensor([side.notes["margin"] for side in sides[::2]])
         table = weight.new_zeros(len(margins), len(self.names))
 
@@ -49,7 +48,8 @@ class RewardModel(PairLearner):
             table[pairs] = torch.column_stack([losses, scores]).detach()
             return losses.sum() / len(margins)
 
-        batcher.backward(range(len(sides)), loss, self.policy.outputs)
+        terms = BatchLoss(self.policy.outputs, loss, [table], together=2)
+        self.engine.forward_backward(sides, terms)
         return table
 
 
@@ -60,7 +60,7 @@ def build(settings: RewardModelSettings, context: Context) -> Method:
     encoder = ScoreEncoder(codec, settings, length_limit(settings, codec), files["data"].pairs)
     _prepare(policy.network, head, codec.tokenizer)
     source = PairSource(settings, files, encoder, codec)
-    learner = RewardModel(policy, context.processes, head, settings.center_coef)
+    learner = RewardModel(context.engine, head, settings.center_coef)
     learner.head_lr = None if earlier_head else _NEW_HEAD_LR * first_lr(settings, policy)
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
     return Method(policy, source, learner, evaluate, {})

@@ -1,18 +1,17 @@
 """`--lr auto`: steer the learning rate so that each update moves the policy by a set KL."""
 
 import math
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from afterword.model.policy import Policy
-from afterword.rollouts.summary import Metrics
-from afterword.training.default_lr import supervised_lr
-from afterword.training.method import Batch, Stateful
-from afterword.training.micro_batches import MicroBatcher
-from afterword.training.optimizer import Optimizer
+from afterword.engine.batch import TrainBatch
+from afterword.engine.default_lr import supervised_lr
+from afterword.engine.optimizer import Optimizer
+from afterword.engine.passes import Passes
 from afterword.trajectory import Trajectory
 
 _STRIDE, _MOST_COMPLETIONS = 4, 16  # the KL is measured on every fourth completion, up to 16
@@ -24,80 +23,88 @@ _GAIN, _LARGEST_CHANGE = 0.5, 2.0  # of the lr from one step to the next; the ga
 # rate meets the target. So the rate stops at this multiple of supervised training's.
 _CEILING = 5.0
 # A smaller KL may be mostly rounding, so the lr is not lowered to reach one.
-_RESOLUTION = {"fp32": 1e-9, "bf16": 2e-3}
+_FLOAT32_RESOLUTION, _BFLOAT16_RESOLUTION = 1e-9, 2e-3
 
 
-class AutoLR(Stateful):
+class AutoLR:
     """A wrapper of the optimiser's step that sets the policy's lr by a step's first update.
 
     Every process gets the same log-probs, and so the same lr.
     """
 
-    def __init__(self, policy: Policy, optimizer: Optimizer) -> None:
-        self.policy, self.optimizer, self.settings = policy, optimizer, optimizer.settings
+    def __init__(self, passes: Passes, optimizer: Optimizer, updates_per_step: int) -> None:
+        self.passes, self.optimizer, self.updates_per_step = passes, optimizer, updates_per_step
+        is_narrow = passes.policy.dtype == torch.bfloat16
+        self.resolution = _BFLOAT16_RESOLUTION if is_narrow else _FLOAT32_RESOLUTION
         self.lr = optimizer.lrs["policy"]  # of the next step, before the schedule
-        self.ceiling = _CEILING * supervised_lr(policy)
+        self.ceiling = _CEILING * supervised_lr(passes.policy)
         self.is_calibrated = False
         self.sampler_agrees = False  # whether its log-probs can stand for the policy's
-        self.metrics: Metrics = {}  # of the step under way
-        self._batch: Batch | None = None  # until its first update is measured
+        self.metrics: dict[str, Any] = {}  # of the step under way
+        self._unmeasured: Sequence[Trajectory] = ()  # its samples, until its first update
+        self._is_fresh = False
 
-    def begin(self, batch: Batch, step: int) -> None:
-        """Start a step. Once the lr is calibrated, measuring every other one steers as well."""
+    def begin(self, samples: Sequence[Trajectory], is_fresh: bool, step: int) -> None:
+        """Start a step. Once the lr is calibrated, measuring every other one steers as well.
+
+        Samples are fresh unless they come from a store.
+        """
         self.optimizer.lrs["policy"] = self.lr
-        self._batch = batch if step % 2 or not self.is_calibrated else None
+        self._unmeasured = samples if step % 2 or not self.is_calibrated else ()
+        self._is_fresh = is_fresh
         self.metrics = {"update/kl": None, "update/target_kl": None, "update/resizes": 0}
 
     def step(self, step: int) -> float:
         """Make the optimiser's step, resize it if need be, and return the gradient's norm."""
-        if (batch := self._batch) is None:
+        samples, self._unmeasured = self._unmeasured, ()
+        if not samples:
             return self.optimizer.step(step)
-        scored = [x for x in batch.trajectories if x.reward is not None]
-        probed = scored[:: max(_STRIDE, math.ceil(len(scored) / _MOST_COMPLETIONS))]
-        batcher = MicroBatcher(probed, self.policy, self.optimizer.processes)
-        before = self._before(batcher, bool(batch.fresh))
-        self._batch = None
+        stride = max(_STRIDE, math.ceil(len(samples) / _MOST_COMPLETIONS))
+        batch = TrainBatch(samples[::stride], self.passes.policy)
+        before = self._before(batch)
         norm = self.optimizer.step(step)
         if 0 < norm < math.inf:  # or there is nothing to steer by
-            self._steer(batcher, before, self._target(scored, step), step)
+            self._steer(batch, before, self._target(samples, step), step)
         return norm
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("lr", "is_calibrated", "sampler_agrees")}
+        agrees = self.sampler_agrees
+        return {"lr": self.lr, "is_calibrated": self.is_calibrated, "sampler_agrees": agrees}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.lr, self.is_calibrated = state["lr"], state["is_calibrated"]
         self.sampler_agrees = state["sampler_agrees"]
 
-    def _before(self, batcher: MicroBatcher, is_fresh: bool) -> Tensor:
+    def _before(self, batch: TrainBatch) -> Tensor:
         """Return the log-probs before the update: the sampler's, once those are seen to agree."""
-        if not is_fresh or any(x.version != self.policy.version for x in batcher.trajectories):
-            return self._logprobs(batcher)
-        sampled = batcher.table(lambda x: x.sampler_logprobs)[batcher.mask]
+        version = self.passes.policy.version
+        if not self._is_fresh or any(x.version != version for x in batch.trajectories):
+            return self._logprobs(batch)
+        sampled = batch.table(lambda x: x.sampler_logprobs)[batch.mask]
         if self.sampler_agrees:
             return sampled
-        own = self._logprobs(batcher)
-        self.sampler_agrees = _k2(sampled, own) < _RESOLUTION[self.settings.precision] / 2
+        own = self._logprobs(batch)
+        self.sampler_agrees = _k2(sampled, own) < self.resolution / 2
         return own
 
-    def _target(self, trajectories: list[Trajectory], step: int) -> float:
+    def _target(self, trajectories: Sequence[Trajectory], step: int) -> float:
         """Return the KL to aim at. What an uncertain policy needs would ruin a confident one."""
         entropy = fmean(value for x in trajectories for value in x.sampler_entropies)
-        settings, factor = self.settings, self.optimizer.lr_factor(step)
-        return settings.step_kl * (entropy * factor) ** 2 / settings.updates_per_step
+        step_kl, factor = self.optimizer.settings.step_kl, self.optimizer.lr_factor(step)
+        return step_kl * (entropy * factor) ** 2 / self.updates_per_step
 
-    def _steer(self, batcher: MicroBatcher, before: Tensor, target: float, step: int) -> None:
+    def _steer(self, batch: TrainBatch, before: Tensor, target: float, step: int) -> None:
         """Resize the update just made if it is far off, and set the next step's lr.
 
         The KL goes as the square of the lr.
         """
-        measurable = max(target, _RESOLUTION[self.settings.precision])
-        kl = _k2(before, self._logprobs(batcher))
+        measurable = max(target, self.resolution)
+        kl = _k2(before, self._logprobs(batch))
         while self._is_far(kl / measurable) and self.metrics["update/resizes"] < _MOST_RESIZES:
             self._scale(math.sqrt(measurable / kl), _LARGEST_RESIZE)
             self.optimizer.resize_last_step("policy", self.lr, step)
             self.metrics["update/resizes"] += 1
-            kl = _k2(before, self._logprobs(batcher))
+            kl = _k2(before, self._logprobs(batch))
         if kl > 0:
             aim = min(max(kl, target), measurable)  # between the two, the lr stays
             self._scale(math.sqrt(aim / kl) ** _GAIN, _LARGEST_CHANGE)
@@ -114,9 +121,9 @@ class AutoLR(Stateful):
         """Multiply the rate, by no more than `limit` either way, and keep it under the ceiling."""
         self.lr = min(self.lr * min(max(factor, 1 / limit), limit), self.ceiling)
 
-    def _logprobs(self, batcher: MicroBatcher) -> Tensor:
-        (table,) = batcher.measure(self.policy, range(len(batcher.trajectories)))
-        return table[batcher.mask]
+    def _logprobs(self, batch: TrainBatch) -> Tensor:
+        (table,) = self.passes.measure(batch)
+        return table[batch.mask]
 
 
 def _k2(before: Tensor, after: Tensor) -> float:

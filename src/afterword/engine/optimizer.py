@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from afterword._support.processes import Processes
 from afterword.errors import RunError, UsageError
-from afterword.settings.run import TrainSettings
+from afterword.settings.run import OptimizerSettings
 
 _MOST_FAILURES = 3
 
@@ -18,11 +18,15 @@ class Optimizer:
     def __init__(
         self,
         modules: dict[str, tuple[nn.Module, float]],
-        settings: TrainSettings,
+        settings: OptimizerSettings,
         processes: Processes,
+        steps: int,
     ) -> None:
-        """Group the trainable parameters. `modules` gives each part a name and an lr."""
-        self.settings, self.processes = settings, processes
+        """Group the trainable parameters. `modules` gives each part a name and an lr.
+
+        `steps` is the length of the schedule.
+        """
+        self.settings, self.processes, self.steps = settings, processes, steps
         self.parameters: dict[str, nn.Parameter] = {}
         self.lrs = {prefix: lr for prefix, (_, lr) in modules.items()}  # of what trains now
         groups = []
@@ -41,10 +45,10 @@ class Optimizer:
 
     def lr_factor(self, step: int) -> float:
         """Return the schedule's multiplier of the lr at a step."""
-        warmup, steps = self.settings.warmup_steps, self.settings.steps
+        warmup, steps = self.settings.warmup_steps, self.steps
         if step <= warmup:
             return step / warmup
-        done = (step - 1 - warmup) / (steps - warmup)
+        done = min((step - 1 - warmup) / max(steps - warmup, 1), 1)
         factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return factors[self.settings.lr_schedule]
 

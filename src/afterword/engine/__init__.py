@@ -1,0 +1,1 @@
+"""A model with its sampler, optimiser and processes. It knows no method or run folder."""
