@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import afterword
-from afterword.model import loading
+from afterword.model.io import loading
 
 IDS = torch.tensor([[7, 8, 9, 10, 11, 12]])
 STEPS = 2

@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.trajectory import Trajectory
 
@@ -64,8 +64,8 @@ def assert_same(fast, plain, rows, rtol=1e-4):
 
 
 def assert_sampler_matches(policy, plain, tokens=20):
-    requests = [Request(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
-    rows = PolicySampler(policy).sample(requests, Sampling(tokens, temperature=0.8))
+    requests = [SampleRequest(row.prompt_ids, (0, i)) for i, row in enumerate(tiny.ragged_rows())]
+    rows = PolicySampler(policy).sample(requests, SamplingParams(tokens, temperature=0.8))
     expected = plain(rows, entropy=True)
     reported = [x for row in rows for x in row.sampler_logprobs]
     entropies = [x for row in rows for x in row.sampler_entropies]

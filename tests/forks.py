@@ -8,7 +8,7 @@ FORKS.set_forkserver_preload(
     [
         "afterword.methods.train",
         "afterword.methods.policy_gradient.method",
-        "afterword.model.sharding",
+        "afterword.distributed.sharding",
         "peft",
         "pytest",
         "starlette.applications",

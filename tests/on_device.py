@@ -9,14 +9,14 @@ import torch
 
 from afterword.model.backends import choose
 from afterword.model.backends.reference.backend import Backend
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 
 
 def sampler_gap(policy, tokens=24):
     """The mean gap between the log-probs that the sampler reports and the trainer's."""
-    requests = [Request(row.prompt_ids, (i,)) for i, row in enumerate(tiny.ragged_rows())]
-    rows = PolicySampler(policy).sample(requests, Sampling(tokens))
+    requests = [SampleRequest(row.prompt_ids, (i,)) for i, row in enumerate(tiny.ragged_rows())]
+    rows = PolicySampler(policy).sample(requests, SamplingParams(tokens))
     sampled = torch.tensor([x for row in rows for x in row.sampler_logprobs])
     return float((policy(rows).logprobs.detach().cpu() - sampled).abs().mean())
 

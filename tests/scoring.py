@@ -3,7 +3,7 @@
 import torch
 
 from afterword.data.table import Table, read_table
-from afterword.rewards.reward import Batch, Completion
+from afterword.rewards.reward import Completion, RewardBatch
 from afterword.rewards.scorer import Rewards
 from afterword.settings.reward import TaskSettings
 
@@ -22,7 +22,7 @@ def completion(table, index, text, **fields):
 def score(reward, texts=("a", "b", "c", "d"), row=None, **settings):
     table = Table("rows", [row or {"prompt": "p", "answer": "b"}] * len(texts))
     completions = [completion(table, index, text) for index, text in enumerate(texts)]
-    return scorer(reward, table, **settings).score(Batch(completions))
+    return scorer(reward, table, **settings).score(RewardBatch(completions))
 
 
 def totals(*arguments, **settings):
@@ -32,4 +32,4 @@ def totals(*arguments, **settings):
 def first_total(reward, text, data, **fields):
     """Of `text` as a completion of the first row of `data`."""
     table = read_table(data)
-    return scorer(reward, table).score(Batch([completion(table, 0, text, **fields)]))[0].total
+    return scorer(reward, table).score(RewardBatch([completion(table, 0, text, **fields)]))[0].total

@@ -17,12 +17,12 @@ import tiny
 import torch
 from stand_in import StandIn, free_port
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.lora import lora_options, with_lora
 from afterword.model.origin import Origin
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Sampling
+from afterword.sampling.interface import SamplingParams
 from afterword.sampling.remote.sampler import ServerSampler
 from afterword.settings.server import ServerSettings
 from afterword.trajectory import Trajectory
@@ -84,14 +84,14 @@ def gaps(network, sample: Trajectory):
 
 def client(policy, servers, folder, temperature=1.0, seconds=60, new_tokens=8):
     settings = ServerSettings(server=[x.url for x in servers], server_timeout=seconds)
-    sampling = Sampling(new_tokens, temperature)
-    return closing(ServerSampler(policy, settings, folder, Processes(), [SHORT, LONG], sampling))
+    sampling = SamplingParams(new_tokens, temperature)
+    return closing(ServerSampler(policy, settings, folder, ProcessGroup(), [SHORT, LONG], sampling))
 
 
 def refusal(server, policy, folder, **options):
     with client(policy, [server], folder, **options) as sampler:
         with pytest.raises(UsageError, match=f"The server at {server.url}") as caught:
-            sampler.sample([], Sampling(1))
+            sampler.sample([], SamplingParams(1))
         return str(caught.value)
 
 

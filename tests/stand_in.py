@@ -25,7 +25,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.sampling.top_tokens import TopTokens
 
@@ -151,7 +151,7 @@ class Engine:
     def next_token(self, sequence, recorder):
         given, ids = sequence.parameters, (*sequence.prompt, *sequence.ids)
         banned = list(map(int, given.get("logit_bias") or ()))
-        sampling = Sampling(
+        sampling = SamplingParams(
             1,
             given.get("temperature", 1.0),
             given.get("top_k") or None,
@@ -159,7 +159,7 @@ class Engine:
             forbidden={ids[-1]: banned} if banned else {},
             recorder=recorder,
         )
-        return Request(ids, (sequence.seed, len(sequence.ids))), sampling
+        return SampleRequest(ids, (sequence.seed, len(sequence.ids))), sampling
 
     def append(self, sequence, sample):
         given, (token,) = sequence.parameters, sample.response_ids

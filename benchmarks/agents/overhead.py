@@ -10,15 +10,15 @@ from statistics import median
 
 import openai
 
+from afterword.chat.thinking import Thinking
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
-from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy, load_tokenizer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.prompts import encode_prompts
-from afterword.rollouts.thinking import Thinking
-from afterword.sampling.interface import Sampling
+from afterword.sampling.interface import SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.reward import THINK_TAGS
 from benchmarks.common import record
@@ -74,7 +74,9 @@ def collector(policy, way):
     given, codec = EvalSettings.parse(SETTINGS | way), policy.codec
     table = with_prompts(read_table(given.data, None), given)
     prompts, thinking = encode_prompts(table, codec, given), Thinking(codec.tokenizer, THINK_TAGS)
-    result = Collector(table, prompts, PolicySampler(policy), Sampling.of(given), 8, thinking, None)
+    result = Collector(
+        table, prompts, PolicySampler(policy), SamplingParams.of(given), 8, thinking, None
+    )
     result.episodes = episodes_of(given, table, codec)
     return result
 

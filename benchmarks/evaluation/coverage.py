@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit
 
-from afterword.inference.evidence import paired_difference
+from afterword.inference.statistics import paired_difference
 
 PROMPTS, COMPARISONS = 50, 2000
 

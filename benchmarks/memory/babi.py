@@ -17,7 +17,7 @@ import afterword
 from afterword.methods.memory.conversation import load_memory_policy
 from afterword.methods.memory.hooks import Reading
 from afterword.methods.memory.settings import ChatSettings
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from benchmarks.common import record
 
@@ -93,8 +93,8 @@ def kl_from_base(run, test, queries):
     def ids(query, answer=None):
         return sum(memory_policy.ids([memory_policy.exchange(query, answer, None, "", {})])[0], ())
 
-    requests = [Request(ids(query), (index,)) for index, query in enumerate(queries)]
-    replies = PolicySampler(policy).sample(requests, Sampling(64))
+    requests = [SampleRequest(ids(query), (index,)) for index, query in enumerate(queries)]
+    replies = PolicySampler(policy).sample(requests, SamplingParams(64))
     with policy.fixed_weights():
         for reply, story in zip(replies, test, strict=False):
             state = memory.reset((0,))[None]

@@ -13,7 +13,7 @@ import transformers
 
 from afterword.methods.memory.networks import Memory, MemoryShape
 from afterword.methods.memory.policy import MemoryPolicy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from benchmarks.common import record, start_policy
 
 MODEL, TURNS, QUERY, ANSWER = "HuggingFaceTB/SmolLM2-135M-Instruct", 64, 56, 8
@@ -26,7 +26,9 @@ def through_memory(policy, queries):
     state = recall.memory.reset((0,))[None]
     with policy.fixed_weights(sampling=True):
         for ids in queries:
-            (row,) = recall.answer([Request(ids, (0,))], Sampling(ANSWER, temperature=0), state)
+            (row,) = recall.answer(
+                [SampleRequest(ids, (0,))], SamplingParams(ANSWER, temperature=0), state
+            )
             assert len(row.response_ids) == ANSWER
             state = recall.write(state, [0], [ids + row.response_ids])
             recall.forget()

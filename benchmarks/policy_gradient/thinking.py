@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 import afterword
-from afterword.rollouts.thinking import Thinking
+from afterword.chat.thinking import Thinking
 from benchmarks.common import REVIEWS, record, train
 
 

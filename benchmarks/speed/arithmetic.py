@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from afterword.model.backends.cpu.matmul import matmul, packed
-from afterword.model.linear import is_linear
+from afterword.model.layers.linear import is_linear
 from afterword.model.packing import PackedBatch
 
 

@@ -20,9 +20,9 @@ import torch
 
 from afterword.model.backends import choose
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from benchmarks.common import train
 from benchmarks.speed.gpu import DEVICE, PRECISION, task
@@ -196,9 +196,9 @@ def sampling(model):
             return skipped("its cache would take over half of the memory")()
         size = batch, context - (few + many) // 2
         prompts = torch.randint(2, policy.codec.vocabulary, size).tolist()
-        requests = [Request(tuple(ids), (index,)) for index, ids in enumerate(prompts)]
+        requests = [SampleRequest(tuple(ids), (index,)) for index, ids in enumerate(prompts)]
         sample = partial(PolicySampler(policy).sample, requests)
-        _, short, long = (_seconds(partial(sample, Sampling(n))) for n in (few, few, many))
+        _, short, long = (_seconds(partial(sample, SamplingParams(n))) for n in (few, few, many))
         speed = batch * (many - few) / (long - short)  # without prefill and the graph's recording
         ceiling = batch * bandwidth / (weights + batch * context * per_token)
         figures = {"tokens_per_second": round(speed), "ceiling": round(ceiling)}

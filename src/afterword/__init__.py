@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
+    from afterword.chat.thinking import thinking_weights
     from afterword.inference.evaluate import evaluate
     from afterword.inference.export import export
     from afterword.inference.generate import generate
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
     from afterword.methods.offline.samples import make_experience
     from afterword.methods.train import train
     from afterword.objectives import loss_function
-    from afterword.rollouts.environment import Step
-    from afterword.rollouts.thinking import thinking_weights
+    from afterword.rollouts.episodes.environment import Step
     from afterword.runs.callback import Callback, Run
     from afterword.trajectory import Trajectory
 
@@ -56,9 +56,9 @@ _HOMES = {
     "generate": "inference.generate",
     "load": "inference.load",
     "loss_function": "objectives",
-    "thinking_weights": "rollouts.thinking",
+    "thinking_weights": "chat.thinking",
     "train": "methods.train",
-    "Step": "rollouts.environment",
+    "Step": "rollouts.episodes.environment",
     "collect": "methods.klpo.collect",
     "make_experience": "methods.offline.samples",
 }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from afterword._support.choices import Correction, RecordKind, Route
 from afterword.errors import UsageError
 from afterword.methods.klpo.integrity import sealed, verify
-from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, made_for, stored_q
+from afterword.methods.klpo.recorder import Estimator, KLPORecorder, OutputLayer, made_for, stored_q
 from afterword.model.backends.transfers import precise
 from afterword.objectives.klpo import moment_terms, row_losses
 from afterword.trajectory import Trajectory
@@ -46,7 +46,7 @@ def collect(
     layer = _frozen(head) if correction == "moment" else None
     estimator = Estimator(correction, route, budget)
     kind: RecordKind = "moment" if layer else "dense" if correction == "full" else "sparse"
-    recorder = Recorder(kind, estimator, layer)
+    recorder = KLPORecorder(kind, estimator, layer)
     response: list[int] = []
     logprobs, entropies, records = [], [], []
     while len(response) < max_new_tokens and not (response and response[-1] in eos_ids):

@@ -16,7 +16,7 @@ from scipy import stats
 
 import afterword
 from afterword import UsageError
-from afterword.inference.evidence import paired_difference, pass_at_k, pass_metrics
+from afterword.inference.statistics import paired_difference, pass_at_k, pass_metrics
 
 SIMULATION = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/evaluation/coverage.py"))
 

@@ -8,7 +8,7 @@ import tiny
 from scipy import stats
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History, read_history
+from afterword.doctor.history import RunHistory, read_history
 from afterword.doctor.learning import verdict
 from afterword.model.policy import Policy
 from afterword.rollouts.summary import reward_interval
@@ -97,7 +97,7 @@ def stale_sampler(policy):
 def test_a_planted_fault_is_found_and_warned_of_once(train, monkeypatch, capsys, kind):
     settings = {"model": smooth, "steps": 8} | PLANTED.get(kind, {"lr": 0.05})
     if kind == "sampler_mismatch":
-        monkeypatch.setattr("afterword.training.online.PolicySampler", stale_sampler)
+        monkeypatch.setattr("afterword.methods.common.online.PolicySampler", stale_sampler)
     run = train(**settings | {"model": settings["model"]()})
     found = {finding.kind: finding for finding in findings(read_history(run.folder))}
     assert 1 <= found[kind].step <= run.step
@@ -136,14 +136,14 @@ def test_healthy_runs_raise_at_most_one_false_alarm(train, capsys):
 def test_entropy_may_fall_in_a_supervised_stage(method, kinds):
     settings = {"memory": True, "stages": [{"method": "rl"}, {"method": method}]}
     lines = [{"step": i, "stage": 2, "entropy": 0.5**i, "reward/mean": 0.2} for i in range(1, 16)]
-    assert [x.kind for x in findings(History(Path(), settings, lines, []))] == kinds
+    assert [x.kind for x in findings(RunHistory(Path(), settings, lines, []))] == kinds
 
 
 @pytest.mark.parametrize(("level", "kinds"), [(0.5, ["held_out_gap"]), (0.99, [])])
 def test_held_out_reward_that_is_already_high_need_not_rise(level, kinds):
     lines = [{"step": i, "reward/mean": i / 30} for i in range(1, 31)]
     score = {"reward/mean": level, "reward/interval": [level - 0.01, level + 0.01]}
-    history = History(Path(), {}, lines, [{"step": step} | score for step in (0, 30)])
+    history = RunHistory(Path(), {}, lines, [{"step": step} | score for step in (0, 30)])
     assert [x.kind for x in findings(history)] == kinds
 
 

@@ -8,7 +8,7 @@ import small_runs
 import tiny
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 
 
 def test_ties_are_reported_before_the_first_update_and_by_the_doctor(cli, capsys):
@@ -25,7 +25,7 @@ def test_ties_are_reported_before_the_first_update_and_by_the_doctor(cli, capsys
 def first_step(line, **settings):
     settings = {"steps": 100, "prompts_per_step": 16, "group_size": 8} | settings
     lines = [{"step": 1, "groups/tied": 0.88, "reward/mean": 0.016, "reward/std": 0.12} | line]
-    return " ".join(x.message for x in findings(History(Path(), settings, lines, [])))
+    return " ".join(x.message for x in findings(RunHistory(Path(), settings, lines, [])))
 
 
 @pytest.mark.parametrize(

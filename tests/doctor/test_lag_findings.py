@@ -6,7 +6,7 @@ import pytest
 import tiny
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History, read_history
+from afterword.doctor.history import RunHistory, read_history
 
 
 def messages(history):
@@ -52,5 +52,5 @@ def test_the_time_that_a_reward_or_an_environment_sleeps_is_waiting(tmp_path):
 )
 def test_a_lag_is_advised_where_waiting_is_most_of_a_step(tmp_path, settings, waits, advice):
     lines = [{"step": n, "time/wait": x, "time/step": x + 1} for n, x in enumerate(waits, 1)]
-    message = messages(History(tmp_path, settings, lines, [])).get("long_waits")
+    message = messages(RunHistory(tmp_path, settings, lines, [])).get("long_waits")
     assert advice in message if advice else message is None

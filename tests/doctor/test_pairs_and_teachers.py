@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 from afterword.doctor.learning import verdict
 
 RISING, FALLING = np.linspace(0.5, 0.9, 30), np.linspace(0.7, 0.2, 30)
@@ -15,7 +15,9 @@ RISING, FALLING = np.linspace(0.5, 0.9, 30), np.linspace(0.7, 0.2, 30)
 def history(columns, held_out=(), **settings):
     rows = enumerate(zip(*columns.values(), strict=True), 1)
     lines = [{"step": step, **dict(zip(columns, row, strict=True))} for step, row in rows]
-    return History(Path(), settings, lines, [{"step": 15 * i, **x} for i, x in enumerate(held_out)])
+    return RunHistory(
+        Path(), settings, lines, [{"step": 15 * i, **x} for i, x in enumerate(held_out)]
+    )
 
 
 def accuracy(mean, loss=0.6):

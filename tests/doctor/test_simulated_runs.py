@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 from afterword.doctor.learning import verdict
 from afterword.doctor.reward_checks import reward_collapse
 
@@ -29,7 +29,7 @@ def simulated(chances, prompts, held_out=(), size=32, runs=40):
             interval = list(stats.binomtest(right, size).proportion_ci(method="wilson"))
             score = {"reward/mean": right / size, "reward/interval": interval}
             evaluations.append({"step": step} | score)
-        yield History(Path(), {"prompts_per_step": prompts}, lines, evaluations)
+        yield RunHistory(Path(), {"prompts_per_step": prompts}, lines, evaluations)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 import tiny
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History, read_history
+from afterword.doctor.history import RunHistory, read_history
 from afterword.doctor.learning import verdict
 
 RISING = [step / 30 for step in range(30)]
@@ -28,7 +28,7 @@ def history(rewards, others=None, held_out=None, margin=0.03):
         {"step": step, "reward/mean": mean, "reward/interval": [mean - margin, mean + margin]}
         for step, mean in (held_out or {}).items()
     ]
-    return History(Path(), {}, lines(rewards, others), evaluations)
+    return RunHistory(Path(), {}, lines(rewards, others), evaluations)
 
 
 def kinds(history):
@@ -126,7 +126,7 @@ def test_a_weak_proof_of_a_strong_correlation_is_no_sign_against_q():
     evaluations = [
         {"step": s, "q/correlation": x, "q/samples": 20} for s, x in ((0, 0), (100, 0.5))
     ]
-    assert verdict(History(Path(), {"algorithm": "ilql"}, [], evaluations))[0] is None
+    assert verdict(RunHistory(Path(), {"algorithm": "ilql"}, [], evaluations))[0] is None
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_a_weak_proof_of_a_strong_correlation_is_no_sign_against_q():
 )
 def test_advice_fits_the_rate_that_the_run_had(lr, is_default, gradient, advice):
     flat = lines([0.5] * 18, {"grad_norm": [gradient] * 18})
-    run = History(Path(), {"algorithm": "dapo", "lr": lr}, flat, [], has_default_lr=is_default)
+    run = RunHistory(Path(), {"algorithm": "dapo", "lr": lr}, flat, [], has_default_lr=is_default)
     assert [x for x in ("--step-kl", "--lr auto") if x in verdict(run)[1]] == advice
 
 
@@ -165,7 +165,7 @@ def test_what_was_warned_of_is_in_the_last_verdict():
     )
     warned = set()
     for end in range(1, 31):
-        warned |= kinds(History(Path(), {}, passed.lines[:end], [])).keys()
+        warned |= kinds(RunHistory(Path(), {}, passed.lines[:end], [])).keys()
     assert warned == {"entropy_collapse", "heavy_clipping", "runaway_kl"}
     assert all(kind.replace("_", " ") in verdict(passed)[1] for kind in warned)
     assert kinds(passed) == {"entropy_collapse": 6, "runaway_kl": 21}

@@ -12,7 +12,7 @@ from chats import call, user
 from transformers.utils import get_json_schema
 
 import afterword
-from afterword.model.codec import Codec
+from afterword.chat.codec import Codec
 from afterword.sampling import runner
 
 END = "<|im_end|>"

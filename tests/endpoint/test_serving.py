@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from tool_model import LOCKER, QUESTION, TOOLS
 
 import afterword
+from afterword.chat.limits import MAX_BODY_BYTES
 from afterword.endpoint.chat_completions import ChatCompletion
-from afterword.endpoint.limits import MAX_BODY_BYTES
 from afterword.endpoint.responses import Response
 
 ASKED = {"model": "any", "messages": [user(QUESTION)], "tools": TOOLS}

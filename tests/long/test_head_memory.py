@@ -9,7 +9,7 @@ def test_memory_follows_the_chunk_and_not_the_batch():
     """8 x 1024 tokens of a 150,000-token vocabulary would be 4.9 GB of logits."""
     script = """
 import resource, torch
-from afterword.model.head import Head, HeadShape
+from afterword.model.forward.head import Head, HeadShape
 layer, hidden = torch.nn.Linear(16, 150_000), torch.randn(8 * 1024, 16, requires_grad=True)
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 before = peak()

@@ -12,7 +12,7 @@ import tiny
 import torch
 import worker
 
-from afterword.training.torchrun import agreed_attempt
+from afterword.distributed.torchrun import agreed_attempt
 
 TORCHRUN = [
     sys.executable,

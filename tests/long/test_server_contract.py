@@ -17,8 +17,8 @@ from scipy.stats import chisquare
 from servers import LONG, SHORT, call, client, gaps, refusal, running, until, update
 
 from afterword.errors import UsageError
-from afterword.sampling.interface import Request, Sampling
-from afterword.sampling.remote.vllm import GENERATE, Server
+from afterword.sampling.interface import SampleRequest, SamplingParams
+from afterword.sampling.remote.vllm import GENERATE, VLLMClient
 from afterword.sampling.top_tokens import TopTokens
 
 CLOSE = 2e-4
@@ -214,10 +214,10 @@ def test_openai_completions_have_no_versions(server):
 @both_ways
 def test_samples_have_the_logprobs_and_version_of_each_new_policy(server, tmp_path, lora_rank):
     policy = servers.policy(lora_rank=lora_rank)
-    requests = [Request(ids, (n,)) for n, ids in enumerate([SHORT, LONG] * 2)]
+    requests = [SampleRequest(ids, (n,)) for n, ids in enumerate([SHORT, LONG] * 2)]
     with client(policy, [server], tmp_path / "weights", 0.7) as sampler:
         for version in range(5):
-            for sample in sampler.sample(requests, Sampling(4, 0.7, recorder=TopTokens(3))):
+            for sample in sampler.sample(requests, SamplingParams(4, 0.7, recorder=TopTokens(3))):
                 assert gaps(policy.model, sample).max() < CLOSE
                 assert sample.sampler_versions == (version,) * len(sample.response_ids)
                 ids = sample.prompt_ids, sample.response_ids
@@ -233,9 +233,9 @@ def test_samples_have_the_logprobs_and_version_of_each_new_policy(server, tmp_pa
 def test_draws_follow_their_logprobs_and_only_their_own_seed(server, tmp_path):
     policy = servers.policy()
     with client(policy, [server], tmp_path) as sampler:
-        requests = [Request(SHORT, (0, n)) for n in range(150)]
-        drawn = [x.response_ids[0] for x in sampler.sample(requests, Sampling(1, 1.5))]
-        again = [x.response_ids[0] for x in sampler.sample(requests[9::-1], Sampling(1, 1.5))]
+        requests = [SampleRequest(SHORT, (0, n)) for n in range(150)]
+        drawn = [x.response_ids[0] for x in sampler.sample(requests, SamplingParams(1, 1.5))]
+        again = [x.response_ids[0] for x in sampler.sample(requests[9::-1], SamplingParams(1, 1.5))]
     assert again == drawn[9::-1]
     assert max(drawn) < tiny.VOCABULARY  # the head has more rows
     shares = servers.logprobs(policy.model, SHORT, (0,), 1.5, tiny.VOCABULARY)[0].double().exp()
@@ -248,10 +248,10 @@ def test_draws_follow_their_logprobs_and_only_their_own_seed(server, tmp_path):
 def test_completions_end_where_our_own_sampler_would_end_them(server, tmp_path):
     policy, stop = servers.policy(), ("a", "<think>")
     policy.codec.eos_ids = frozenset([4])  # as after a chat template; the server thinks it is 2
-    requests = [Request(SHORT, (n,)) for n in range(24)]
+    requests = [SampleRequest(SHORT, (n,)) for n in range(24)]
     with client(policy, [server], tmp_path) as sampler:
-        samples = sampler.sample(requests, Sampling(8, 2.0, stop=stop))
-        (greedy,) = sampler.sample(requests[:1], Sampling(1, 0))
+        samples = sampler.sample(requests, SamplingParams(8, 2.0, stop=stop))
+        (greedy,) = sampler.sample(requests[:1], SamplingParams(1, 0))
     for sample in samples:
         ids = sample.response_ids
         ends = [n for n in range(1, len(ids) + 1) if policy.codec.has_ended(ids[:n], stop)]
@@ -268,11 +268,11 @@ def test_a_running_request_outlives_updates_and_knows_its_versions(server, tmp_p
     with client(policy, [server], tmp_path) as sampler:
         with server.slowly():
             with sampler.serving():
-                future = sampler.submit(Request(SHORT, (0,)), Sampling(MANY))
+                future = sampler.submit(SampleRequest(SHORT, (0,)), SamplingParams(MANY))
             until(lambda: running(server))
             for _ in range(3):
                 update(policy)
-                sampler.sample([], Sampling(1))
+                sampler.sample([], SamplingParams(1))
         sample = future.result()
     versions, replayed = torch.tensor(sample.sampler_versions), endless(lora_rank)
     assert versions[0] == sample.version == 0 and bool(versions.any()) == (not lora_rank)
@@ -284,7 +284,7 @@ def test_a_running_request_outlives_updates_and_knows_its_versions(server, tmp_p
 def test_an_aborted_request_is_sampled_again(server, tmp_path):
     with client(endless(0), [server], tmp_path) as sampler, sampler.serving():
         with server.slowly():
-            future = sampler.submit(Request(SHORT, (0,)), Sampling(MANY))
+            future = sampler.submit(SampleRequest(SHORT, (0,)), SamplingParams(MANY))
             until(lambda: running(server))
             call(server, "/pause")
             call(server, "/resume")
@@ -296,15 +296,27 @@ def test_a_server_that_a_killed_run_left_paused_is_taken_over(server, tmp_path, 
     call(server, "/update_weight_version", {"new_version": "afterword-0123abcd-7"})
     call(server, "/pause?mode=keep")
     with client(servers.policy(lora_rank=lora_rank), [server], tmp_path) as sampler:
-        assert sampler.sample([Request(SHORT, (0,))], Sampling(2))[0].version == 0
+        assert sampler.sample([SampleRequest(SHORT, (0,))], SamplingParams(2))[0].version == 0
 
 
 @pytest.mark.parametrize(
     ("request_", "sampling", "cure"),
     [
-        (Request(SHORT, (0,)), Sampling(1, recorder=TopTokens(21)), "--max-logprobs 21"),
-        (Request((7,) * (servers.CONTEXT - 2), (0,)), Sampling(9), "larger --max-model-len"),
-        (Request((7,) * (servers.CONTEXT + 2), (0,)), Sampling(9), "larger --max-model-len"),
+        (
+            SampleRequest(SHORT, (0,)),
+            SamplingParams(1, recorder=TopTokens(21)),
+            "--max-logprobs 21",
+        ),
+        (
+            SampleRequest((7,) * (servers.CONTEXT - 2), (0,)),
+            SamplingParams(9),
+            "larger --max-model-len",
+        ),
+        (
+            SampleRequest((7,) * (servers.CONTEXT + 2), (0,)),
+            SamplingParams(9),
+            "larger --max-model-len",
+        ),
     ],
 )
 def test_a_request_past_the_servers_limits_names_the_flag(
@@ -341,29 +353,31 @@ def test_the_probe_catches_weights_that_are_one_small_step_old(
 ):
     policy, reload, load_adapter = (
         servers.policy(lora_rank=lora_rank),
-        Server.reload,
-        Server.load_adapter,
+        VLLMClient.reload,
+        VLLMClient.load_adapter,
     )
     with client(policy, [server], tmp_path) as sampler:
         for _ in range(2):
             update(policy)
-            sampler.sample([], Sampling(1))
+            sampler.sample([], SamplingParams(1))
         (old,) = tmp_path.glob("*-2")
-        monkeypatch.setattr(Server, "reload", lambda self, _: reload(self, old))
+        monkeypatch.setattr(VLLMClient, "reload", lambda self, _: reload(self, old))
         monkeypatch.setattr(
-            Server, "load_adapter", lambda self, name, _, rank: load_adapter(self, name, old, rank)
+            VLLMClient,
+            "load_adapter",
+            lambda self, name, _, rank: load_adapter(self, name, old, rank),
         )
         update(policy, 1e-3 if lora_rank else 1e-4)
         with pytest.raises(UsageError, match="still answers with the weights of step 2"):
-            sampler.sample([], Sampling(1))
+            sampler.sample([], SamplingParams(1))
 
 
 # These end the server, so they come last.
 
 
 def test_a_bad_weights_path_is_fatal_though_health_says_200(server, tmp_path, monkeypatch):
-    reload = Server.reload
-    monkeypatch.setattr(Server, "reload", lambda self, _: reload(self, tmp_path / "unshared"))
+    reload = VLLMClient.reload
+    monkeypatch.setattr(VLLMClient, "reload", lambda self, _: reload(self, tmp_path / "unshared"))
     message = refusal(server, servers.policy(), tmp_path / "weights")
     assert "status 500" in message and "see --out at the same path" in message
     assert call(server, "/health").status_code == 200

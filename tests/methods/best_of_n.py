@@ -1,14 +1,14 @@
 """A whole method in one file, outside the package: clone the best completions of each group."""
 
 import torch
+from afterword.training.micro_batches import MicroBatcher
 from pydantic import PositiveInt
 
+from afterword.methods.common.online import OnlineSource, RolloutSetup
 from afterword.methods.registry import ALGORITHMS, Algorithm
 from afterword.rollouts.summary import by_group
 from afterword.settings.online import OnlineSettings
 from afterword.training.method import Learner, Method
-from afterword.training.micro_batches import MicroBatcher
-from afterword.training.online import OnlineSource, Prompting
 
 
 class BestOfNSettings(OnlineSettings):
@@ -44,7 +44,7 @@ class BestOfN(Learner):
 
 
 def build(settings, context):
-    prompting = Prompting(settings, context)
+    prompting = RolloutSetup(settings, context)
     learner = BestOfN(prompting.policy, context.processes, settings.keep_best_n)
     source = OnlineSource(settings, prompting)
     return Method(prompting.policy, source, learner, prompting.evaluation(), resolved={})

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 from afterword.model.backends.cpu import matmul
 from afterword.model.backends.cpu.backend import CpuBackend
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.packing import PackedBatch, micro_batches
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.trajectory import Trajectory
 
@@ -153,7 +153,7 @@ def test_bfloat16_tells_apart_likely_tokens_whose_logits_are_large():
     scores = policy([Trajectory(prompt_ids=(8,), response_ids=(0, 1, 2))])
     torch.testing.assert_close(scores.logprobs, expected[:3], atol=0.005, rtol=0)
     for row in PolicySampler(policy).sample(
-        [Request((8,), (seed,)) for seed in range(6)], Sampling(1)
+        [SampleRequest((8,), (seed,)) for seed in range(6)], SamplingParams(1)
     ):
         wanted = expected[row.response_ids].item()
         assert row.sampler_logprobs[0] == pytest.approx(wanted, abs=0.005)

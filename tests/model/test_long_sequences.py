@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from afterword.model.backends import choose
 from afterword.model.backends.reference import attention
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.trajectory import Trajectory
 
@@ -78,8 +78,8 @@ def test_longrope_samples_a_token_by_its_context_alone(options):
     policy = Policy(phi3(width=32), tiny.tokenizer(), **options)
     policy.codec.eos_ids = frozenset()
     prompts = [tuple(range(7, 7 + length)) for length in (20, 20, 3, 15, 16, 16, 17)]
-    requests = [Request(prompt, (index,)) for index, prompt in enumerate(prompts)]
-    rows = PolicySampler(policy).sample(requests, Sampling(16))
+    requests = [SampleRequest(prompt, (index,)) for index, prompt in enumerate(prompts)]
+    rows = PolicySampler(policy).sample(requests, SamplingParams(16))
     sampled = torch.tensor([x for row in rows for x in row.sampler_logprobs])
     torch.testing.assert_close(sampled, from_contexts_alone(policy.model, rows), atol=1e-3, rtol=0)
 
@@ -117,8 +117,10 @@ def test_memory_is_linear_in_the_prompts_length(kind, monkeypatch):
             return tensor
 
         with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
-            requests = [Request((8,) * length, (index,)) for index in range(2)]
-            policy(PolicySampler(policy).sample(requests, Sampling(3))).logprobs.sum().backward()
+            requests = [SampleRequest((8,) * length, (index,)) for index in range(2)]
+            policy(
+                PolicySampler(policy).sample(requests, SamplingParams(3))
+            ).logprobs.sum().backward()
         return largest.numbers, sum(saved)
 
     for short, long in zip(largest_and_saved(400), largest_and_saved(800), strict=True):

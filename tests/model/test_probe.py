@@ -10,12 +10,12 @@ import torch.distributed as dist
 from on_device import sampler_gap
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from afterword._support.processes import Processes
-from afterword.model import decoder
+from afterword.distributed.group import ProcessGroup
 from afterword.model.backends import choose
 from afterword.model.backends.reference import kv_cache
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.fast import FastPath
+from afterword.model.decoding import paged as decoder
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
 
 aten = torch.ops.aten
@@ -63,7 +63,7 @@ def test_a_sharded_model_is_probed_on_its_device(monkeypatch, request, is_faulty
         monkeypatch.setattr(kv_cache, "eager_attention", rounding_scores)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     request.addfinalizer(dist.destroy_process_group)
-    policy.shard(torch.device("cpu"), Processes(), gather=True)
+    policy.shard(torch.device("cpu"), ProcessGroup(), gather=True)
     assert isinstance(policy.path, FastPath) != is_faulty
 
 
@@ -117,7 +117,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_model(kind, error, caplog):
 def test_our_own_bug_is_not_blamed_on_the_model(monkeypatch, caplog):
     monkeypatch.setattr(decoder, "accumulate", None)
     assert not isinstance(Policy(tiny.model(), tiny.tokenizer()).path, FastPath)
-    assert "afterword has a bug at afterword/model/decoder.py" in caplog.text
+    assert "afterword has a bug at afterword/model/decoding/paged.py" in caplog.text
 
 
 def test_an_error_in_the_models_code_is_quoted(caplog):

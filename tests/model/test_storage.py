@@ -23,15 +23,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import afterword
 from afterword import UsageError
 from afterword._support import mapped
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.methods.klpo.method import build as build_klpo
 from afterword.methods.registry import train_settings
-from afterword.model import holding, nf4, storage
-from afterword.model.fast import FastPath
-from afterword.model.linear import Cast, Linear
-from afterword.model.loading import choose_frozen_precision, load_policy, meta_model
+from afterword.model.forward.fast import FastPath
+from afterword.model.io.loading import choose_frozen_precision, load_policy, meta_model
+from afterword.model.layers.linear import Cast, Linear
 from afterword.model.lora import lora_options
 from afterword.model.policy import Policy
+from afterword.model.precision import frozen as holding
+from afterword.model.precision import nf4, storage
 from afterword.settings.model import ModelSettings
 from afterword.training.method import Context
 
@@ -307,5 +308,5 @@ def test_a_stores_moment_head_goes_to_the_runs_device(model_folder, tmp_path, mo
     given = train_settings(common | {"out": "run", "rollouts": tmp_path / "store", "steps": 1})
     policy = load_policy(given, tiny.tokenizer(), LORA)
     monkeypatch.setattr(Context, "is_dry_run", False)
-    method = build_klpo(given, Context(torch.device("meta"), Processes(), lambda: policy))
+    method = build_klpo(given, Context(torch.device("meta"), ProcessGroup(), lambda: policy))
     assert [layer.weight.device.type for layer in method.learner.layers.values()] == ["meta"]

@@ -17,7 +17,7 @@ import afterword
 from afterword import UsageError
 from afterword.data.table import Table
 from afterword.rewards import judge as judge_module
-from afterword.rewards.reward import Batch
+from afterword.rewards.reward import RewardBatch
 from afterword.rewards.rubric import Rubric, read_verdict
 
 KEY = "sk-test-0123456789abcdef"
@@ -188,7 +188,7 @@ def test_a_judge_that_has_answered_may_fail_on_a_batch_but_not_go_away(server, m
     monkeypatch.setattr(judge_module, "RETRIES", 0)
     table = Table("rows", [{"prompt": "p"}])
     scorer = scoring.scorer(REWARD, table, **server.settings)
-    batch = Batch([scoring.completion(table, 0, "ab")])
+    batch = RewardBatch([scoring.completion(table, 0, "ab")])
     assert scorer.score(batch)[0].total == 2
     server.answer = lambda text: (500, {})
     assert scorer.score(batch)[0].total is None

@@ -15,7 +15,7 @@ from scoring import completion, score, scorer
 import afterword
 from afterword import UsageError
 from afterword.data.table import Table
-from afterword.rewards.reward import Batch
+from afterword.rewards.reward import RewardBatch
 
 # Each call leaves the ids of its process, a child in a session of its own, and an orphan.
 FAMILY = """
@@ -89,7 +89,7 @@ def test_every_kind_of_reward_scores_as_it_does_without_workers(capfd):
     table = Table("rows", [{"prompt": f"p{row}", "answer": str(row)} for row in range(11)])
     completions = [completion(table, row, text) for row in range(11) for text in "312"]
     here, there = (
-        scorer(rewards, table, reward_workers=count).score(Batch(completions, 7))
+        scorer(rewards, table, reward_workers=count).score(RewardBatch(completions, 7))
         for count in (0, 2)
     )
     assert here == there and [x.parts["ranks"] for x in there] == [2, 0, 1] * 11
@@ -146,7 +146,7 @@ def test_workers_end_with_their_scope_though_something_still_holds_them(family):
     table = Table("rows", [{"prompt": "p"}])
     with closing_workers():
         held = scorer(f"{family}:family", table, reward_workers=1)
-        held.score(Batch([completion(table, 0, "a")]))
+        held.score(RewardBatch([completion(table, 0, "a")]))
     assert_all_end(family)
 
 

@@ -11,7 +11,7 @@ import transformers
 from scoring import score, totals
 
 from afterword import UsageError
-from afterword.model.codec import Codec
+from afterword.chat.codec import Codec
 from afterword.rewards.math_score import math_score
 
 

@@ -10,12 +10,11 @@ import chats
 import pytest
 from chats import TIDE, call, reply, user
 
-from afterword.data.chats import Chat
-from afterword.data.messages import normalised
+from afterword.chat.builder import TurnBuilder
+from afterword.chat.codec import Codec
+from afterword.chat.messages import Chat, normalised
+from afterword.chat.renderer import Renderer
 from afterword.errors import UsageError
-from afterword.model.codec import Codec
-from afterword.rollouts.builder import Builder
-from afterword.rollouts.renderer import Renderer
 from afterword.trajectory import Trajectory
 
 IM_END = ["<|im_end|>"]
@@ -81,7 +80,7 @@ def assert_trained_in_context(trajectory):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_calls_are_parsed_and_results_extend_the_row(name):
-    builder, messages = Builder(renderer(name)), list(ASKED)
+    builder, messages = TurnBuilder(renderer(name)), list(ASKED)
     for port in ("Hull", "75001"):
         context = builder.context(chat(messages))
         message = say(builder, context, written(name, messages, call({"port": port}))).message
@@ -105,7 +104,7 @@ def test_calls_are_parsed_and_results_extend_the_row(name):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("tool", ["", "tide"])
 def test_a_required_call_is_begun_in_the_prompt(name, tool):
-    builder = Builder(renderer(name))
+    builder = TurnBuilder(renderer(name))
     context, text = builder.context(chat(ASKED), tool), written(name, ASKED, call({"port": "Hull"}))
     assert context.opener and text.startswith(context.opener)
     assert ("tide" in context.opener) == bool(tool)
@@ -116,7 +115,7 @@ def test_a_required_call_is_begun_in_the_prompt(name, tool):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_result_can_answer_a_reply_with_no_valid_call(name):
-    builder = Builder(renderer(name))
+    builder = TurnBuilder(renderer(name))
     message = say(builder, builder.context(chat(ASKED)), written(name, ASKED, reply("{"))).message
     context = builder.context(chat(ASKED + answered(message, "Malformed.")))
     assert context.parent and "Malformed." in context.text and "zQ7" not in context.text
@@ -136,13 +135,13 @@ def test_a_result_can_answer_a_reply_with_no_valid_call(name):
     ids=range(7),
 )
 def test_a_malformed_call_stays_text(body):
-    builder, text = Builder(renderer("qwen2_5")), f"<tool_call>{body}</tool_call>"
+    builder, text = TurnBuilder(renderer("qwen2_5")), f"<tool_call>{body}</tool_call>"
     said = say(builder, builder.context(chat(ASKED)), text)
     assert said.error and said.message == reply(text)
 
 
 def test_a_client_may_rewrite_arguments_and_spaces():
-    builder = Builder(renderer("qwen2_5"))
+    builder = TurnBuilder(renderer("qwen2_5"))
     text = ' So.\n<tool_call>{"arguments":{"b":2,   "a":1},"name":"tide"}</tool_call><|im_end|>'
     first = say(builder, builder.context(chat(ASKED)), text)
     resent = call(json.dumps({"a": 1, "b": 2})) | {"content": "So.\n"}
@@ -152,7 +151,7 @@ def test_a_client_may_rewrite_arguments_and_spaces():
 
 
 def test_a_reply_cut_short_gains_an_untrained_ending():
-    builder = Builder(renderer("smollm2"))
+    builder = TurnBuilder(renderer("smollm2"))
     first = say(builder, builder.context(chat(ASKED)), "At noon;", stop=[";"])
     assert first.message == reply("At noon")
     context = builder.context(chat([*ASKED, first.message, user("Sure?")]))
@@ -162,7 +161,7 @@ def test_a_reply_cut_short_gains_an_untrained_ending():
 
 
 def test_thinking_forks_only_where_the_template_drops_it():
-    builder = Builder(renderer("qwen3"))
+    builder = TurnBuilder(renderer("qwen3"))
     text = "<think>\nHmm.\n</think>\n\n" + written("qwen2_5", ASKED, call({"port": "Hull"}))
     first = say(builder, builder.context(chat(ASKED)), text)
     assert first.message["reasoning_content"] == "Hmm."
@@ -179,7 +178,7 @@ def test_thinking_forks_only_where_the_template_drops_it():
 
 @pytest.mark.parametrize("seed", range(5))
 def test_branches_retries_and_rewrites_train_each_token_once(seed):
-    builder, histories, kept = Builder(renderer("smollm2")), [ASKED], []
+    builder, histories, kept = TurnBuilder(renderer("smollm2")), [ASKED], []
 
     def act(number):
         chance = random.Random(f"{seed} {number}")
@@ -204,6 +203,6 @@ def test_branches_retries_and_rewrites_train_each_token_once(seed):
 
 
 def test_an_unknown_form_of_call_is_refused():
-    builder = Builder(renderer("lfm2_2_5"))
+    builder = TurnBuilder(renderer("lfm2_2_5"))
     with pytest.raises(UsageError, match="response_template"):
         builder.context(chat(ASKED))

@@ -9,12 +9,11 @@ import pytest
 from chats import call, reply, result, user
 
 from afterword import UsageError
-from afterword.data.chats import Chat
-from afterword.data.messages import normalised
-from afterword.data.plain_tools import with_plain_tools
-from afterword.model.codec import Codec
-from afterword.rollouts.history import History
-from afterword.rollouts.renderer import Renderer
+from afterword.chat.codec import Codec
+from afterword.chat.history import History
+from afterword.chat.messages import Chat, normalised
+from afterword.chat.plain_tools import with_plain_tools
+from afterword.chat.renderer import Renderer
 
 CHATS = {
     "plain": [user("Quince"), reply("Medlar")],

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import afterword
 from afterword import UsageError, make_experience
-from afterword.rollouts.thinking import Thinking
+from afterword.chat.thinking import Thinking
 
 END = "<|im_end|>"
 QWEN = chats.tokenizer("qwen2_5", END)

@@ -10,10 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from trl import chat_template_utils
 
-from afterword.data.chats import Chat
-from afterword.model.codec import Codec
-from afterword.rollouts.builder import Builder
-from afterword.rollouts.renderer import Renderer
+from afterword.chat.builder import TurnBuilder
+from afterword.chat.codec import Codec
+from afterword.chat.messages import Chat
+from afterword.chat.renderer import Renderer
 from afterword.trajectory import Trajectory
 
 FAMILIES = {  # each with the token at which its real model stops, and the end of its call
@@ -58,7 +58,7 @@ class Turn:
 
     def __init__(self, own, offered=REMOVE):
         self.renderer, self.chat = own, Chat([user("Tidy up.")], {"tools": [offered]})
-        self.context = Builder(own).context(self.chat)
+        self.context = TurnBuilder(own).context(self.chat)
 
     def written(self, arguments, name="remove"):
         chat = Chat([*self.chat.messages, call(arguments, name)], self.chat.arguments)
@@ -69,7 +69,7 @@ class Turn:
         ids = text if isinstance(text, tuple) else next(codec.encode([text]))
         completion = codec.completion(self.context.ids, ids)
         sample = Trajectory(prompt_ids=(), response_ids=ids, completion=completion, finish=finish)
-        return Builder(self.renderer).add(self.context, sample, stop)
+        return TurnBuilder(self.renderer).add(self.context, sample, stop)
 
     def arguments(self, *given, **options):
         calls = self.read(*given, **options).message.get("tool_calls", ())

@@ -16,14 +16,14 @@ from chats import call, reply, result, user
 from transformers.utils import get_json_schema
 
 from afterword import UsageError
+from afterword.chat.codec import Codec
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
-from afterword.model.codec import Codec
+from afterword.rollouts.episodes.tools import Tools
 from afterword.rollouts.prompts import encode_prompts
 from afterword.rollouts.summary import summarise
-from afterword.rollouts.tools import Tools
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.runner import Runner
 from afterword.trajectory import Trajectory
 
@@ -70,8 +70,8 @@ def play(script, **settings):
 
     sampler = SimpleNamespace(submit=submit, serving=nullcontext, wait=wait)
     table = with_prompts(read_table(settings.data, None), settings)
-    request = Request(encode_prompts(table, codec, settings)[0].ids, (0,))
-    return Tools.of(settings, table, codec).play(sampler, Sampling(8), [request], [0])[0]
+    request = SampleRequest(encode_prompts(table, codec, settings)[0].ids, (0,))
+    return Tools.of(settings, table, codec).play(sampler, SamplingParams(8), [request], [0])[0]
 
 
 def results(episode):

@@ -15,13 +15,13 @@ import chats
 import psutil
 import pytest
 
+from afterword.chat.codec import Codec
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
-from afterword.model.codec import Codec
+from afterword.rollouts.episodes.tools import Tools
 from afterword.rollouts.prompts import encode_prompts
-from afterword.rollouts.tools import Tools
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 
 END = "<|im_end|>"
@@ -59,9 +59,9 @@ def play(work, scripts, **settings):
     )
     table = with_prompts(read_table(settings.data, None), settings)
     ids = encode_prompts(table, codec, settings)[0].ids
-    requests = [Request(ids, (0,), group=group) for group in range(len(scripts))]
+    requests = [SampleRequest(ids, (0,), group=group) for group in range(len(scripts))]
     tools = Tools.of(settings, table, codec)
-    return tools.play(sampler, Sampling(8), requests, [0] * len(scripts))
+    return tools.play(sampler, SamplingParams(8), requests, [0] * len(scripts))
 
 
 def results(episode):

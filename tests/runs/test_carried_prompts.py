@@ -11,7 +11,7 @@ import tiny
 import transformers
 
 import afterword
-from afterword.model.codec import Codec
+from afterword.chat.codec import Codec
 
 WAY = {"chat": True, "system_prompt": "fed", "chat_template_kwargs": {"think": True}, "stop": ["h"]}
 RENDERED = "<turn><unk>:fed<eos><turn><unk>:ab<eos><turn>a:<think>\n"

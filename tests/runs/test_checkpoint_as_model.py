@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 
 import afterword
 from afterword import UsageError
-from afterword._support.processes import Processes
-from afterword.model.converting import save_as_model
-from afterword.model.loading import load_policy, load_tokenizer
+from afterword.distributed.group import ProcessGroup
+from afterword.model.io.converting import save_as_model
+from afterword.model.io.loading import load_policy, load_tokenizer
 from afterword.runs import checkpoint_files, export
 from afterword.settings.model import ModelSettings
 
@@ -132,7 +132,7 @@ def test_a_run_that_began_without_the_towers_resumes_without_them(tmp_path, monk
     given = {"model": families.saved("qwen3_5", tmp_path / "base"), "checkpoint_every": 1}
     with monkeypatch.context() as patch:
         causal = transformers.AutoModelForCausalLM
-        patch.setattr("afterword.model.pretrained.auto_class", lambda *_: causal)
+        patch.setattr("afterword.model.io.pretrained.auto_class", lambda *_: causal)
         tiny.train(tmp_path / "run", steps=1, **given)
     assert tiny.train(tmp_path / "run", steps=2, resume=True, **given).step == 2
 
@@ -186,10 +186,10 @@ class Sharded:
 @given(rows=st.integers(1, 9), writers=st.integers(1, 4), readers=st.integers(1, 4))
 def test_shards_are_read_by_any_number_of_processes(tmp_path_factory, rows, writers, readers):
     folder, tensor = tmp_path_factory.mktemp("shards"), torch.arange(rows * 3.0).view(rows, 3)
-    for processes in (Processes(rank, writers) for rank in range(writers)):
+    for processes in (ProcessGroup(rank, writers) for rank in range(writers)):
         checkpoint_files.write_tensors({"x": Sharded(tensor, processes)}, folder, processes)
     stored, filled = checkpoint_files.StoredTensors(folder), torch.full_like(tensor, -1)
-    for processes in (Processes(rank, readers) for rank in range(readers)):
+    for processes in (ProcessGroup(rank, readers) for rank in range(readers)):
         stored.fill({"x": Sharded(filled, processes)}, processes)
     assert filled.equal(tensor) and stored.read("x").equal(tensor)
     min(folder.iterdir()).unlink()

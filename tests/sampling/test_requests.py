@@ -14,7 +14,7 @@ from afterword.model.backends.reference.backend import Backend
 from afterword.model.policy import Policy
 from afterword.sampling import arrivals as arrivals_module
 from afterword.sampling import runner
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 
 MODELS = {
@@ -60,7 +60,7 @@ def test_each_gets_what_the_plain_path_gives_it_alone(policies, script, cached_t
             if continues and (done := [x.result() for x in asked if x.done()]):
                 prompt = done[-1].prompt_ids + done[-1].response_ids + prompt
             for _ in range(copies):
-                pair = Request(prompt, (len(asked),)), Sampling(limit, temperature)
+                pair = SampleRequest(prompt, (len(asked),)), SamplingParams(limit, temperature)
                 asked[sampler.submit(*pair)] = pair
             for _ in range(steps):
                 sampler.wait([], seconds=0)  # one step
@@ -79,11 +79,13 @@ def test_different_prompts_share_their_passes_and_a_next_turn_is_not_read_again(
     prompts = [tuple(range(7 + n % 8, 17 + n % 8 + n // 8)) for n in range(32)]
     policy.model.get_input_embeddings().register_forward_hook(lambda *x: passes.append(x[1][0]))
     with sampler.serving():
-        first = sampler.sample([Request(ids, (n,)) for n, ids in enumerate(prompts)], Sampling(6))
+        first = sampler.sample(
+            [SampleRequest(ids, (n,)) for n, ids in enumerate(prompts)], SamplingParams(6)
+        )
         assert len(passes) < 10
         passes.clear()
-        asked = [Request((*x.prompt_ids, *x.response_ids, 8, 9), (0,)) for x in first]
-        assert {x.prefilled for x in sampler.sample(asked, Sampling(1))} == {3}
+        asked = [SampleRequest((*x.prompt_ids, *x.response_ids, 8, 9), (0,)) for x in first]
+        assert {x.prefilled for x in sampler.sample(asked, SamplingParams(1))} == {3}
     assert sum(ids.numel() for ids in passes) == 3 * 32
 
 
@@ -100,7 +102,10 @@ def test_a_decoding_step_reads_from_the_device_once():
 
     sampler = PolicySampler(policy)
     with sampler.serving():
-        futures = [sampler.submit(Request((8, n), (n,)), Sampling(4 + n, n / 3)) for n in range(4)]
+        futures = [
+            sampler.submit(SampleRequest((8, n), (n,)), SamplingParams(4 + n, n / 3))
+            for n in range(4)
+        ]
         sampler.wait([], seconds=0)
         with Counting():
             sampler.wait(futures[-1:])
@@ -110,35 +115,39 @@ def test_a_decoding_step_reads_from_the_device_once():
 def test_prefill_obeys_max_batch_tokens():
     policy, passes = new_policy(max_batch_tokens=16), []
     policy.model.get_input_embeddings().register_forward_hook(lambda *x: passes.append(x[1][0]))
-    PolicySampler(policy).sample([Request((8, 9, 10) * 30, (n,)) for n in range(4)], Sampling(1))
+    PolicySampler(policy).sample(
+        [SampleRequest((8, 9, 10) * 30, (n,)) for n in range(4)], SamplingParams(1)
+    )
     assert [ids.numel() for ids in passes] == [16] * 5 + [10]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_after_a_change_of_weights_old_requests_go_on_and_new_ones_share_nothing(dtype):
-    policy, request = new_policy(dtype=dtype), Request((8, 9, 10) * 4, (0,))
+    policy, request = new_policy(dtype=dtype), SampleRequest((8, 9, 10) * 4, (0,))
     sampler = PolicySampler(policy)
     with sampler.serving():
-        old = sampler.submit(request, Sampling(8))
+        old = sampler.submit(request, SamplingParams(8))
         for _ in range(3):
             sampler.wait([], seconds=0)
     for weight in policy.parameters():
         weight.data += 0.1 * torch.randn_like(weight)
     policy.version = 1
     with sampler.serving():
-        (new,) = sampler.sample([request], Sampling(8))
+        (new,) = sampler.sample([request], SamplingParams(8))
     assert old.result().sampler_versions == (0,) * 3 + (1,) * 5 and old.result().version == 0
     assert (new.sampler_versions, new.prefilled) == ((1,) * 8, 12)
-    (fresh,) = PolicySampler(policy).sample([request], Sampling(8))
+    (fresh,) = PolicySampler(policy).sample([request], SamplingParams(8))
     assert new.sampler_logprobs == pytest.approx(fresh.sampler_logprobs, abs=1e-2)
 
 
 def test_a_refused_or_cancelled_request_leaves_the_others_alone():
-    sampler, sampling = PolicySampler(new_policy()), Sampling(8)
-    (expected,) = sampler.sample([Request((8, 9), (0,))], sampling)
+    sampler, sampling = PolicySampler(new_policy()), SamplingParams(8)
+    (expected,) = sampler.sample([SampleRequest((8, 9), (0,))], sampling)
     with sampler.serving():
-        early, late, good = (sampler.submit(Request((8, 9), (0,)), sampling) for _ in range(3))
-        long = sampler.submit(Request((8,) * 250, (0,), "The essay"), sampling)
+        early, late, good = (
+            sampler.submit(SampleRequest((8, 9), (0,)), sampling) for _ in range(3)
+        )
+        long = sampler.submit(SampleRequest((8,) * 250, (0,), "The essay"), sampling)
         assert early.cancel()
         sampler.wait([], seconds=0)
         assert late.cancel()
@@ -149,12 +158,15 @@ def test_a_refused_or_cancelled_request_leaves_the_others_alone():
 
 
 def test_other_threads_submit_while_one_samples():
-    sampler, requests = PolicySampler(new_policy()), [Request((8, n), (n,)) for n in range(20)]
-    expected, all_done = sampler.sample(requests, Sampling(5)), Future()
+    sampler, requests = (
+        PolicySampler(new_policy()),
+        [SampleRequest((8, n), (n,)) for n in range(20)],
+    )
+    expected, all_done = sampler.sample(requests, SamplingParams(5)), Future()
 
     def ask_all():
         with ThreadPoolExecutor(8) as pool:
-            answers = pool.map(lambda x: sampler.submit(x, Sampling(5)).result(30), requests)
+            answers = pool.map(lambda x: sampler.submit(x, SamplingParams(5)).result(30), requests)
             all_done.set_result(list(answers))
 
     with sampler.serving(), ThreadPoolExecutor() as pool:
@@ -168,11 +180,13 @@ def test_a_failure_leaves_nobody_waiting_and_the_sampler_usable():
     sampler, weight = PolicySampler(policy), policy.model.model.norm.weight.data
     weight.fill_(torch.nan)
     with pytest.raises(RunError, match="not finite"), sampler.serving():
-        futures = [sampler.submit(Request((8, n), (0,)), Sampling(4)) for n in range(3)]
+        futures = [sampler.submit(SampleRequest((8, n), (0,)), SamplingParams(4)) for n in range(3)]
         sampler.wait(futures)
     assert all(future.cancelled() for future in futures)
     weight.fill_(1)
-    assert len(sampler.sample([Request((8, 9), (0,))], Sampling(4))[0].response_ids) == 4
+    assert (
+        len(sampler.sample([SampleRequest((8, 9), (0,))], SamplingParams(4))[0].response_ids) == 4
+    )
 
 
 def test_a_burst_from_another_thread_is_held_until_it_ends_and_read_in_one_pass(monkeypatch):
@@ -188,7 +202,9 @@ def test_a_burst_from_another_thread_is_held_until_it_ends_and_read_in_one_pass(
         passes.clear()
         with ThreadPoolExecutor(1) as thread, sampler.serving():
             for number, pause in enumerate(pauses):
-                thread.submit(sampler.submit, Request((7 + number,), (0,)), Sampling(1)).result()
+                thread.submit(
+                    sampler.submit, SampleRequest((7 + number,), (0,)), SamplingParams(1)
+                ).result()
                 now[0] += pause
                 sampler.wait(agents, seconds=0)
         return [ids.numel() for ids in passes]

@@ -10,13 +10,13 @@ import afterword
 from afterword.conformance import assert_mean_close
 from afterword.model.policy import Policy
 from afterword.sampling.draw import draw, truncated
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.sampling.top_tokens import TopTokens
 
 
 def requests(count, prompt=(8, 9)):
-    return [Request(prompt, (0, index)) for index in range(count)]
+    return [SampleRequest(prompt, (0, index)) for index in range(count)]
 
 
 def favouring(*tokens):
@@ -60,9 +60,9 @@ def test_top_k_and_top_p():
 def test_a_sample_does_not_depend_on_its_batch_mates(fast):
     policy = Policy(tiny.model("gpt2"), tiny.tokenizer(), fast=fast)
     batch = [*requests(3), *requests(2, prompt=tuple(range(7, 27)))]
-    together = [row.response_ids for row in PolicySampler(policy).sample(batch, Sampling(12))]
+    together = [row.response_ids for row in PolicySampler(policy).sample(batch, SamplingParams(12))]
     assert together == [
-        PolicySampler(policy).sample([one], Sampling(12))[0].response_ids for one in batch
+        PolicySampler(policy).sample([one], SamplingParams(12))[0].response_ids for one in batch
     ]
     assert len(set(together)) == 5
 
@@ -78,7 +78,7 @@ def test_only_cuda_copies_a_recorders_tensors_without_waiting(monkeypatch):
 
     sampler = PolicySampler(Policy(tiny.model(), tiny.tokenizer()))
     monkeypatch.setattr(torch.Tensor, "to", watched)
-    sampler.sample(requests(1), Sampling(2, recorder=TopTokens(2)))
+    sampler.sample(requests(1), SamplingParams(2, recorder=TopTokens(2)))
     assert waits and all(waits)
 
 
@@ -86,7 +86,7 @@ def test_pad_equal_to_eos_hides_nothing():
     tokenizer = tiny.tokenizer()
     tokenizer.pad_token = "<eos>"
     policy = Policy(favouring(7, 2), tokenizer)
-    rows = PolicySampler(policy).sample(requests(32, prompt=(5, 2, 6)), Sampling(4))
+    rows = PolicySampler(policy).sample(requests(32, prompt=(5, 2, 6)), SamplingParams(4))
     row = next(row for row in rows if row.response_ids == (7, 2))
     assert (row.prompt_ids, row.finish, row.completion) == ((5, 2, 6), "eos", "a")
     assert len(policy([row]).logprobs) == 2
@@ -109,7 +109,7 @@ def test_every_eos_id_ends_a_row(train):
 def test_head_rows_with_no_token_are_neither_sampled_nor_scored(fast):
     model = tiny.fixed_logits_model([0.0] * 15 + [50.0])
     policy = Policy(model, tiny.tokenizer("abcde"), fast=fast)
-    rows = PolicySampler(policy).sample(requests(16), Sampling(6))
+    rows = PolicySampler(policy).sample(requests(16), SamplingParams(6))
     assert max(token for row in rows for token in row.response_ids) < 12
     assert torch.allclose(policy(rows).logprobs.exp(), torch.tensor(1 / 12))
 
@@ -126,7 +126,7 @@ def test_the_generation_config_does_not_leak_in(train):
 
 def test_stop_strings_end_a_row_and_stay_in_it():
     policy = Policy(favouring(7, 8), tiny.tokenizer())
-    for row in PolicySampler(policy).sample(requests(8), Sampling(40, stop=("ab", "bbb"))):
+    for row in PolicySampler(policy).sample(requests(8), SamplingParams(40, stop=("ab", "bbb"))):
         assert row.finish == "eos" and row.completion.endswith(("ab", "bbb"))
         assert "ab" not in row.completion[:-1] and len(row.response_ids) == len(row.completion)
 

@@ -12,7 +12,7 @@ import afterword
 from afterword.errors import RunError, UsageError
 from afterword.methods.registry import train_settings
 from afterword.sampling import interface
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.remote import pool
 
 both_ways = pytest.mark.parametrize("lora_rank", [0, 4], ids=["full", "lora"])
@@ -39,7 +39,7 @@ def test_a_system_with_no_sysconf_samples_too(stand_in, tmp_path, monkeypatch):
     server, policy = stand_in(), servers.policy()
     monkeypatch.setattr(pool, "os", SimpleNamespace())
     with client(policy, [server], tmp_path) as sampler:
-        (sample,) = sampler.sample([Request(SHORT, (0,))], Sampling(4))
+        (sample,) = sampler.sample([SampleRequest(SHORT, (0,))], SamplingParams(4))
     assert gaps(policy.model, sample).max() < 1e-4
 
 
@@ -51,9 +51,9 @@ def test_sampling_goes_on_past_a_stop_string_that_does_not_apply(stand_in, tmp_p
         return sum(map(re.sub("<.*?>", "", text).count, letters)) > 1
 
     stop = interface.ConditionalStop(letters, is_second)
-    requests = [Request(SHORT, (seed,)) for seed in range(6)]
+    requests = [SampleRequest(SHORT, (seed,)) for seed in range(6)]
     with client(policy, [stand_in()], tmp_path) as sampler:
-        samples = sampler.sample(requests, Sampling(12, conditional_stop=stop))
+        samples = sampler.sample(requests, SamplingParams(12, conditional_stop=stop))
     for sample in samples:
         assert (sample.finish == "eos") == is_second(sample.completion)
         assert sample.finish == "eos" or len(sample.response_ids) == 12
@@ -68,7 +68,7 @@ def test_a_server_that_restarts_is_given_the_weights_again(stand_in, tmp_path, l
     policy.codec.eos_ids = frozenset()
     update(policy)
     with client(policy, [server], tmp_path) as sampler, sampler.serving(), server.slowly():
-        future = sampler.submit(Request(SHORT, (0,)), Sampling(20))
+        future = sampler.submit(SampleRequest(SHORT, (0,)), SamplingParams(20))
         until(lambda: running(server))
         server.stop()
         server.start()
@@ -82,7 +82,7 @@ def test_an_answer_from_a_server_that_restarted_unseen_is_not_used(stand_in, tmp
     with client(policy, [server], tmp_path) as sampler, sampler.serving():
         server.stop()
         server.start()
-        (sample,) = sampler.sample([Request(SHORT, (0,))], Sampling(4))
+        (sample,) = sampler.sample([SampleRequest(SHORT, (0,))], SamplingParams(4))
     assert gaps(policy.model, sample).max() < 1e-4
 
 
@@ -93,7 +93,7 @@ def test_a_server_that_hangs_is_left_out(stand_in, tmp_path, caplog, monkeypatch
         sampler._pool.replicas[0].server.seconds = 0.1
         hanging.loop.call_soon_threadsafe(release.wait)
         try:
-            sampler.submit(Request(SHORT, (0,), group=0), Sampling(2)).result()
+            sampler.submit(SampleRequest(SHORT, (0,), group=0), SamplingParams(2)).result()
         finally:
             release.set()
     assert other.asked == [SHORT] and "did not answer" in caplog.text
@@ -102,22 +102,22 @@ def test_a_server_that_hangs_is_left_out(stand_in, tmp_path, caplog, monkeypatch
 def test_a_server_that_comes_back_wrong_stops_the_run(stand_in, tmp_path):
     server = stand_in()
     with client(servers.policy(), [server], tmp_path, 0.7) as sampler:
-        sampler.sample([], Sampling(1))
+        sampler.sample([], SamplingParams(1))
         server.stop()
         server.options.logprobs_mode = "processed_logits"
         server.start()
         with pytest.raises(UsageError, match=r"returns logits.*--logprobs-mode processed_logprobs"):
-            sampler.sample([Request(SHORT, (0,))], Sampling(2))
+            sampler.sample([SampleRequest(SHORT, (0,))], SamplingParams(2))
 
 
 def test_a_request_that_always_fails_is_given_up(stand_in, tmp_path):
     server = stand_in()
     with client(servers.policy(), [server], tmp_path) as sampler:
-        sampler.sample([], Sampling(1))
+        sampler.sample([], SamplingParams(1))
         sampler._pool.seconds = 0.1
         call(server, "/pause")
         with pytest.raises(RunError, match=r"Row 3 failed \d+ times.*status 503"):
-            sampler.sample([Request(SHORT, (0,), "Row 3")], Sampling(2))
+            sampler.sample([SampleRequest(SHORT, (0,), "Row 3")], SamplingParams(2))
 
 
 def test_two_runs_cannot_share_a_server(stand_in, tmp_path):
@@ -126,17 +126,17 @@ def test_two_runs_cannot_share_a_server(stand_in, tmp_path):
         client(servers.policy(), [server], tmp_path / "first") as first,
         client(servers.policy(1), [server], tmp_path / "second") as second,
     ):
-        first.sample([], Sampling(1))
-        second.sample([], Sampling(1))
+        first.sample([], SamplingParams(1))
+        second.sample([], SamplingParams(1))
         with pytest.raises(UsageError, match="taken by another run"):
-            first.sample([Request(SHORT, (0,))], Sampling(2))
+            first.sample([SampleRequest(SHORT, (0,))], SamplingParams(2))
 
 
 def test_an_adapter_is_not_put_on_the_weights_of_an_earlier_run(stand_in, tmp_path):
     server, earlier = stand_in(), servers.policy()
     update(earlier, 1e-4)
     with client(earlier, [server], tmp_path) as sampler:
-        sampler.sample([], Sampling(1))
+        sampler.sample([], SamplingParams(1))
     assert "an earlier run trained" in refusal(server, servers.policy(lora_rank=4), tmp_path)
 
 
@@ -144,7 +144,7 @@ def test_a_cancelled_request_ends_on_the_server(stand_in, tmp_path):
     server, policy = stand_in(), servers.policy()
     policy.codec.eos_ids = frozenset()
     with client(policy, [server], tmp_path) as sampler, sampler.serving(), server.slowly():
-        future = sampler.submit(Request(SHORT, (0,)), Sampling(200))
+        future = sampler.submit(SampleRequest(SHORT, (0,)), SamplingParams(200))
         until(lambda: running(server))
         (sequence,) = server.engine.running
         future.cancel()
@@ -158,7 +158,7 @@ def test_raw_logprobs_pass_at_temperature_1_and_a_key_is_sent(stand_in, tmp_path
     assert "Set VLLM_API_KEY" in refusal(server, servers.policy(), tmp_path)
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     with client(servers.policy(), [server], tmp_path) as sampler:
-        assert sampler.sample([Request(SHORT, (0,))], Sampling(2))
+        assert sampler.sample([SampleRequest(SHORT, (0,))], SamplingParams(2))
 
 
 @pytest.mark.parametrize(

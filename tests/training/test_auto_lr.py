@@ -7,15 +7,15 @@ import pytest
 import small_runs
 import tiny
 import torch
+from afterword.training.auto_lr import AutoLR
+from afterword.training.optimizer import Optimizer
 
 import afterword
 from afterword import UsageError
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 from afterword.settings.run import TrainSettings
-from afterword.training.auto_lr import AutoLR
-from afterword.training.optimizer import Optimizer
 
 
 def metrics(run):
@@ -29,7 +29,7 @@ def test_a_resized_update_equals_one_made_at_that_rate():
 
     def weights(second_lr, resized_to=None):
         layer = copy.deepcopy(start)
-        optimizer = Optimizer({"policy": (layer, 0.1)}, settings, Processes())
+        optimizer = Optimizer({"policy": (layer, 0.1)}, settings, ProcessGroup())
         for step, lr in enumerate((0.1, second_lr), 1):
             optimizer.lrs["policy"] = lr
             layer(inputs[step - 1]).square().sum().backward()
@@ -152,7 +152,7 @@ def test_it_resumes_bit_for_bit(tmp_path, name, event, step, call):
 def test_findings_name_step_kl_in_place_of_the_rate(tmp_path):
     lines = [{"step": step, "kl": 3.0} for step in range(1, 9)]
     for lr, cure in (("auto", "lower step_kl"), (0.1, "lower lr")):
-        (finding,) = findings(History(tmp_path, {"lr": lr}, lines, []))
+        (finding,) = findings(RunHistory(tmp_path, {"lr": lr}, lines, []))
         assert cure in finding.message
 
 

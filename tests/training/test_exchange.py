@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import RunError
-from afterword._support import processes
 from afterword._support.determinism import deterministic_kernels
 from afterword._support.stopwatch import Stopwatch
+from afterword.distributed import group as processes
 
 SHAPES = st.lists(st.integers(1, 6), max_size=2)
 
@@ -27,8 +27,8 @@ def summed_with_a_twin(tensors):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(processes, "_BUCKET_BYTES", 100)
         patch.setattr(processes.dist, "all_reduce", all_reduce)
-        patch.setattr(processes.Processes, "wait", lambda _: None)
-        processes.Processes(0, 2).sum(tensors)
+        patch.setattr(processes.ProcessGroup, "wait", lambda _: None)
+        processes.ProcessGroup(0, 2).sum(tensors)
     return sizes
 
 

@@ -7,14 +7,14 @@ import pytest
 import small_runs
 import tiny
 import torch
+from afterword.training.micro_batches import MicroBatcher
 from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import RunError
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.model.packing import micro_batches
 from afterword.training import micro_batches as batching
-from afterword.training.micro_batches import MicroBatcher
 from afterword.trajectory import Trajectory
 
 
@@ -111,7 +111,7 @@ def test_pairs_stay_together(lengths, limit, size):
         parameters=lambda: iter([torch.zeros(1)]),
         micro_batches=lambda part: micro_batches(part, limit, True),
     )
-    batchers = [MicroBatcher(rows, policy, Processes(rank, size), 2) for rank in range(size)]
+    batchers = [MicroBatcher(rows, policy, ProcessGroup(rank, size), 2) for rank in range(size)]
     parts = [part for x in batchers for part in x._micro_batches(range(len(rows)))]
     assert [i for part in parts for i in part] == list(range(len(rows)))
     for part in parts:

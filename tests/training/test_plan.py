@@ -22,10 +22,10 @@ from afterword.methods.klpo.records import Recording
 from afterword.methods.policy_gradient.method import build
 from afterword.methods.request import read_request
 from afterword.model.backends.reference.backend import Backend
-from afterword.training.building import Builder
+from afterword.training.lifecycle.setup import MethodBuilder
 from afterword.training.plan import estimate as estimates
 from afterword.training.plan.choose import choose
-from afterword.training.plan.estimate import Choice
+from afterword.training.plan.estimate import MemoryChoice
 from afterword.training.plan.target import GB, Target
 
 LLAMA_8B = {
@@ -196,7 +196,7 @@ def pretend_memory(monkeypatch, gb):
 def estimate(wide):
     settings = LONG | {"model": wide, "lora_rank": 16, "lora_alpha": 32, "dry_run": True}
     request = read_request({}, None, settings | {"precision": "bf16", "frozen_precision": "bf16"})
-    return Builder(build, request, gpu(80)).dry().estimate
+    return MethodBuilder(build, request, gpu(80)).dry().estimate
 
 
 def gpu(gb):
@@ -217,7 +217,7 @@ FIXED = st.fixed_dictionaries(
 def test_a_choice_keeps_what_is_given_and_fits_if_any_does(estimate, gb, fixed):
     estimate = copy.copy(estimate)
     estimate.target = gpu(gb)
-    choice, smallest = choose(estimate, fixed), Choice(1, True, 0.001)._replace(**fixed)
+    choice, smallest = choose(estimate, fixed), MemoryChoice(1, True, 0.001)._replace(**fixed)
     assert choice._replace(**fixed) == choice
     fits, can = (estimate.memory(x).peak <= gb * GB for x in (choice, smallest))
     assert fits == can

@@ -10,12 +10,12 @@ import pytest
 import tiny
 import torch
 import transformers
+from afterword.training.optimizer import Optimizer
 
 import afterword
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.methods.registry import train_settings
 from afterword.model.policy import Policy
-from afterword.training.optimizer import Optimizer
 
 TOKENS = torch.tensor([[8, 9, 10, 11]])
 
@@ -144,7 +144,7 @@ def test_clipping_scales_what_adam_sees():
     settings = train_settings(
         {"model": "", "data": "", "reward": "", "out": "", "max_grad_norm": 2}
     )
-    optimizer = Optimizer({"policy": (layer, 0.1)}, settings, Processes())
+    optimizer = Optimizer({"policy": (layer, 0.1)}, settings, ProcessGroup())
     layer.weight.grad = torch.tensor([[30.0, 40.0]])
     assert optimizer.step(1) == 50
     first_moment = optimizer.tensors()["adam.exp_avg.policy.weight"]

@@ -18,9 +18,9 @@ from scoring import completion, score, scorer, totals
 
 from afterword import UsageError
 from afterword.data.table import Table
-from afterword.rewards.reward import Batch
-from afterword.rollouts.calls import Failure
-from afterword.rollouts.environment import Environments
+from afterword.rewards.reward import RewardBatch
+from afterword.rollouts.episodes.calls import Failure
+from afterword.rollouts.episodes.environment import Environments
 
 POOLED = """
 import multiprocessing
@@ -253,7 +253,7 @@ def test_trainer_state_has_the_epoch():
         return [trainer_state.epoch]
 
     table = Table("rows", [{"prompt": "p"}])
-    batch = Batch([completion(table, 0, "a")], step=4, steps=10, epochs=2.5)
+    batch = RewardBatch([completion(table, 0, "a")], step=4, steps=10, epochs=2.5)
     assert scorer(reward, table).score(batch)[0].total == 1
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 
 _MAPS = Path("/proc/self/maps")  # Linux only; elsewhere nothing is marked
@@ -38,7 +38,7 @@ def mark(weights: Iterable[Tensor]) -> None:
                 vars(weight)[_MARK] = start, weight._version
 
 
-def move_to_disk(weight: Tensor, processes: Processes) -> None:
+def move_to_disk(weight: Tensor, processes: ProcessGroup) -> None:
     """Map a weight from a nameless temporary file, unless it lies in a file already.
 
     All processes must call this with the same values. Those on one machine share the file.

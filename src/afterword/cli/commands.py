@@ -55,10 +55,10 @@ def serve(**settings: Any) -> None:
     """Serve a model through OpenAI's API; print its base URL."""
     parsed = ServeSettings.parse(settings)
     from afterword._support.terminal import show
-    from afterword.inference.decoding import Decoder
+    from afterword.inference.decoding import OpenedModel
     from afterword.inference.serving import Server
 
-    with closing(Server(parsed, Decoder(parsed))) as server:
+    with closing(Server(parsed, OpenedModel(parsed))) as server:
         show(server.url)
         logging.getLogger(__name__).info("Serving %s. Ctrl-C stops.", parsed.model)
         server.run(until=Future())

@@ -5,7 +5,7 @@ from itertools import takewhile
 from operator import eq
 from typing import Any
 
-from afterword.data.chats import Chat
+from afterword.chat.messages import Chat
 from afterword.data.kinds import has_pairs
 from afterword.data.pairs import LeftOut, Pair, read_pairs
 from afterword.data.prompts import prompt_column, with_prompts

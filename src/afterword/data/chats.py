@@ -4,12 +4,11 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from afterword.data.cells import checked_text, plain, structured, without_nulls
-from afterword.data.messages import Message, normalised, unpacked
+from afterword._support.cells import checked_text, plain, structured, without_nulls
+from afterword.chat.messages import Chat, Message, normalised, tool_name, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
 
@@ -20,15 +19,6 @@ _MEDIA_FILE = re.compile(
     r"^(data:\w+/|https?://|[\[{].*['\"])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|webm)$",
     re.I,
 )
-
-
-@dataclass(frozen=True)
-class Chat:
-    """A list of messages, with the arguments that the chat template needs for them."""
-
-    messages: list[Message]  # normalised
-    arguments: dict[str, Any] = field(default_factory=dict)  # for the template, with any `tools`
-    where: str = "The chat"  # as an error message names it
 
 
 class ChatReader:
@@ -97,13 +87,6 @@ def tool_schemas(cell: Any, where: str) -> list[Any] | None:
         return None
     checked_text(json.dumps(tools, ensure_ascii=False, default=str), where)
     return without_nulls(tools) if _has_padding(tools) else tools
-
-
-def tool_name(tool: Any) -> str:
-    if not isinstance(tool, dict):
-        return getattr(tool, "__name__", "")
-    function = tool.get("function")
-    return str((function if isinstance(function, dict) else tool).get("name") or "")
 
 
 def _has_padding(schema: Any) -> bool:

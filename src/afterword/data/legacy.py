@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from afterword.data.files import kind_of, read_file, read_text
 from afterword.data.prompts import with_prompts
-from afterword.data.rows import MAX_ROW_SIZE, Rows
+from afterword.data.readers.files import kind_of, read_file, read_text
+from afterword.data.readers.rows import MAX_ROW_SIZE, Rows
 from afterword.data.table import Table, as_table, read_source
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from afterword.data.cells import plain
-from afterword.data.messages import Message
+from afterword._support.cells import plain
+from afterword.chat.messages import Message
 
 OBSERVATION, NEW_CONTEXT = "environment", "new context"  # roles that only an environment's log has
 

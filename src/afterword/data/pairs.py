@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from afterword.data.chats import Chat
+from afterword.chat.messages import Chat, unpacked_reply
 from afterword.data.kinds import CHOSEN_COLUMNS, REJECTED_COLUMNS, required
-from afterword.data.messages import unpacked_reply
 from afterword.data.samples import Sample, SampleReader
 from afterword.data.scored import number
 from afterword.data.table import Table

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from afterword.data.cells import checked_text, plain, structured
-from afterword.data.chats import Chat, ChatReader
+from afterword._support.cells import checked_text, plain, structured
+from afterword.chat.messages import Chat, Message, checked_messages, unpacked
+from afterword.data.chats import ChatReader
 from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS, advice, has_pairs, required
-from afterword.data.messages import Message, checked_messages, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from afterword.data.cells import parsed, plain
+from afterword._support.cells import parsed, plain
 from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS
 from afterword.data.table import Table
 

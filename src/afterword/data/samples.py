@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from afterword.data.cells import checked_text, plain, without_nulls
-from afterword.data.chats import Chat, ChatReader
+from afterword._support.cells import checked_text, plain, without_nulls
+from afterword.chat.messages import Chat, Message, checked_messages, unpacked, unpacked_reply
+from afterword.data.chats import ChatReader
 from afterword.data.kinds import CHAT_COLUMNS
 from afterword.data.logs import is_played, logged_turns, whole_chat
-from afterword.data.messages import Message, checked_messages, unpacked, unpacked_reply
 from afterword.data.prompts import prompt_column, read_prompt, with_own_system, with_system
 from afterword.data.questions import question_column, with_input_unpacked
 from afterword.data.table import Table

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from afterword.data.files import READERS, SPREADSHEETS, check_distinct, kind_of, read_file
-from afterword.data.folders import FileReader, read_folder, read_hub
-from afterword.data.rows import Rows, restore_gaps
+from afterword.data.readers.files import READERS, SPREADSHEETS, check_distinct, kind_of, read_file
+from afterword.data.readers.folders import FileReader, read_folder, read_hub
+from afterword.data.readers.rows import Rows, restore_gaps
 from afterword.errors import UsageError, suggestion
 from afterword.settings.data import FileSettings
 from afterword.settings.sources import HUB_NAME, Files, split_name

@@ -7,17 +7,23 @@ import numpy as np
 
 from afterword.doctor import lag_checks, pair_checks, q_checks, reward_checks, ties
 from afterword.doctor.collapse import has_improved
-from afterword.doctor.history import History
-from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell, starting_value
+from afterword.doctor.fault_intervals import (
+    Found,
+    Spell,
+    fewest_steps,
+    latest_spell,
+    starting_value,
+)
+from afterword.doctor.history import RunHistory
 
 
-def _above(history: History, name: str, limit: float, message: str, window: int = 5) -> Found:
+def _above(history: RunHistory, name: str, limit: float, message: str, window: int = 5) -> Found:
     """Find the latest spell of a metric above `limit`, and put its value into `message`."""
     bad = latest_spell(history, name, lambda x: x > limit, window)
     return (bad, message.format(bad.value)) if bad else None
 
 
-def _entropy_collapse(history: History) -> Found:
+def _entropy_collapse(history: RunHistory) -> Found:
     start = starting_value(history, "entropy")
     explores = history.samples_online and not history.is_in_supervised_stage
     bad = explores and latest_spell(history, "entropy", lambda x: x < 0.1 * start)
@@ -30,7 +36,7 @@ def _entropy_collapse(history: History) -> Found:
     )
 
 
-def _runaway_kl(history: History) -> Found:
+def _runaway_kl(history: RunHistory) -> Found:
     message = (
         "The KL from the starting model is {:.2g} nats a token, so little of it is "
         "left. Raise kl_coef or lower lr, and read the samples."
@@ -38,7 +44,7 @@ def _runaway_kl(history: History) -> Found:
     return _above(history, "kl", 2, message)
 
 
-def _sampler_mismatch(history: History) -> Found:
+def _sampler_mismatch(history: RunHistory) -> Found:
     message = (
         "The sampler's and the trainer's log-probs differ by {:.2g} on average, so the "
         "gradient is of another distribution than was sampled. Try --precision fp32, then "
@@ -47,7 +53,7 @@ def _sampler_mismatch(history: History) -> Found:
     return _above(history, "mismatch/mean", 0.1, message, window=2)
 
 
-def _stale_replay(history: History) -> Found:
+def _stale_replay(history: RunHistory) -> Found:
     lag = "max_lag, " if history.settings.get("max_lag") else ""
     message = (
         "Replayed rollouts are {:.2g} nats a token from the policy, and pull it back "
@@ -56,7 +62,7 @@ def _stale_replay(history: History) -> Found:
     return _above(history, "replay/kl", 0.3, message)
 
 
-def _heavy_clipping(history: History) -> Found:
+def _heavy_clipping(history: RunHistory) -> Found:
     # GSPO clips whole sequences, and many of them by design.
     limit = 0.2 if history.settings.get("ratio", "token") == "token" else 0.7
     message = (
@@ -66,7 +72,7 @@ def _heavy_clipping(history: History) -> Found:
     return _above(history, "clip/fraction", limit, message)
 
 
-def _length_bias(history: History) -> Found:
+def _length_bias(history: RunHistory) -> Found:
     start = starting_value(history, "length/mean")
     bad = latest_spell(history, "length/mean", lambda x: (x > 1.5 * start) | (x < start / 1.5))
     correlations = history.series("length/correlation").values
@@ -79,7 +85,7 @@ def _length_bias(history: History) -> Found:
     )
 
 
-def _truncation(history: History) -> Found:
+def _truncation(history: RunHistory) -> Found:
     # A base model that continues text is cut off from the start, and that is as intended.
     expects_ending = (
         history.prompts_are_messages
@@ -94,7 +100,7 @@ def _truncation(history: History) -> Found:
     return _above(history, "length/truncated", limit, message)
 
 
-def _repetition(history: History) -> Found:
+def _repetition(history: RunHistory) -> Found:
     message = (
         "{:.0%} of three-token runs repeat within their completion: the reward pays for "
         "saying the same thing again. Raise kl_coef, or penalise repetition in the reward."
@@ -102,7 +108,7 @@ def _repetition(history: History) -> Found:
     return _above(history, "repetition", starting_value(history, "repetition") + 0.3, message)
 
 
-def _weak_critic(history: History) -> Found:
+def _weak_critic(history: RunHistory) -> Found:
     bad = latest_spell(history, "value/explained_variance", lambda x: x < 0.02, window=10)
     # Where a memory is asked for one fact, the best prediction of the reward is a constant.
     if not bad or history.settings.get("memory"):
@@ -115,7 +121,7 @@ def _weak_critic(history: History) -> Found:
     )
 
 
-def _no_thinking_spans(history: History) -> Found:
+def _no_thinking_spans(history: RunHistory) -> Found:
     steps, shares = history.series("think/tokens")
     is_weighted = history.settings.get("think_kl_weight", 1) != 1
     if not is_weighted or len(steps) < fewest_steps(history) or shares.any():
@@ -126,7 +132,7 @@ def _no_thinking_spans(history: History) -> Found:
     )
 
 
-CHECKS: dict[str, Callable[[History], Found]] = {
+CHECKS: dict[str, Callable[[RunHistory], Found]] = {
     "reward_collapse": reward_checks.reward_collapse,
     "unscored": reward_checks.unscored,
     "reward_failures": reward_checks.reward_failures,

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import gammaln, stdtrit
 
-from afterword.doctor.history import History, Series
+from afterword.doctor.history import RunHistory, Series
 from afterword.doctor.trend import between, change_in
 
 _TAILS = (3, 10, 30)  # steps; a noisy reward shows its collapse only over many
@@ -22,7 +22,7 @@ class Collapse(NamedTuple):
     level: float  # what is left
 
 
-def training_collapse(history: History) -> Collapse | None:
+def training_collapse(history: RunHistory) -> Collapse | None:
     prompts = history.settings.get("prompts_per_step", _FEWEST_PROMPTS)
     return _collapse_in(history.series("reward/mean"), math.ceil(_FEWEST_PROMPTS / prompts))
 
@@ -87,7 +87,7 @@ def _log_choose(n: int, k: int | np.ndarray) -> np.ndarray:
     return gammaln(n + 1) - gammaln(k + 1) - gammaln(n - k + 1)
 
 
-def held_out_collapse(history: History) -> Collapse | None:
+def held_out_collapse(history: RunHistory) -> Collapse | None:
     """Find a fall from the best evaluation to the last."""
     scored = history.evaluations_with("reward/interval")
     if len(scored) < 2:
@@ -107,7 +107,7 @@ def _is_collapse(start: float, peak: float, level: float) -> bool:
     return bool(peak - level > max((peak - start) / 2, abs(peak) / 4, 1e-9))
 
 
-def has_improved(history: History) -> bool:
+def has_improved(history: RunHistory) -> bool:
     """Check whether the training reward rose, and has stayed up."""
     change = change_in(history.series("reward/mean"))
     return bool(change and change.rose and not training_collapse(history))

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from afterword.doctor.checks import CHECKS
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 
 # Entropy that comes back after a collapse is mostly noise, so what was lost stays lost.
 _LASTING = {"entropy_collapse"}
@@ -22,12 +22,12 @@ class Finding:
     until: int | None = None  # the last step at which it held, if it no longer does
 
 
-def findings(history: History) -> list[Finding]:
+def findings(history: RunHistory) -> list[Finding]:
     """List the faults that still matter at the latest step."""
     return [x for x in all_findings(history) if x.until is None or x.kind in _LASTING]
 
 
-def all_findings(history: History) -> list[Finding]:
+def all_findings(history: RunHistory) -> list[Finding]:
     """List the faults of the latest stage, including those that have passed."""
     history = history.latest_stage()
     found = []

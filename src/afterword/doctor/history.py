@@ -34,7 +34,7 @@ class Series(NamedTuple):
 
 
 @dataclass
-class History:
+class RunHistory:
     """A run's settings, and its logged metrics and evaluations."""
 
     folder: Path
@@ -64,7 +64,7 @@ class History:
         stages, number = self.settings.get("stages"), self.lines and self.lines[-1].get("stage")
         return bool(stages and number and stages[number - 1].get("method") == "supervised")
 
-    def latest_stage(self) -> "History":
+    def latest_stage(self) -> "RunHistory":
         """Keep only the latest stage: stages differ in data and loss, so do not compare."""
         stage = self.lines[-1].get("stage") if self.lines else None
         lines, evaluations = (
@@ -94,7 +94,7 @@ class History:
         return sorted({name for line in self.lines for name in line if name.startswith(prefix)})
 
 
-def read_history(where: str | Path) -> History:
+def read_history(where: str | Path) -> RunHistory:
     path = Path(where).expanduser()
     folder = RunFolder(path)
     if (path / "metrics.jsonl").is_file():
@@ -102,7 +102,7 @@ def read_history(where: str | Path) -> History:
         samples = islice(folder.read("samples"), _SAMPLES_READ)
         are_messages = any(isinstance(line.get("prompt"), list) for line in samples)
         config = read_config(path / "config.toml") if folder.holds_run() else Config({})
-        return History(
+        return RunHistory(
             path, config.values, lines, evaluations, are_messages, "lr" in config.derived
         )
     if path.is_file():
@@ -113,7 +113,7 @@ def read_history(where: str | Path) -> History:
     return max((_read_trl(state) for state in states), key=lambda history: len(history.lines))
 
 
-def _read_trl(file: Path) -> History:
+def _read_trl(file: Path) -> RunHistory:
     try:
         logged = json.loads(file.read_text(encoding="utf-8"))["log_history"]
         lines = [
@@ -127,4 +127,4 @@ def _read_trl(file: Path) -> History:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise UsageError(f"{file} is not TRL's trainer_state.json ({error!r}).") from None
     is_checkpoint = file.parent.name.startswith("checkpoint-")
-    return History(file.parent.parent if is_checkpoint else file.parent, {}, lines, evaluations)
+    return RunHistory(file.parent.parent if is_checkpoint else file.parent, {}, lines, evaluations)

@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from afterword.doctor.history import History
-from afterword.doctor.spells import Found, latest_spell
+from afterword.doctor.fault_intervals import Found, latest_spell
+from afterword.doctor.history import RunHistory
 
 _LEAST_SECONDS = 0.2  # of waiting in a step; less may be the machine's own noise
 _MOST_ADVISED = 4
 
 
-def stale_samples(history: History) -> Found:
+def stale_samples(history: RunHistory) -> Found:
     bad = latest_spell(history, "lag/untrusted", lambda x: x > 0.2)
     if not bad:
         return None
@@ -23,7 +23,7 @@ def stale_samples(history: History) -> Found:
     )
 
 
-def long_waits(history: History) -> Found:
+def long_waits(history: RunHistory) -> Found:
     if history.settings.get("max_lag") != 0:  # it has a lag, or its method takes none
         return None
     # Only slow steps count, and only if most steps are slow.

@@ -2,11 +2,17 @@
 
 from afterword._support.choices import PRESET_NAMES
 from afterword.doctor.findings import Finding, all_findings
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 from afterword.doctor.pair_checks import pair_verdict
 from afterword.doctor.q_checks import q_verdict
 from afterword.doctor.reward_checks import held_out_gap
-from afterword.doctor.trend import Change, change_in, gain_that_matters, held_out_change, is_flat
+from afterword.doctor.trend import (
+    MetricChange,
+    change_in,
+    gain_that_matters,
+    held_out_change,
+    is_flat,
+)
 
 _STEPS_TO_SAY_NO = 12
 _GAIN_IN_ACCURACY = 0.1  # a fifth of the spread of a coin's toss, as for rewards
@@ -17,7 +23,7 @@ _FATAL = {
 }
 
 
-def verdict(history: History) -> tuple[bool | None, str]:
+def verdict(history: RunHistory) -> tuple[bool | None, str]:
     """Judge whether a run is learning (None if that cannot be said), and say why in words."""
     found = all_findings(history)
     fatal = next((x for x in found if x.kind in _FATAL and x.until is None), None)
@@ -29,7 +35,7 @@ def verdict(history: History) -> tuple[bool | None, str]:
     return learning, message
 
 
-def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
+def _judged(history: RunHistory, fatal: Finding | None) -> tuple[bool | None, str]:
     if fatal:
         return False, f"It is not learning. {_FATAL[fatal.kind].format(fatal.step)}"
     if history.learns_pairs:
@@ -61,7 +67,7 @@ def _judged(history: History, fatal: Finding | None) -> tuple[bool | None, str]:
 
 
 def _judged_by_transfer(
-    history: History, training: Change, held_out: Change | None
+    history: RunHistory, training: MetricChange, held_out: MetricChange | None
 ) -> tuple[bool | None, str]:
     """Judge a run whose training reward rose, and whose held-out reward has not surely done so."""
     if not held_out or _follows(held_out, training):
@@ -74,13 +80,13 @@ def _judged_by_transfer(
     return None, "The training reward rose, but it is too early to tell if held-out reward follows."
 
 
-def _follows(held_out: Change, training: Change) -> bool:
+def _follows(held_out: MetricChange, training: MetricChange) -> bool:
     """Check that held-out reward goes the same way, which is all that a few prompts can show."""
     is_likely = held_out.size > held_out.margin / 2 or held_out.after >= training.after
     return is_likely and held_out.size > training.size / 2
 
 
-def _judged_by_pairs(history: History) -> tuple[bool | None, str]:
+def _judged_by_pairs(history: RunHistory) -> tuple[bool | None, str]:
     learning, evidence, change = pair_verdict(history)
     if learning is not None:
         return learning, evidence.strip()
@@ -90,7 +96,7 @@ def _judged_by_pairs(history: History) -> tuple[bool | None, str]:
 
 
 def _undecided(
-    history: History, evidence: str, shows_no_gain: bool, fell: bool = False
+    history: RunHistory, evidence: str, shows_no_gain: bool, fell: bool = False
 ) -> tuple[bool | None, str]:
     """Judge a run that has shown no gain: either there is none, or noise may hide one."""
     count = len(history.lines)
@@ -103,7 +109,7 @@ def _undecided(
     return None, f"After {steps} it is too early to tell. {evidence}".strip()
 
 
-def _advice_on_lr(history: History) -> str:
+def _advice_on_lr(history: RunHistory) -> str:
     """Say which setting makes the steps larger, unless the user chose the rate."""
     if not history.series("grad_norm").values.any():
         return ""  # with no gradient, no rate would help

@@ -1,11 +1,11 @@
 """The checks and the verdict of a run that learns from preference pairs."""
 
-from afterword.doctor.history import History, Series
-from afterword.doctor.spells import Found, Spell, latest_spell
-from afterword.doctor.trend import Change, change_in, held_out_change
+from afterword.doctor.fault_intervals import Found, Spell, latest_spell
+from afterword.doctor.history import RunHistory, Series
+from afterword.doctor.trend import MetricChange, change_in, held_out_change
 
 
-def overfitting(history: History) -> Found:
+def overfitting(history: RunHistory) -> Found:
     """Find a held-out loss that has risen well above its lowest, while the training loss fell."""
     (steps, losses), training = history.series("eval/loss"), change_in(history.series("loss"))
     if not (history.learns_pairs and len(steps) > 1 and training and training.fell):
@@ -20,7 +20,7 @@ def overfitting(history: History) -> Found:
     )
 
 
-def unlikely_chosen(history: History) -> Found:
+def unlikely_chosen(history: RunHistory) -> Found:
     """Find DPO gaining its margin by making both replies far less likely."""
     lengths, beta = history.series("length/chosen").values, history.settings.get("dpo_beta")
     if not beta or not len(lengths):
@@ -36,7 +36,7 @@ def unlikely_chosen(history: History) -> Found:
     )
 
 
-def pair_verdict(history: History) -> tuple[bool | None, str, Change | None]:
+def pair_verdict(history: RunHistory) -> tuple[bool | None, str, MetricChange | None]:
     """Judge by the share of pairs that are ranked rightly before they are trained on.
 
     Returns the verdict (None where that shows no change), its evidence, and the change.
@@ -57,7 +57,7 @@ def pair_verdict(history: History) -> tuple[bool | None, str, Change | None]:
     return None, evidence, unseen
 
 
-def _first_pass(history: History) -> Series:
+def _first_pass(history: RunHistory) -> Series:
     (steps, accuracies), passes = history.series("accuracy"), history.series("passes")
     kept = steps <= passes.steps[passes.values <= 1].max(initial=0)
     return Series(steps[kept], accuracies[kept])

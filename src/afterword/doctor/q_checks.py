@@ -1,7 +1,7 @@
 """The check and the verdict of an ILQL run: whether Q predicts the scores of held-out samples."""
 
-from afterword.doctor.history import History
-from afterword.doctor.spells import Found, Spell
+from afterword.doctor.fault_intervals import Found, Spell
+from afterword.doctor.history import RunHistory
 
 _FEWEST_SAMPLES = 20
 _STEPS_TO_LEARN = 100
@@ -9,7 +9,7 @@ _WEAK = 0.3  # a correlation above this is not nothing, though few samples canno
 _STANDARD_ERRORS = 2.33  # chance gives a correlation above this once in a hundred runs
 
 
-def uninformative_q(history: History) -> Found:
+def uninformative_q(history: RunHistory) -> Found:
     """Find a Q that knows no more of the held-out scores than chance would."""
     (steps, correlations), samples = history.series("eval/q/correlation"), _samples(history)
     enough_steps = min(_STEPS_TO_LEARN, history.settings.get("steps", _STEPS_TO_LEARN))
@@ -28,7 +28,7 @@ def uninformative_q(history: History) -> Found:
     )
 
 
-def q_verdict(history: History) -> tuple[bool | None, str] | None:
+def q_verdict(history: RunHistory) -> tuple[bool | None, str] | None:
     """Judge by the latest evaluation of Q, if there is one after the start."""
     steps, correlations = history.series("eval/q/correlation")
     if not steps.any():
@@ -42,5 +42,5 @@ def q_verdict(history: History) -> tuple[bool | None, str] | None:
     return None, f"{evidence} Only `afterword eval` can say how much guidance helps."
 
 
-def _samples(history: History) -> int:
+def _samples(history: RunHistory) -> int:
     return int(history.series("eval/q/samples").values.max(initial=0))

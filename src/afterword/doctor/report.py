@@ -17,7 +17,7 @@ from afterword._support.spans import find_spans
 from afterword._support.terminal import printable
 from afterword.doctor.charts import COLOURS, chart
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History
+from afterword.doctor.history import RunHistory
 from afterword.doctor.learning import verdict
 from afterword.errors import UsageError
 from afterword.runs.folder import RunFolder
@@ -60,7 +60,7 @@ _PHASES = ("sample", "reward", "update", "eval")
 _MOST_PARTS, _MOST_GROUPS, _MOST_MESSAGES, _MOST_CHARACTERS = 12, 6, 40, 4000
 
 
-def write_report(histories: Sequence[History], path: Path) -> None:
+def write_report(histories: Sequence[RunHistory], path: Path) -> None:
     """Write the report of some runs. It replaces an earlier report, and nothing else."""
     _check_target(path)
     runs = [_run(history, COLOURS[i % len(COLOURS)]) for i, history in enumerate(histories)]
@@ -103,7 +103,7 @@ def _is_report(path: Path) -> bool:
         return bool(_OPENING.match(file.read(2**16)))
 
 
-def _run(history: History, colour: str) -> dict[str, Any]:
+def _run(history: RunHistory, colour: str) -> dict[str, Any]:
     learning, message = verdict(history)
     seconds = {phase: history.series(f"time/{phase}").values.sum() for phase in _PHASES}
     return {
@@ -119,7 +119,7 @@ def _run(history: History, colour: str) -> dict[str, Any]:
     }
 
 
-def _samples(history: History) -> dict[int, list[dict[str, Any]]]:
+def _samples(history: RunHistory) -> dict[int, list[dict[str, Any]]]:
     """Pick the best and worst samples of some groups, at the first, middle and last steps."""
     steps = [line["step"] for line in history.lines]
     wanted = {*steps[:1], *steps[len(steps) // 2 :][:1], *steps[-1:]}

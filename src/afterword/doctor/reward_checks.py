@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import takewhile
 
 from afterword.doctor.collapse import held_out_collapse, training_collapse
-from afterword.doctor.history import History
-from afterword.doctor.spells import Found, Spell, fewest_steps, latest_spell
+from afterword.doctor.fault_intervals import Found, Spell, fewest_steps, latest_spell
+from afterword.doctor.history import RunHistory
 from afterword.doctor.trend import change_in, held_out_change
 from afterword.runs.folder import RunFolder
 
 
-def reward_collapse(history: History) -> Found:
+def reward_collapse(history: RunHistory) -> Found:
     """Find a collapse of the training reward, or else of the held-out reward."""
     name, fall = "Training", history.samples_online and training_collapse(history)
     if not fall:
@@ -26,13 +26,13 @@ def reward_collapse(history: History) -> Found:
     )
 
 
-def _held_out_stayed_up(history: History, step: int) -> bool:
+def _held_out_stayed_up(history: RunHistory, step: int) -> bool:
     change = held_out_change(history)
     is_recent = bool(history.evaluations) and history.evaluations[-1]["step"] > step
     return bool(is_recent and change and change.rose and not held_out_collapse(history))
 
 
-def unscored(history: History) -> Found:
+def unscored(history: RunHistory) -> Found:
     """Find a run whose latest steps scored no completion at all."""
     lines = reversed(history.lines)
     idle = list(
@@ -46,7 +46,7 @@ def unscored(history: History) -> Found:
     )
 
 
-def reward_failures(history: History) -> Found:
+def reward_failures(history: RunHistory) -> Found:
     """Find the reward that fails on the most completions, as a judge does that is overloaded."""
     spells = {}
     for name in history.names("reward/"):
@@ -70,7 +70,7 @@ def _worst(spells: dict[str, Spell | None]) -> tuple[Spell, str] | None:
     return max(found, key=lambda pair: (pair[0].until is None, pair[0].value), default=None)
 
 
-def abstentions(history: History) -> Found:
+def abstentions(history: RunHistory) -> Found:
     """Find the reward that most often returns None for only a part of a group."""
     names = [x for x in history.names("reward/") if x.endswith("/abstained")]
     rewards = [x.removeprefix("reward/").removesuffix("/abstained") for x in names]
@@ -87,7 +87,7 @@ def abstentions(history: History) -> Found:
     return spell, f"The reward {reward} returns None for some completions of a group. {effect}"
 
 
-def _uneven_abstentions(history: History, reward: str) -> Spell | None:
+def _uneven_abstentions(history: RunHistory, reward: str) -> Spell | None:
     name = f"reward/{reward}/abstained_unevenly"
     if len(history.series(name).values):
         return latest_spell(history, name, lambda x: x > 0.05)
@@ -103,7 +103,7 @@ def _uneven_abstentions(history: History, reward: str) -> Spell | None:
     return spell if not groups or {True, False} in groups.values() else None
 
 
-def held_out_gap(history: History) -> Found:
+def held_out_gap(history: RunHistory) -> Found:
     """Find overfitting: the training reward rose, and the held-out reward did not."""
     training, held_out = change_in(history.series("reward/mean")), held_out_change(history)
     if not (history.samples_online and training and held_out and training.rose) or held_out.rose:

@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from afterword.doctor.collapse import has_improved
-from afterword.doctor.history import History
-from afterword.doctor.spells import Found, latest_spell
+from afterword.doctor.fault_intervals import Found, latest_spell
+from afterword.doctor.history import RunHistory
 
 _NEARLY_ALL = 0.8
 # One batch is enough to go by, unless it is so small that a healthy run's often ties.
 _FEWEST_GROUPS, _FEWEST_COMPLETIONS = 2, 8
 
 
-def tied_groups(history: History) -> Found:
+def tied_groups(history: RunHistory) -> Found:
     """Find steps in which nearly all groups have a single reward, from the first step on."""
     settings = history.settings
     # Ties are no fault where a teacher still grades each token, nor once the task is solved.
@@ -59,7 +59,7 @@ def _idle_share(line: dict[str, Any], settings: dict[str, Any]) -> float | None:
     return tied
 
 
-def _cure(tied: History) -> str:
+def _cure(tied: RunHistory) -> str:
     """Tell from tied steps whether the prompts are too easy or too hard, or replies too long."""
     # By its parts, since a format reward that is always paid hides an answer that is always wrong.
     parts = [name for name in tied.names("rewards/") if name != "rewards/overlong"]
@@ -94,6 +94,6 @@ def _cure(tied: History) -> str:
     return cure
 
 
-def _mean(history: History, name: str) -> float | None:
+def _mean(history: RunHistory, name: str) -> float | None:
     values = history.series(name).values
     return float(values.mean()) if len(values) else None

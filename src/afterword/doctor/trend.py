@@ -7,7 +7,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from afterword.doctor.history import History, Series
+from afterword.doctor.history import RunHistory, Series
 
 _FEWEST_STEPS = 6
 _OPENINGS = (30, 10, 3)  # steps; what is learnt within them hardly shows in the first third
@@ -15,7 +15,7 @@ _SMALL_EFFECT = 0.2  # standard deviations, by Cohen's convention
 
 
 @dataclass(frozen=True)
-class Change:
+class MetricChange:
     """A metric's change between two points of a run, with its 95% margin."""
 
     before: float
@@ -34,8 +34,8 @@ class Change:
     def fell(self) -> bool:
         return (-self).rose
 
-    def __neg__(self) -> "Change":
-        return Change(-self.before, -self.after, self.margin)
+    def __neg__(self) -> "MetricChange":
+        return MetricChange(-self.before, -self.after, self.margin)
 
     def __str__(self) -> str:
         low, high = self.size - self.margin, self.size + self.margin
@@ -45,7 +45,7 @@ class Change:
         )
 
 
-def change_in(series: Series) -> Change | None:
+def change_in(series: Series) -> MetricChange | None:
     """Compare the last third of the steps with the first, or with the very first steps."""
     if len(series.values) < _FEWEST_STEPS:
         return None
@@ -53,7 +53,7 @@ def change_in(series: Series) -> Change | None:
     first, last = series.values[:count], series.values[-count:]
     error = math.sqrt((first.var(ddof=1) + last.var(ddof=1)) / count)
     margin = float(stdtrit(2 * count - 2, 0.975)) * error
-    change = Change(float(first.mean()), float(last.mean()), margin)
+    change = MetricChange(float(first.mean()), float(last.mean()), margin)
     if change.rose or change.fell:
         return change
     for steps in (x for x in _OPENINGS if x < count):
@@ -64,11 +64,11 @@ def change_in(series: Series) -> Change | None:
         # Strict, since this is a second look.
         if abs(last.mean() - opening.mean()) > stdtrit(count - 1, 0.9995) * error > 0:
             margin = float(stdtrit(count - 1, 0.975)) * error
-            return Change(float(opening.mean()), float(last.mean()), margin)
+            return MetricChange(float(opening.mean()), float(last.mean()), margin)
     return change
 
 
-def gain_that_matters(history: History, name: str = "reward/mean") -> float:
+def gain_that_matters(history: RunHistory, name: str = "reward/mean") -> float:
     """Return the least change of a metric that counts: a fifth of its spread between samples."""
     source = "" if len(history.series(name).values) else "eval/"
     means, spreads = (history.series(source + x).values for x in (name, "reward/std"))
@@ -83,7 +83,7 @@ def gain_that_matters(history: History, name: str = "reward/mean") -> float:
     return _SMALL_EFFECT * spread
 
 
-def is_flat(changes: Iterable[Change | None], gain: float) -> bool:
+def is_flat(changes: Iterable[MetricChange | None], gain: float) -> bool:
     """Check that one of the measures rules out a rise by `gain`, and that none points to it."""
     known = [change for change in changes if change]
     gain += 1e-9
@@ -91,8 +91,8 @@ def is_flat(changes: Iterable[Change | None], gain: float) -> bool:
 
 
 def held_out_change(
-    history: History, name: str = "reward/mean", interval: str = "reward/interval"
-) -> Change | None:
+    history: RunHistory, name: str = "reward/mean", interval: str = "reward/interval"
+) -> MetricChange | None:
     """Compare the last evaluation with the first.
 
     Treating them as independent errs on the wide side.
@@ -108,8 +108,8 @@ def between(
     after: dict[str, Any],
     name: str = "reward/mean",
     interval: str = "reward/interval",
-) -> Change:
+) -> MetricChange:
     low, high = sorted((before, after), key=lambda line: line[name])
     # The intervals may be lopsided, and it is the sides facing each other that decide.
     margin = math.hypot(low[interval][1] - low[name], high[name] - high[interval][0])
-    return Change(before[name], after[name], margin)
+    return MetricChange(before[name], after[name], margin)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History, read_history
+from afterword.doctor.history import RunHistory, read_history
 from afterword.doctor.learning import verdict
 from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
@@ -31,7 +31,7 @@ class Watchdog(Callback):
 
     def on_batch(self, run: Run, trajectories: Sequence["Trajectory"]) -> None:
         if run.step == 1:  # before its update, which may take minutes
-            self._warn(History(run.folder, run.settings, [{"step": 1} | run.batch_metrics], []))
+            self._warn(RunHistory(run.folder, run.settings, [{"step": 1} | run.batch_metrics], []))
 
     def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
         began = time.monotonic()
@@ -48,18 +48,18 @@ class Watchdog(Callback):
             log.info("%s", verdict(history)[1])
             self._report(run, history)
 
-    def _check(self, run: Run) -> History:
+    def _check(self, run: Run) -> RunHistory:
         history = read_history(run.folder)
         self._warn(history)
         return history
 
-    def _warn(self, history: History) -> None:
+    def _warn(self, history: RunHistory) -> None:
         for finding in findings(history):
             if finding.kind not in self.warned:
                 self.warned.add(finding.kind)
                 log.warning("Since step %d: %s", finding.step, finding.message)
 
-    def _report(self, run: Run, history: History) -> None:
+    def _report(self, run: Run, history: RunHistory) -> None:
         if run.settings["report"]:
             from afterword.doctor.report import write_report  # slow to import
 

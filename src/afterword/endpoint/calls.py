@@ -9,11 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
-from afterword.data.messages import Message, normalised
-from afterword.endpoint import limits
+from afterword.chat import limits
+from afterword.chat.messages import Json, Message, normalised
 from afterword.settings.base import OneOrMore
-
-Json = dict[str, Any]
 
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
 # Fields that change nothing in a reply, which clients send as a matter of course.

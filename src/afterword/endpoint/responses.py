@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from afterword.data.messages import Message
-from afterword.endpoint.calls import Body, Call, Format, Json, Refusal, Reply
+from afterword.chat.messages import Json, Message
+from afterword.endpoint.calls import Body, Call, Format, Refusal, Reply
 
 KEPT_RESPONSES = 1000  # for each key, for previous_response_id
 

@@ -22,10 +22,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from afterword.data.messages import Message
+from afterword.chat.limits import MAX_BODY_BYTES, MAX_VALUES, check_shape
+from afterword.chat.messages import Json, Message
 from afterword.endpoint import chat_completions, responses
-from afterword.endpoint.calls import Answer, Call, Deliver, Json, Refusal, check_count
-from afterword.endpoint.limits import MAX_BODY_BYTES, MAX_VALUES, check_shape
+from afterword.endpoint.calls import Answer, Call, Deliver, Refusal, check_count
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.engine.auto_lr import AutoLR
 from afterword.engine.batch import BatchLoss, TrainBatch
 from afterword.engine.optimizer import Optimizer
-from afterword.engine.passes import Passes, Reading
+from afterword.engine.passes import Passes, Readout
 from afterword.model.policy import Policy
 from afterword.trajectory import Trajectory
 
@@ -42,12 +42,12 @@ class Engine:
     optimizer: Optimizer
 
     @classmethod
-    def around(cls, policy: Policy, processes: Processes) -> Self:
+    def around(cls, policy: Policy, processes: ProcessGroup) -> Self:
         engine = cls.__new__(cls)
         engine._hold(policy, processes)
         return engine
 
-    def _hold(self, policy: Policy, processes: Processes) -> None:
+    def _hold(self, policy: Policy, processes: ProcessGroup) -> None:
         self.policy, self.processes, self.hooks = policy, processes, Hooks()
         self.auto_lr: AutoLR | None = None
         self._passes = Passes(policy, processes)
@@ -60,7 +60,7 @@ class Engine:
     def measure(
         self,
         batch: TrainBatch,
-        *readings: Reading,
+        *readings: Readout,
         only: Sequence[int] | None = None,
         policy: Policy | None = None,
         together: int = 1,

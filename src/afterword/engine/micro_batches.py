@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from afterword._support import activity
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import is_out_of_memory
 from afterword.model.policy import Policy
 from afterword.trajectory import Trajectory, rows_of
@@ -26,7 +26,7 @@ class MicroBatcher:
 
     trajectories: Sequence[Trajectory]
     policy: Policy
-    processes: Processes
+    processes: ProcessGroup
     sums: Sequence[Tensor] = ()
     together: int = 1
 

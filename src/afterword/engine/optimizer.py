@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import RunError, UsageError
 from afterword.settings.run import OptimizerSettings
 
@@ -19,7 +19,7 @@ class Optimizer:
         self,
         modules: dict[str, tuple[nn.Module, float]],
         settings: OptimizerSettings,
-        processes: Processes,
+        processes: ProcessGroup,
         steps: int,
     ) -> None:
         """Group the trainable parameters. `modules` gives each part a name and an lr.

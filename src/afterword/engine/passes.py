@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.engine.batch import BatchLoss, Output, TrainBatch
 from afterword.engine.micro_batches import MicroBatcher
 from afterword.engine.partial_gradient import add_gradient
@@ -15,7 +15,7 @@ from afterword.model.paths import Scores
 from afterword.model.policy import Policy
 from afterword.trajectory import Trajectory, padded
 
-Reading = Callable[[Scores, list[Trajectory]], Tensor]  # one number per action, such as its value
+Readout = Callable[[Scores, list[Trajectory]], Tensor]  # one number per action, such as its value
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Passes:
     """The runner of a policy's passes. Every process calls it with the whole batch."""
 
     policy: Policy
-    processes: Processes
+    processes: ProcessGroup
 
     def backward(self, trajectories: Sequence[Trajectory], loss: BatchLoss[Output]) -> None:
         """Compute the loss of each micro-batch, and add its gradient unless autograd is off."""
@@ -44,7 +44,7 @@ class Passes:
     def measure(
         self,
         batch: TrainBatch,
-        readings: Sequence[Reading] = (),
+        readings: Sequence[Readout] = (),
         only: Sequence[int] | None = None,
         policy: Policy | None = None,
         together: int = 1,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from afterword.chat.codec import Ids
 from afterword.endpoint.calls import Penalties
-from afterword.model.packing import Ids
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from afterword._support.terminal import progress_bar
+from afterword.chat.thinking import Thinking
 from afterword.data.prompts import PromptTable
-from afterword.inference.decoding import Decoder
+from afterword.inference.decoding import OpenedModel
 from afterword.inference.settings import EvalSettings, GenerateSettings
 from afterword.rewards.scorer import Scorer
 from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.evaluation import sample_all
 from afterword.rollouts.prompts import encode_prompts
-from afterword.rollouts.thinking import Thinking
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.reward import THINK_TAGS
 from afterword.trajectory import Trajectory
@@ -21,7 +21,7 @@ def collectors(
     given: EvalSettings | GenerateSettings,
     table: PromptTable,
     scorer: Scorer | None,
-    decoder: Decoder,
+    decoder: OpenedModel,
 ) -> Iterator[tuple[float | None, Collector]]:
     """Yield a collector for each guidance, or just one for a model without Q heads."""
     samplings, policy = list(decoder.samplings(given)), decoder.policy

@@ -8,15 +8,15 @@ from afterword.errors import UsageError
 from afterword.inference.settings import GuidanceSettings
 from afterword.methods.memory import networks
 from afterword.methods.offline.q_heads import FILE_NAME, QHeads
-from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy, load_tokenizer
 from afterword.model.policy import Policy
 from afterword.runs.prompting import Given, with_prompting
 from afterword.runs.stored_models import resolve
-from afterword.sampling.interface import Sampling
+from afterword.sampling.interface import SamplingParams
 from afterword.settings.model import ModelSettings
 
 
-class Decoder:
+class OpenedModel:
     """Loads the model at its first use, and keeps it."""
 
     def __init__(self, settings: ModelSettings) -> None:
@@ -42,7 +42,7 @@ class Decoder:
     def heads(self) -> QHeads | None:
         return QHeads.load(self._heads_file, self.policy.device) if self._heads_file else None
 
-    def samplings(self, given: GuidanceSettings) -> Iterator[tuple[float | None, Sampling]]:
+    def samplings(self, given: GuidanceSettings) -> Iterator[tuple[float | None, SamplingParams]]:
         """Yield a way to sample for each guidance, or just one for a model without Q heads."""
         if given.guidance is not None and not self._heads_file:
             raise UsageError(
@@ -53,7 +53,7 @@ class Decoder:
             if not 0 <= following < self.policy.codec.vocabulary:
                 raise UsageError(f"forbidden_pairs has the id {following}, which is not a token.")
             forbidden.setdefault(previous, []).append(following)
-        sampling = replace(Sampling.of(given), forbidden=forbidden)
+        sampling = replace(SamplingParams.of(given), forbidden=forbidden)
         if self.heads is None:
             yield None, sampling
             return

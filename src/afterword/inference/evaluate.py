@@ -9,15 +9,15 @@ from afterword._support.generators import kept_generators
 from afterword.data.prompts import PromptTable, with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
-from afterword.inference import evidence
+from afterword.inference import statistics as evidence
 from afterword.inference.collecting import collectors, sample_rounds
-from afterword.inference.decoding import Decoder, check_one_guidance
+from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.saved_samples import SavedSamples
 from afterword.inference.settings import EvalSettings
 from afterword.methods.memory.evaluation import evaluate_memory
 from afterword.methods.memory.networks import Memory
 from afterword.model.backends.choose import choose_device
-from afterword.model.loading import load_tokenizer
+from afterword.model.io.loading import load_tokenizer
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.evaluation import evaluation_metrics
@@ -97,7 +97,7 @@ def _sample(
 ) -> Iterator[tuple[Metrics, list[Trajectory]]]:
     """Load a model, and yield its scored samples for each guidance, with a label that names it."""
     name = given.model if isinstance(given.model, str) else type(given.model).__name__
-    for guidance, collector in collectors(given, table, scorer, Decoder(given)):
+    for guidance, collector in collectors(given, table, scorer, OpenedModel(given)):
         label, trajectories = {} if guidance is None else {"guidance": guidance}, []
         for part in sample_rounds(collector, given.seed):
             trajectories += part

@@ -15,7 +15,7 @@ from afterword.inference.model_card import model_card
 from afterword.inference.settings import ExportSettings
 from afterword.methods.memory import networks
 from afterword.methods.offline import q_heads
-from afterword.model.converting import save_as_model
+from afterword.model.io.converting import save_as_model
 from afterword.runs.stored_models import resolve
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.inference.collecting import collectors, sample_rounds
-from afterword.inference.decoding import Decoder, check_one_guidance
+from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.settings import GenerateSettings
 
 log = logging.getLogger(__name__)
@@ -23,12 +23,12 @@ def generate(**settings: Any) -> list[dict[str, Any]]:
 
 
 def stream_completions(
-    given: GenerateSettings, decoder: Decoder | None = None
+    given: GenerateSettings, decoder: OpenedModel | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yield each prompt's completions as they are sampled."""
     if (given.prompt is None) == (given.data is None):
         raise UsageError("Give either --prompt or --data.")
-    decoder = decoder or Decoder(given)
+    decoder = decoder or OpenedModel(given)
     given = decoder.with_prompting(given)
     source: Any = given.data if given.prompt is None else given.prompt
     if given.prompt and isinstance(given.prompt[0], dict):  # one conversation

@@ -10,7 +10,7 @@ import numpy as np
 
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
-from afterword.inference.decoding import Decoder
+from afterword.inference.decoding import OpenedModel
 from afterword.inference.generate import stream_completions
 from afterword.inference.serving import Server
 from afterword.inference.settings import GenerateSettings, ServeSettings
@@ -20,7 +20,7 @@ from afterword.settings.model import ModelSettings
 class LoadedModel:
     """What `load` returns."""
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: OpenedModel) -> None:
         self._decoder, self._is_serving = decoder, False
         self._calls = itertools.count()
 
@@ -65,6 +65,6 @@ class LoadedModel:
 @kept_generators()
 def load(model: Any, **settings: Any) -> LoadedModel:
     """Load a model or a run, for `generate` and `serve`. It takes the settings under Model."""
-    decoder = Decoder(ModelSettings.parse(settings | {"model": model}))
+    decoder = OpenedModel(ModelSettings.parse(settings | {"model": model}))
     _ = decoder.policy, decoder.heads  # now, and not at the first call
     return LoadedModel(decoder)

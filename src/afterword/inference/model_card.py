@@ -27,7 +27,7 @@ _FOLDERS = re.compile(r"\A((?:model|judge):)?(?:~|[A-Z]:)?[/\\](?:.*[/\\])?")
 _MARKUP = re.compile(r"[`|<]")  # what could end a code span or a table's cell, or open a tag
 
 
-class Stage(NamedTuple):
+class CardRun(NamedTuple):
     """One run that made the model, up to the step whose weights were taken."""
 
     run: RunFolder
@@ -67,12 +67,12 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
-def _stages(stored: StoredModel) -> list[Stage]:
+def _stages(stored: StoredModel) -> list[CardRun]:
     """Follow a model back through the runs that made it. The earliest comes first."""
-    stages: list[Stage] = []
+    stages: list[CardRun] = []
     while stored.run and all(stored.run != stage.model.run for stage in stages):
         run, name = RunFolder(stored.run), stored.settings["model"]
-        stages.insert(0, Stage(run, stored.step or run.last_step(), stored))
+        stages.insert(0, CardRun(run, stored.step or run.last_step(), stored))
         if not Path(name).exists():
             break
         try:
@@ -83,7 +83,7 @@ def _stages(stored: StoredModel) -> list[Stage]:
 
 
 def _base(
-    stored: StoredModel, stages: list[Stage], adapter: dict[str, Any]
+    stored: StoredModel, stages: list[CardRun], adapter: dict[str, Any]
 ) -> tuple[str, str | None]:
     """Name the model that an adapter lies on, or else the first run's, with its commit."""
     if adapter:
@@ -110,7 +110,7 @@ def _evaluated(scores: list[tuple[str, Scores]]) -> Iterator[str]:
             yield f"The difference, paired by prompt, is {_figure(line, 'difference')}."
 
 
-def _held_out(stages: list[Stage]) -> Iterator[str]:
+def _held_out(stages: list[CardRun]) -> Iterator[str]:
     if not stages:
         return
     run, step, settings = stages[-1].run, stages[-1].step, stages[-1].model.settings
@@ -143,7 +143,7 @@ def _number(value: Any) -> str:
     return f"{value:.3f}" if isinstance(value, float) else str(value) if type(value) is int else ""
 
 
-def _training(stage: Stage) -> Iterator[str]:
+def _training(stage: CardRun) -> Iterator[str]:
     settings = stage.model.settings
     sources = {"on": "data", "with the reward": "reward", "with the teacher": "teacher"}
     named = "".join(f", {x} {_code(settings[k])}" for x, k in sources.items() if settings.get(k))

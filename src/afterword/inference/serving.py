@@ -9,16 +9,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from afterword.chat.builder import TurnBuilder, TurnContext
+from afterword.chat.renderer import Renderer
 from afterword.endpoint import check_installed
 from afterword.endpoint.calls import Call, Deliver, Penalties
 from afterword.errors import UsageError
 from afterword.inference.adjustments import Adjustment
-from afterword.inference.decoding import Decoder, check_one_guidance
+from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.settings import ServeSettings
-from afterword.rollouts.agents.answerer import Answerer, Exchange
-from afterword.rollouts.builder import Builder, Context
-from afterword.rollouts.renderer import Renderer
-from afterword.sampling.interface import Request, Sampling
+from afterword.rollouts.agents.handler import OpenCall, RequestHandler
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %
 class Server:
     """An endpoint for a model. It listens at once, and answers while a thread is in `run`."""
 
-    def __init__(self, given: ServeSettings, decoder: Decoder) -> None:
+    def __init__(self, given: ServeSettings, decoder: OpenedModel) -> None:
         check_installed()
         from afterword.endpoint.server import Endpoint, is_loopback
 
@@ -50,7 +50,7 @@ class Server:
                 stack.callback(setattr, codec.tokenizer, "chat_template", template)
                 codec.tokenizer.chat_template = _PLAIN_TEMPLATE
             renderer = Renderer(codec, given.chat_template_kwargs)
-            self._answerer = Answerer(renderer, system_prompt=given.system_prompt)
+            self._answerer = RequestHandler(renderer, system_prompt=given.system_prompt)
             name = given.model if isinstance(given.model, str) else "model"
             endpoint = Endpoint(name, given.host, given.port)
             stack.callback(endpoint.close)
@@ -68,13 +68,13 @@ class Server:
 
     async def _answer(self, call: Call) -> Deliver:
         seed = next(self._seeds) if call.seed is None else (call.seed,)
-        builder = Builder(self._answerer.renderer)
+        builder = TurnBuilder(self._answerer.renderer)
         context, sampling = await asyncio.to_thread(self._prepared, call, builder)
-        future = self._sampler.submit(Request(context.ids, seed), sampling)
+        future = self._sampler.submit(SampleRequest(context.ids, seed), sampling)
         await asyncio.wrap_future(future)
-        return lambda: Exchange(call, builder, context, future).reply
+        return lambda: OpenCall(call, builder, context, future).reply
 
-    def _prepared(self, call: Call, builder: Builder) -> tuple[Context, Sampling]:
+    def _prepared(self, call: Call, builder: TurnBuilder) -> tuple[TurnContext, SamplingParams]:
         """Encode a call, and put what it asks of sampling in place of the defaults."""
         largest = max(call.penalties.logit_bias, default=0)
         if largest >= self._answerer.renderer.codec.vocabulary:

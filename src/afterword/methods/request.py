@@ -17,8 +17,8 @@ from afterword.settings.config_file import (
     storable,
 )
 from afterword.settings.run import overridden
-from afterword.training import resuming
-from afterword.training.resuming import Request
+from afterword.training.lifecycle import resuming
+from afterword.training.lifecycle.resuming import RunSpec
 
 # A run of format 1 may have chosen these by its model or its length, which its config cannot show.
 _PERHAPS_DERIVED = "value_lr record correction budget target_alpha head_width"
@@ -26,7 +26,7 @@ _PERHAPS_DERIVED = "value_lr record correction budget target_alpha head_width"
 
 def read_request(
     defaults: dict[str, Any], file: str | os.PathLike[str] | None, arguments: dict[str, Any]
-) -> Request:
+) -> RunSpec:
     """Merge a run's settings. Arguments win over the file, and that over the defaults."""
     given = {name: value for name, value in arguments.items() if value is not None}
     if file:
@@ -49,7 +49,7 @@ def read_request(
         values = {"out": ""} | values
     earlier = _given(stored, {}) if stored else {}
     chosen = {name for name, x in overridden(earlier, given).items() if not _is_left_open(x)}
-    return Request(train_settings(values, from_run), set(given), chosen, stored)
+    return RunSpec(train_settings(values, from_run), set(given), chosen, stored)
 
 
 def _carried(given: dict[str, Any]) -> dict[str, Any]:

@@ -8,15 +8,14 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from afterword.chat.codec import Ids
 from afterword.trajectory import Trajectory, rows_of
-
-Ids = tuple[int, ...]
 
 _SHORTEST_PREFIX = 8  # a shorter one saves less than its extra attention call costs
 
 
 @dataclass
-class Block:
+class AttentionBlock:
     """Neighbouring segments with the same ancestors, served by one attention call."""
 
     start: int
@@ -36,10 +35,10 @@ class PackedBatch:
     ) -> None:
         self.ids: list[int] = []
         self.positions: list[int] = []
-        self.blocks: list[Block] = []
+        self.blocks: list[AttentionBlock] = []
         self.paths: list[list[int]] = [[] for _ in rows]
         self._block_tokens = block_tokens
-        self._open: Block | None = None  # the last block, while it may take more segments
+        self._open: AttentionBlock | None = None  # the last block, while it may take more segments
 
         if not share:
             self.paths = [self._add_leaf(prompt + rest, (), []) for prompt, rest in rows]
@@ -74,7 +73,7 @@ class PackedBatch:
         # Each block copies its context's keys, so a long context is worth a longer block.
         room = max(self._block_tokens, len(path) // 2)
         if block is None or block.context != context or block.length + len(ids) > room:
-            block = self._open = Block(start, context)
+            block = self._open = AttentionBlock(start, context)
             self.blocks.append(block)
         block.segment_lengths.append(len(ids))
         self.ids += ids

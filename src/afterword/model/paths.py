@@ -17,6 +17,9 @@ from afterword.trajectory import Row, Trajectory, rows_of
 LayerHook = Callable[[Sequence[int], Sequence[int]], AbstractContextManager[None]]
 
 
+CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
 class Scores(NamedTuple):
     """What the policy makes of each action, row after row."""
 

@@ -9,18 +9,18 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from afterword._support.processes import Processes
+from afterword.chat.codec import Codec
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
-from afterword.model.codec import Codec
-from afterword.model.fast import FastPath
-from afterword.model.holding import frozen_copy
+from afterword.model.forward.fast import FastPath
+from afterword.model.forward.plain import PlainPath
+from afterword.model.forward.probe import choose_path
+from afterword.model.layers.patching import patched
 from afterword.model.origin import Origin
 from afterword.model.packing import micro_batches
-from afterword.model.patching import patched
 from afterword.model.paths import ForwardPath, LayerHook, Outputs, Scores, score_actions
-from afterword.model.plain import PlainPath
-from afterword.model.probe import choose_path
+from afterword.model.precision.frozen import frozen_copy
 from afterword.trajectory import Trajectory, rows_of
 
 
@@ -112,8 +112,8 @@ class Policy(nn.Module):
         with self.fixed_weights():
             return self.path.outputs(rows_of(trajectories))
 
-    def shard(self, device: torch.device, processes: Processes, gather: bool | None) -> None:
-        from afterword.model.sharding import Shards
+    def shard(self, device: torch.device, processes: ProcessGroup, gather: bool | None) -> None:
+        from afterword.distributed.sharding import Shards
 
         self.shards = Shards(self.model, self.network, device, processes, gather)
         self.path.backend = backend_for(device)

@@ -12,7 +12,7 @@ from afterword.errors import UsageError
 from afterword.rewards.final_answer import final_answer
 from afterword.rewards.functions import ground_truth
 from afterword.rewards.math_score import math_score
-from afterword.rewards.reward import Batch, Completion, Reward
+from afterword.rewards.reward import Completion, Reward, RewardBatch
 
 if TYPE_CHECKING:
     from afterword.data.table import Table
@@ -46,14 +46,14 @@ def regex_reward(pattern: str) -> Reward:
     return Reward("regex", partial(_search_all, compiled), per_completion=True)
 
 
-def _search_all(pattern: re.Pattern[str], batch: Batch) -> list[bool]:
+def _search_all(pattern: re.Pattern[str], batch: RewardBatch) -> list[bool]:
     return [any(map(pattern.search, completion.replies)) for completion in batch.completions]
 
 
 def _compare_all(
     compare: Callable[[Completion, Any], float | None],
     answer_of: Callable[[Any], Any],
-    batch: Batch,
+    batch: RewardBatch,
 ) -> list[float | None]:
     return [compare(c, _answer(answer_of(c.row))) for c in batch.completions]
 

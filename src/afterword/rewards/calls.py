@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.rewards.reward import Batch, Failed, RewardError
+from afterword.rewards.reward import Failed, RewardBatch, RewardError
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import describe
 
@@ -27,7 +27,7 @@ def calling(name: str) -> Iterator[None]:
         ) from error
 
 
-def checked(name: str, result: Any, batch: Batch) -> list[float | Failed | None]:
+def checked(name: str, result: Any, batch: RewardBatch) -> list[float | Failed | None]:
     """Validate a reward's result as one finite number, None or Failed per completion.
 
     The other keys of a dict go to `batch.logged`.

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from afterword.data.cells import structured, without_nulls
-from afterword.data.chats import Chat, tool_schemas
-from afterword.data.messages import normalised
+from afterword._support.cells import structured, without_nulls
+from afterword.chat.messages import Chat, normalised
+from afterword.data.chats import tool_schemas
 from afterword.errors import UsageError, suggestion
 from afterword.model.backends.choose import backend_for
-from afterword.model.classifiers import open_classifier
+from afterword.model.io.classifiers import open_classifier
 from afterword.rewards.classifier_tokens import (
     ClassifierTokens,
     form_of,
     usable_positions,
     with_reply,
 )
-from afterword.rewards.reward import Batch, Completion
+from afterword.rewards.reward import Completion, RewardBatch
 from afterword.runs.stored_models import StoredModel, resolve
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Classifier:
         self.tokens = ClassifierTokens(_tokenizer(stored, self.name), usable_positions(self.model))
         self._warnings: set[str] = set()
 
-    def __call__(self, batch: Batch) -> list[float]:
+    def __call__(self, batch: RewardBatch) -> list[float]:
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()  # dropout would make scores random
         try:
@@ -60,7 +60,7 @@ class Classifier:
                 module.training = was_training
 
     @torch.no_grad()
-    def _score(self, batch: Batch) -> list[float]:
+    def _score(self, batch: RewardBatch) -> list[float]:
         sequences = [self._ids(completion) for completion in batch.completions]
         pad = self.model.config.get_text_config().pad_token_id
         # With no padding id, a decoder cannot find the end of a padded sequence.

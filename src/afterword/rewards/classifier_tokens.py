@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from afterword.data.chats import Chat
-from afterword.data.template import ChatTemplate
+from afterword.chat.messages import Chat
+from afterword.chat.template import ChatTemplate
 from afterword.errors import UsageError
 
 if TYPE_CHECKING:

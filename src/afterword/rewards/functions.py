@@ -9,9 +9,9 @@ from collections.abc import Awaitable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from afterword.data.messages import REASONING_KEYS
+from afterword.chat.messages import REASONING_KEYS
 from afterword.errors import UsageError
-from afterword.rewards.reward import Batch, Completion, Reward
+from afterword.rewards.reward import Completion, Reward, RewardBatch
 from afterword.user_code.containment import copied
 from afterword.user_code.functions import Signature, load_function, name_of
 
@@ -35,7 +35,7 @@ class _Function:
         # A worker imports a named function itself, so its module may hold locks and clients.
         return _Function, (self.source, self.columns)
 
-    def __call__(self, batch: Batch) -> Any:
+    def __call__(self, batch: RewardBatch) -> Any:
         names, select = self.signature.names, self.signature.select
         if "solution_str" in names:
             results = [self.function(**select(_verl_arguments(c))) for c in batch.completions]
@@ -79,7 +79,7 @@ def ground_truth(row: dict[str, Any]) -> Any:
     return row.get("ground_truth", row.get("answer"))
 
 
-def _trl_arguments(batch: Batch, columns: list[str], named: list[str]) -> dict[str, Any]:
+def _trl_arguments(batch: RewardBatch, columns: list[str], named: list[str]) -> dict[str, Any]:
     completions = batch.completions
 
     reported: dict[str, list[float]] = defaultdict(list)
@@ -102,7 +102,7 @@ def _trl_arguments(batch: Batch, columns: list[str], named: list[str]) -> dict[s
     return offered
 
 
-def _trainer_state(batch: Batch) -> SimpleNamespace:
+def _trainer_state(batch: RewardBatch) -> SimpleNamespace:
     """Imitate the fields of transformers' `TrainerState` that have a meaning here."""
     return SimpleNamespace(
         global_step=batch.step,

@@ -13,7 +13,7 @@ from afterword._support.terminal import one_line
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rewards.judge_client import api_key, judge_client
-from afterword.rewards.reward import Batch, Failed, Reward, RewardError
+from afterword.rewards.reward import Failed, Reward, RewardBatch, RewardError
 from afterword.rewards.rubric import Rubric, read_verdict
 from afterword.settings.judge import KEY_VARIABLE
 from afterword.settings.reward import RewardSettings
@@ -26,7 +26,7 @@ _TEXT_PARTS = ("text", "output_text")
 _READ_CHARACTERS = 10_000  # of an error's text, in which keys are masked before it is cut
 
 
-class Verdict(NamedTuple):
+class JudgeResult(NamedTuple):
     """The outcome of one request: a score, or why there is none."""
 
     score: float | None
@@ -70,7 +70,7 @@ class Judge:
         self._has_answered = False
         self._warned: set[str] = set()
 
-    async def __call__(self, batch: Batch) -> list[float | Failed]:
+    async def __call__(self, batch: RewardBatch) -> list[float | Failed]:
         chats = [json.dumps(self.rubric.messages(x)) for x in batch.completions]
         found = await self._ask_all(list(dict.fromkeys(chats)))  # equal ones are asked once
         verdicts = [found[chat] for chat in chats]
@@ -89,7 +89,7 @@ class Judge:
         batch.logged[self.note] = [verdict.text[-_KEPT_CHARACTERS:] for verdict in verdicts]
         return [Failed(_FAULTS[x.fault]) if x.score is None else x.score for x in verdicts]
 
-    async def _ask_all(self, chats: list[str]) -> dict[str, Verdict]:
+    async def _ask_all(self, chats: list[str]) -> dict[str, JudgeResult]:
         # So that a request that hangs on every attempt still ends within the batch's limit.
         seconds = self.settings.reward_timeout / (RETRIES + 2)
         client = judge_client(self.url, self._key, seconds, RETRIES)
@@ -107,7 +107,7 @@ class Judge:
             raise errors.exceptions[0] from None
         return verdicts
 
-    async def _ask(self, client: Any, messages: list[dict[str, str]]) -> Verdict:
+    async def _ask(self, client: Any, messages: list[dict[str, str]]) -> JudgeResult:
         """Ask for one verdict. A fault that would meet every request ends the run."""
         import openai
 
@@ -117,7 +117,7 @@ class Judge:
                 model=self.settings.judge_model, messages=messages, extra_body=fields
             )
         except openai.APITimeoutError:
-            return Verdict(None, "It timed out. Raise reward_timeout.", "failed")
+            return JudgeResult(None, "It timed out. Raise reward_timeout.", "failed")
         except openai.APIConnectionError:
             raise self._error("cannot be reached. Start it, or correct judge_url.") from None
         except openai.APIStatusError as error:
@@ -135,7 +135,7 @@ class Judge:
             log.info("The judge's server refuses a temperature of 0, so it uses its own.")
             self._fields = {k: x for k, x in self._fields.items() if k != "temperature"}
 
-    def _refusal(self, status: int, body: str) -> Verdict:
+    def _refusal(self, status: int, body: str) -> JudgeResult:
         if status in (401, 403):  # the body is left out, as it may show part of the key
             raise self._error(f"refused the key (status {status}). Set {KEY_VARIABLE}.")
         text = f"status {status}, {_excerpt(body)}"
@@ -143,9 +143,9 @@ class Judge:
             raise self._error("redirects, which is not followed. Give the new URL as judge_url.")
         if status in (404, 405):
             raise self._error(f"gave {text}. Check judge_model, and judge_url's end, often /v1.")
-        return Verdict(None, text, "failed")
+        return JudgeResult(None, text, "failed")
 
-    def _verdict(self, body: str) -> Verdict:
+    def _verdict(self, body: str) -> JudgeResult:
         try:
             choice = json.loads(body)["choices"][0]
             reply = choice["message"].get("content") or ""
@@ -153,15 +153,15 @@ class Judge:
                 reply = "".join(part["text"] for part in reply if part["type"] in _TEXT_PARTS)
             score = read_verdict(reply, self.rubric.scale)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return Verdict(None, f"not a chat completion, {_excerpt(body)}", "failed")
+            return JudgeResult(None, f"not a chat completion, {_excerpt(body)}", "failed")
         reply = without_known(reply)
         if choice.get("finish_reason") == "length":  # "Score: 1" may be the start of "Score: 10"
-            return Verdict(None, reply, "cut off")
+            return JudgeResult(None, reply, "cut off")
         if score is None:
-            return Verdict(None, reply, "unreadable")
+            return JudgeResult(None, reply, "unreadable")
         if not self.rubric.scale.holds(score):
-            return Verdict(None, reply, "off scale")
-        return Verdict(score, reply)
+            return JudgeResult(None, reply, "off scale")
+        return JudgeResult(score, reply)
 
     def _error(self, text: str) -> RewardError:
         parts = urlsplit(self.url)  # its path may hold a key

@@ -30,7 +30,7 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Batch:
+class RewardBatch:
     """The completions that a reward scores in one call, with the run's progress."""
 
     completions: Sequence[Completion]
@@ -45,7 +45,7 @@ class Reward:
     """A named scoring function, with how it may be run."""
 
     name: str
-    score: Callable[[Batch], Any | Awaitable[Any]]  # a number, None or Failed, per completion
+    score: Callable[[RewardBatch], Any | Awaitable[Any]]  # a number, None or Failed, per completion
     per_completion: bool = False  # no score depends on another completion
     is_async: bool = False
     is_local: bool = False  # it never goes to a worker: it uses this process's models, or waits

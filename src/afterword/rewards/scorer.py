@@ -20,7 +20,7 @@ from afterword.rewards.builtin import answer_reward, regex_reward
 from afterword.rewards.calls import calling, checked
 from afterword.rewards.functions import function_reward
 from afterword.rewards.judge import judge_reward
-from afterword.rewards.reward import Batch, Failed, LocalFunction, Reward, RewardError
+from afterword.rewards.reward import Failed, LocalFunction, Reward, RewardBatch, RewardError
 from afterword.rewards.workers import Workers
 from afterword.settings.judge import rubric_file
 from afterword.settings.reward import RewardSettings
@@ -63,14 +63,14 @@ class Scorer:
         """The rewards whose time may be spent outside this process."""
         return [x for x in self.rewards if x.may_wait or x.name in self._keys]
 
-    def score(self, batch: Batch, ready: Parts | None = None) -> list[Score]:
+    def score(self, batch: RewardBatch, ready: Parts | None = None) -> list[Score]:
         """Score each completion of a batch with every reward, but for those that are `ready`."""
         parts = dict(ready or {})
         parts |= self._parts([x for x in self.rewards if x.name not in parts], batch)
         parts = {reward.name: parts[reward.name] for reward in self.rewards}
         return [self._combined(parts, batch, index) for index in range(len(batch.completions))]
 
-    def score_ahead(self, batch: Batch) -> Parts:
+    def score_ahead(self, batch: RewardBatch) -> Parts:
         """Run the waiting rewards alone. Several threads may do so at once."""
         try:
             return self._parts(self.waiting_rewards, batch)
@@ -82,7 +82,7 @@ class Scorer:
                 "alarms, give --reward-workers."
             ) from error.__cause__
 
-    def _parts(self, rewards: Sequence[Reward], batch: Batch) -> Parts:
+    def _parts(self, rewards: Sequence[Reward], batch: RewardBatch) -> Parts:
         """Without workers, async rewards run alongside each other and the plain ones after them."""
         parts = {}
         with contained():  # async rewards also run between the calls
@@ -95,7 +95,7 @@ class Scorer:
                 parts[reward.name] = result
         return parts
 
-    def _start(self, reward: Reward, batch: Batch) -> Any:
+    def _start(self, reward: Reward, batch: RewardBatch) -> Any:
         """Call a reward; return its checked scores, or the Future of an async one's result."""
         with self._timed(reward):
             if self.workers and not reward.is_local:
@@ -119,7 +119,7 @@ class Scorer:
                 f"seconds. {cure}"
             ) from None
 
-    def _combined(self, parts: Parts, batch: Batch, index: int) -> Score:
+    def _combined(self, parts: Parts, batch: RewardBatch, index: int) -> Score:
         results = {name: values[index] for name, values in parts.items()}
         failures = {name: x.reason for name, x in results.items() if isinstance(x, Failed)}
         own = {name: None if isinstance(x, Failed) else x for name, x in results.items()}

@@ -15,7 +15,7 @@ import psutil
 
 from afterword.errors import UsageError
 from afterword.rewards.calls import calling, checked
-from afterword.rewards.reward import Batch, Failed, Reward
+from afterword.rewards.reward import Failed, Reward, RewardBatch
 from afterword.user_code import time_limit
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import describe
@@ -63,7 +63,7 @@ def _meet(count: int, index: int) -> None:
             action()
 
 
-def score(key: int, batch: Batch) -> tuple[list[float | Failed | None], dict[str, list[Any]]]:
+def score(key: int, batch: RewardBatch) -> tuple[list[float | Failed | None], dict[str, list[Any]]]:
     """Score a batch; return the scores and what the reward logged. The parent keeps the time."""
     reward = _rewards[key]
     with calling(reward.name):

@@ -22,7 +22,7 @@ from loky.backend.context import LokyContext
 
 from afterword.errors import UsageError
 from afterword.rewards import worker
-from afterword.rewards.reward import Batch, Failed, Reward
+from afterword.rewards.reward import Failed, Reward, RewardBatch
 from afterword.user_code.functions import describe
 from afterword.user_code.time_limit import OutOfTime
 
@@ -88,7 +88,7 @@ class Workers:
         return self._loaded
 
     def score(
-        self, key: int, reward: Reward, batch: Batch, seconds: float
+        self, key: int, reward: Reward, batch: RewardBatch, seconds: float
     ) -> list[float | Failed | None]:
         """Score a batch across the workers. What the reward logs is added to `batch.logged`."""
         # An async reward overlaps its waits within one call, so it gets as few as can be.
@@ -123,7 +123,7 @@ class Workers:
             ) from error
 
 
-def _split(batch: Batch, reward: Reward, most: int) -> list[slice]:
+def _split(batch: RewardBatch, reward: Reward, most: int) -> list[slice]:
     """Split a batch into at most `most` parts of about equal size.
 
     A group is cut only if the reward cannot tell.

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from weakref import WeakSet
 
-from afterword.sampling.interface import Request, Sampler, Sampling
+from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 
 
@@ -24,7 +24,7 @@ class BackgroundSampler:
         self._requests: set[Future[Trajectory]] = set()  # that are not done
         self.is_closed = False
 
-    def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+    def submit(self, request: SampleRequest, sampling: SamplingParams) -> Future[Trajectory]:
         future = self._sampler.submit(request, sampling)
         with self._news:
             self._requests.add(future)
@@ -46,7 +46,9 @@ class BackgroundSampler:
         if self.is_closed:
             raise CancelledError
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+    def sample(
+        self, requests: Sequence[SampleRequest], sampling: SamplingParams
+    ) -> list[Trajectory]:
         futures = [self.submit(request, sampling) for request in requests]
         return [future.result() for future in futures]
 

@@ -6,19 +6,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from afterword._support.processes import Processes
 from afterword._support.stopwatch import Stopwatch
+from afterword.chat.codec import Codec
+from afterword.chat.thinking import Thinking
 from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
-from afterword.model.codec import Codec
-from afterword.rewards.reward import Batch, Completion
+from afterword.distributed.group import ProcessGroup
+from afterword.rewards.reward import Completion, RewardBatch
 from afterword.rewards.scorer import Parts, Score, Scorer
 from afterword.rollouts.agents.agents import Agents
-from afterword.rollouts.episodes import Episodes
+from afterword.rollouts.episodes.environments import Episodes
+from afterword.rollouts.episodes.tools import Tools
 from afterword.rollouts.prompts import Prompt
-from afterword.rollouts.thinking import Thinking
-from afterword.rollouts.tools import Tools
-from afterword.sampling.interface import Request, Sampler, Sampling
+from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 
 # Notes that say how an episode went. What a reward logs under such a name must not replace them.
@@ -32,8 +32,8 @@ class EpisodeRunner(Protocol):
     def play(
         self,
         sampler: Sampler,
-        sampling: Sampling,
-        requests: Sequence[Request],
+        sampling: SamplingParams,
+        requests: Sequence[SampleRequest],
         indices: Sequence[int],
     ) -> list[Trajectory]:
         """Play an episode for each request and table row. One that failed has a `failure` note."""
@@ -50,7 +50,7 @@ class Scoring(NamedTuple):
     """One process's sampled trajectories, on their way through the rewards."""
 
     trajectories: list[Trajectory]
-    batch: Batch | None = None  # None if there is nothing to score
+    batch: RewardBatch | None = None  # None if there is nothing to score
     ready: Parts | None = None  # of the rewards that have run ahead
 
 
@@ -61,12 +61,12 @@ class Collector:
     table: Table
     prompts: list[Prompt]
     sampler: Sampler
-    sampling: Sampling
+    sampling: SamplingParams
     group_size: int
     thinking: Thinking
     scorer: Scorer | None
     steps: int = 0  # of the whole run, for rewards that follow a schedule
-    processes: Processes = field(default_factory=Processes)
+    processes: ProcessGroup = field(default_factory=ProcessGroup)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     episodes: EpisodeRunner | None = None
     epochs: float = 0.0  # passes over the training data in all those steps
@@ -87,7 +87,7 @@ class Collector:
         groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
         members = [(g, prompt, m) for g, prompt in groups for m in range(self.group_size)]
         requests = [
-            Request(p.ids, (*seed, g * self.group_size + m), self.table.where(p.index), g)
+            SampleRequest(p.ids, (*seed, g * self.group_size + m), self.table.where(p.index), g)
             for g, p, m in members
         ]
         with self.stopwatch("sample"), self.waiting_for_samples():
@@ -112,7 +112,7 @@ class Collector:
                 completion_of(x, table.rows[x.row], table.where(x.row), self.thinking)
                 for x in unfailed
             ]
-        batch = Batch(completions, unfailed[0].version, self.steps, epochs=self.epochs)
+        batch = RewardBatch(completions, unfailed[0].version, self.steps, epochs=self.epochs)
         return Scoring(trajectories, batch)
 
     def score_ahead(self, scoring: Scoring) -> Scoring:

@@ -3,13 +3,12 @@
 import logging
 from dataclasses import dataclass
 
+from afterword.chat.codec import Codec, Ids
+from afterword.chat.renderer import Renderer
 from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.model.codec import Codec
-from afterword.model.packing import Ids
-from afterword.rollouts.renderer import Renderer
-from afterword.rollouts.tools import template_arguments
+from afterword.rollouts.episodes.tools import template_arguments
 from afterword.settings.sampling import SamplingSettings
 
 log = logging.getLogger(__name__)

@@ -12,13 +12,13 @@ import safetensors.torch
 import torch
 from torch import Size, Tensor
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 
 FILE_BYTES = 2**28  # the most that is copied off the device at once, but for one larger tensor
 _OFFSETS = "DCP_SHARDING_INFO"
 
 
-def write_tensors(tensors: dict[str, Tensor], folder: Path, processes: Processes) -> None:
+def write_tensors(tensors: dict[str, Tensor], folder: Path, processes: ProcessGroup) -> None:
     """Write this process's shards. The first process also writes what is not sharded."""
     groups: list[dict[str, tuple[Tensor, int]]] = []
     size = FILE_BYTES
@@ -72,7 +72,7 @@ class StoredTensors:
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     @torch.no_grad()
-    def fill(self, tensors: dict[str, Tensor], processes: Processes) -> None:
+    def fill(self, tensors: dict[str, Tensor], processes: ProcessGroup) -> None:
         """Copy the stored values into `tensors`. Of a sharded one, only its own rows are read."""
         work = [(x, name) for name in tensors for x in self._checked(name, tensors[name].shape)]
         for piece, name in sorted(work, key=lambda item: item[0].file):
@@ -110,7 +110,7 @@ class StoredTensors:
         return self._open[1]
 
 
-def _own_rows(tensor: Any, processes: Processes) -> tuple[Tensor, int]:
+def _own_rows(tensor: Any, processes: ProcessGroup) -> tuple[Tensor, int]:
     """Return this process's part of a tensor and its first row. FSDP cuts as torch.chunk does."""
     if not hasattr(tensor, "to_local"):
         return tensor.detach(), 0

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from afterword._support import atomic
 from afterword._support.formats import VERSIONS, check_version
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.runs.checkpoint_files import StoredTensors, write_tensors
 from afterword.runs.folder import saved_steps
@@ -26,7 +26,7 @@ class Checkpoints:
     """The writer and reader of one run's checkpoints."""
 
     run_folder: Path
-    processes: Processes
+    processes: ProcessGroup
     describe: Files | None = None  # adds what makes a checkpoint usable as a model
 
     @property
@@ -94,7 +94,7 @@ class Checkpoints:
             raise damaged(newest, error) from None
 
 
-def read_state(checkpoint: Path, processes: Processes) -> dict[str, Any]:
+def read_state(checkpoint: Path, processes: ProcessGroup) -> dict[str, Any]:
     """Read a checkpoint's JSON, and verify its files' checksums."""
     try:
         state = json.loads((checkpoint / "state.json").read_text(encoding="utf-8"))
@@ -115,7 +115,7 @@ def damaged(checkpoint: Path, error: object) -> UsageError:
     )
 
 
-def _checksums(folder: Path, names: list[str], processes: Processes) -> dict[str, int | None]:
+def _checksums(folder: Path, names: list[str], processes: ProcessGroup) -> dict[str, int | None]:
     own = processes.shares(names)[processes.rank]
     return dict(processes.gather([(name, _crc32(folder / name)) for name in own]))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.runs.checkpoint_files import StoredTensors
 from afterword.runs.checkpoints import ABOUT, damaged, read_state
 
@@ -33,7 +33,7 @@ class StoredCheckpoint:
         return any(name.startswith("base_model.") for name in self.weight_names)
 
     def verified_state(self) -> dict[str, Any]:
-        return read_state(self.path, Processes())
+        return read_state(self.path, ProcessGroup())
 
     def weight(self, name: str, shape: Size) -> Tensor:
         try:

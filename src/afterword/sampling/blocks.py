@@ -25,7 +25,7 @@ class Block:
     users: int = 0
 
 
-class Span(NamedTuple):
+class BlockSpan(NamedTuple):
     """The first tokens of a block. A sequence is a list of these."""
 
     block: Block
@@ -47,7 +47,7 @@ class BlockPool:
         """How many more blocks may be used. Past that, `append` goes over the capacity."""
         return self.capacity - self.made + len(self._free) + len(self._idle)
 
-    def matches(self, ids: Sequence[int]) -> Iterator[tuple[Span, int]]:
+    def matches(self, ids: Sequence[int]) -> Iterator[tuple[BlockSpan, int]]:
         """Yield each block's part of a cached prefix of `ids`, and that prefix's length."""
         stack = [(self._root, 0)]
         while stack:
@@ -58,43 +58,43 @@ class BlockPool:
                 (i for i, (a, b) in pairs if a != b), min(len(block.tokens), len(following))
             )
             if length:
-                yield Span(block, length), start + length
+                yield BlockSpan(block, length), start + length
             for branch in enumerate(following[: length + 1]):
                 stack += [(child, start + branch[0]) for child in block.children.get(branch, ())]
 
-    def hold(self, last: Span) -> list[Span]:
+    def hold(self, last: BlockSpan) -> list[BlockSpan]:
         """Become a user of the prefix that ends with this span, and return all its spans."""
         spans = [last]
         while (block := spans[-1].block).parent and block.parent.tokens:
-            spans.append(Span(block.parent, block.branch[0]))
+            spans.append(BlockSpan(block.parent, block.branch[0]))
         for block, _ in spans:
             block.users += 1
             self._idle.pop(block, None)
         return spans[::-1]
 
-    def slots(self, span: Span) -> range:
+    def slots(self, span: BlockSpan) -> range:
         first = span.block.number * self.block_tokens
         return range(first, first + span.length)
 
-    def can_extend(self, span: Span) -> bool:
+    def can_extend(self, span: BlockSpan) -> bool:
         """Whether the next token fits the span's block. Of several users, the first takes that."""
         return span.length == len(span.block.tokens) < self.block_tokens
 
-    def append(self, spans: list[Span], ids: Sequence[int], share: bool = True) -> list[int]:
+    def append(self, spans: list[BlockSpan], ids: Sequence[int], share: bool = True) -> list[int]:
         """Extend a sequence's spans by some tokens, and return their slots."""
         slots: list[int] = []
         while len(slots) < len(ids):
             if not (spans and self.can_extend(spans[-1])):
                 root = self._root if share else Block(-1, _UNSHARED)
-                parent = spans[-1] if spans else Span(root, 0)
-                spans.append(Span(self._new_child(parent, ids[len(slots)]), 0))
+                parent = spans[-1] if spans else BlockSpan(root, 0)
+                spans.append(BlockSpan(self._new_child(parent, ids[len(slots)]), 0))
             block, length = spans[-1]
             block.tokens += ids[len(slots) : len(slots) + self.block_tokens - length]
-            spans[-1] = Span(block, len(block.tokens))
+            spans[-1] = BlockSpan(block, len(block.tokens))
             slots += self.slots(spans[-1])[length:]
         return slots
 
-    def release(self, spans: Sequence[Span], keep: int) -> None:
+    def release(self, spans: Sequence[BlockSpan], keep: int) -> None:
         """Stop using a sequence's blocks. Those of its first `keep` tokens stay cached."""
         start = sum(span.length for span in spans)
         for block, length in reversed(spans):
@@ -114,7 +114,7 @@ class BlockPool:
             self._evict(block)
         self._root = Block(-1, self._root.generation + 1)
 
-    def _new_child(self, parent: Span, token: int) -> Block:
+    def _new_child(self, parent: BlockSpan, token: int) -> Block:
         if not self._free and self.made >= self.capacity and self._idle:
             self._evict(next(iter(self._idle)))
         if not self._free:

@@ -8,9 +8,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from afterword.chat.codec import Codec, Ids
 from afterword.errors import UsageError
-from afterword.model.codec import Codec
-from afterword.model.packing import Ids
 from afterword.trajectory import SamplerRecord, Trajectory
 
 
@@ -31,7 +30,7 @@ class Recorder(Protocol):
 
 
 @dataclass(frozen=True)
-class Request:
+class SampleRequest:
     """One completion to be sampled."""
 
     prompt_ids: Ids
@@ -39,11 +38,11 @@ class Request:
     name: str = "A request"  # in a refusal
     group: int = 0  # requests that share tokens have the same, and so go to the same server
 
-    def later(self, prompt_ids: Ids, turn: int) -> "Request":
+    def later(self, prompt_ids: Ids, turn: int) -> "SampleRequest":
         """Return the request for one turn of the episode that this one begins."""
         return replace(self, prompt_ids=prompt_ids, seed=(*self.seed, turn))
 
-    def check_fits(self, sampling: "Sampling", context: int | None) -> None:
+    def check_fits(self, sampling: "SamplingParams", context: int | None) -> None:
         """Refuse a request that is empty, or that could pass the model's context."""
         length, limit = len(self.prompt_ids), sampling.max_new_tokens
         if not length or limit < 1:
@@ -64,7 +63,7 @@ class ConditionalStop:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How a request's tokens are drawn, and when it ends."""
 
     max_new_tokens: int
@@ -89,7 +88,7 @@ class Sampling:
         return stop.applies(codec.completion(prompt_ids, tuple(ids)))
 
     @classmethod
-    def of(cls, settings: Any) -> "Sampling":
+    def of(cls, settings: Any) -> "SamplingParams":
         """Read these from a command's settings. Training's have no top_k and top_p."""
         top_k, top_p = (getattr(settings, name, None) for name in ("top_k", "top_p"))
         return cls(
@@ -103,7 +102,7 @@ class Sampler(Protocol):
     is_remote: bool  # it samples elsewhere, whether or not anyone is in `wait`
     busy_seconds: float  # that it has spent sampling on its callers' threads
 
-    def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+    def submit(self, request: SampleRequest, sampling: SamplingParams) -> Future[Trajectory]:
         """Queue a request. Its future may be cancelled, and fails alone if it is refused."""
 
     def serving(self) -> AbstractContextManager[None]:
@@ -118,5 +117,7 @@ class Sampler(Protocol):
         They may be any futures, such as a tool's.
         """
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+    def sample(
+        self, requests: Sequence[SampleRequest], sampling: SamplingParams
+    ) -> list[Trajectory]:
         """Submit all the requests, and return their trajectories in order."""

@@ -12,7 +12,7 @@ from afterword.errors import UsageError
 from afterword.model.paths import LayerHook
 from afterword.model.policy import Policy
 from afterword.sampling.arrivals import Arrivals
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.runner import Runner
 from afterword.sampling.sequence import SampledSequence
 from afterword.trajectory import Trajectory
@@ -33,7 +33,7 @@ class PolicySampler:
         self._is_serving = self._keeps_responses = False
         self._hook: LayerHook | None = None
 
-    def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+    def submit(self, request: SampleRequest, sampling: SamplingParams) -> Future[Trajectory]:
         return self._queue(SampledSequence(request, sampling))
 
     @contextmanager
@@ -78,7 +78,10 @@ class PolicySampler:
                     return
 
     def sample(
-        self, requests: Sequence[Request], sampling: Sampling, hook: LayerHook | None = None
+        self,
+        requests: Sequence[SampleRequest],
+        sampling: SamplingParams,
+        hook: LayerHook | None = None,
     ) -> list[Trajectory]:
         """Submit all the requests, and return their trajectories. A hook knows them by index."""
         sequences = [SampledSequence(request, sampling) for request in requests]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from afterword.model.sequences import CachedSequence, Chunk
-from afterword.sampling.blocks import BlockPool, Span
+from afterword.sampling.blocks import BlockPool, BlockSpan
 
 # Where reading may go on from a cached prefix. A recurrent state exists only where one ended.
 Reuse = Literal["anywhere", "at ends", "nowhere"]
@@ -13,7 +13,7 @@ Reuse = Literal["anywhere", "at ends", "nowhere"]
 
 @dataclass(eq=False)
 class ScheduledSequence(CachedSequence):
-    spans: list[Span] = field(default_factory=list)
+    spans: list[BlockSpan] = field(default_factory=list)
     is_private: bool = False  # a layer hook makes its keys differ from another's with its ids
     prefilled: int = 0
 
@@ -21,7 +21,7 @@ class ScheduledSequence(CachedSequence):
 S = TypeVar("S", bound=ScheduledSequence)
 
 
-class Step(NamedTuple, Generic[S]):
+class ScheduledStep(NamedTuple, Generic[S]):
     chunks: list[Chunk]  # none in a decoding step, which reads each sequence's last token
     sequences: list[S]  # whose next token is then drawn
 
@@ -38,12 +38,12 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self._half_read: S | None = None  # running, and next in line for prefill
-        self._states: dict[Span, Any] = {}  # of ended sequences, oldest first
+        self._states: dict[BlockSpan, Any] = {}  # of ended sequences, oldest first
 
     def holds(self, sequence: S) -> bool:
         return bool(sequence.spans) or sequence in self.waiting
 
-    def schedule(self) -> Step[S]:
+    def schedule(self) -> ScheduledStep[S]:
         """Choose the next step, and give slots to its tokens. The caller must run it."""
         step = self._prefill()
         return step if step.chunks else self._decode()
@@ -67,7 +67,7 @@ class Scheduler(Generic[S]):
         self.pool.forget()
         self._states.clear()
 
-    def _prefill(self) -> Step[S]:
+    def _prefill(self) -> ScheduledStep[S]:
         chunks: list[Chunk] = []
         finished: dict[tuple[int, ...], tuple[S, Chunk]] = {}  # in this step, by their ids
         room = self.max_tokens
@@ -91,9 +91,9 @@ class Scheduler(Generic[S]):
             if chunk.ready and self.pool.is_shared(sequence.spans[-1].block):
                 finished[ids] = sequence, chunk
         ready: list[Any] = [sequence for chunk in chunks for sequence in chunk.ready]
-        return Step(chunks, ready)
+        return ScheduledStep(chunks, ready)
 
-    def _prefix(self, sequence: S) -> Span | None:
+    def _prefix(self, sequence: S) -> BlockSpan | None:
         """Find the end of the longest cached prefix. The last token is read, for its logits."""
         if sequence.is_private or self.reuse == "nowhere":
             return None
@@ -102,12 +102,12 @@ class Scheduler(Generic[S]):
             found = [
                 (end, length - span.length + end.length)
                 for span, length in found
-                for end in (Span(span.block, count + 1) for count in range(span.length))
+                for end in (BlockSpan(span.block, count + 1) for count in range(span.length))
                 if end in self._states
             ]
         return max(found, key=lambda pair: pair[1])[0] if found else None
 
-    def _admit(self, sequence: S, prefix: Span | None) -> bool:
+    def _admit(self, sequence: S, prefix: BlockSpan | None) -> bool:
         """Start the first waiting sequence, if that leaves a block for each one that runs."""
         spans = self.pool.hold(prefix) if prefix else []
         slots = [slot for span in spans for slot in self.pool.slots(span)]
@@ -120,7 +120,7 @@ class Scheduler(Generic[S]):
         self.running.append(self.waiting.popleft())
         return True
 
-    def _decode(self) -> Step[S]:
+    def _decode(self) -> ScheduledStep[S]:
         served = 0
         while served < len(self.running):
             sequence = self.running[served]
@@ -131,4 +131,4 @@ class Scheduler(Generic[S]):
             else:
                 self.remove(newest := self.running[-1], keep=len(newest.slots))
                 self.waiting.appendleft(newest)
-        return Step([], list(self.running))
+        return ScheduledStep([], list(self.running))

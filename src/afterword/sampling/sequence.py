@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from afterword.chat.codec import Codec
 from afterword.errors import RunError
 from afterword.model.backends.transfers import precise, upload
-from afterword.model.codec import Codec
 from afterword.model.paths import Prediction
 from afterword.sampling.draw import draw, truncated
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.scheduler import ScheduledSequence
 from afterword.trajectory import Finish, Trajectory
 
@@ -25,7 +25,7 @@ _LEAST_TEMPERATURE, _MOST_TEMPERATURE = 1e-4, 1e6
 
 
 class SampledSequence(ScheduledSequence):
-    def __init__(self, request: Request, sampling: Sampling) -> None:
+    def __init__(self, request: SampleRequest, sampling: SamplingParams) -> None:
         super().__init__(list(request.prompt_ids))
         self.request, self.sampling = request, sampling
         self.future: Future[Trajectory] = Future()

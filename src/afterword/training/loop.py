@@ -15,10 +15,10 @@ from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.folder import RunFolder
 from afterword.settings.run import TrainSettings
 from afterword.training.best import Best
-from afterword.training.interrupts import Interrupts
-from afterword.training.method import Batch, Context, Method
-from afterword.training.snapshot import Snapshot
-from afterword.training.vitals import Vitals
+from afterword.training.lifecycle.interrupts import Interrupts
+from afterword.training.lifecycle.snapshot import Snapshot
+from afterword.training.method import Context, Method, StepBatch
+from afterword.training.stall_monitor import StallMonitor
 
 _ALWAYS_LOGGED = ("reward/mean", "entropy", "tokens/sampled", "mismatch/max")
 _BEFORE_UPDATE = ("on_batch", "on_gradient")
@@ -36,7 +36,7 @@ class Loop:
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
     model_identity: dict[str, Any]
-    vitals: Vitals = field(default_factory=Vitals)
+    vitals: StallMonitor = field(default_factory=StallMonitor)
     updates: int = 0  # that reached the weights
     saved_step: int = 0
     logged_step: int = 0
@@ -96,7 +96,7 @@ class Loop:
         self.folder.append("samples", ({"step": step} | sample_line(x) for x in batch.fresh))
         return metrics
 
-    def _learn(self, batch: Batch, step: int) -> Metrics:
+    def _learn(self, batch: StepBatch, step: int) -> Metrics:
         self.optimizer.lrs = self.method.learner.lrs() or self.optimizer.lrs
         if self.settings.updates_per_step > 1:
             self.snapshot.copy_weights()

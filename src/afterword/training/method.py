@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from afterword._support.processes import Processes
 from afterword._support.stopwatch import Stopwatch
+from afterword.distributed.group import ProcessGroup
 from afterword.engine.engine import Engine
 from afterword.model.policy import Policy
 from afterword.rollouts.summary import Metrics
@@ -27,7 +27,7 @@ class Context:
     """The device, processes and model loader that a method is built with."""
 
     device: torch.device
-    processes: Processes
+    processes: ProcessGroup
     load: Callable[[], Policy]
     load_frozen: Callable[[Any], Policy] = _no_other_model  # such as a teacher, by name or live
     stopwatch: Stopwatch = field(init=False)
@@ -66,7 +66,7 @@ class Workload:
 
 
 @dataclass
-class Batch:
+class StepBatch:
     """One step's trajectories, with the metrics of their source."""
 
     trajectories: list[Trajectory]  # to learn from
@@ -94,7 +94,7 @@ class Source(Stateful):
     held_out_workload: Workload | None = None  # of one round of an evaluation
     models: Sequence[nn.Module] = ()  # that it holds besides the policy, such as reward models
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         raise NotImplementedError
 
     @property

@@ -10,14 +10,15 @@ import torch
 
 from afterword._support import atomic
 from afterword._support.determinism import deterministic_kernels
-from afterword._support.processes import Processes
 from afterword._support.terminal import messages
+from afterword.distributed.group import ProcessGroup
+from afterword.distributed.torchrun import joined
 from afterword.doctor.watchdog import Watchdog
 from afterword.engine.default_lr import first_lr
 from afterword.engine.optimizer import Optimizer
 from afterword.errors import UsageError, explained_failures
 from afterword.model.backends.choose import choose_device, choose_precision
-from afterword.model.loading import choose_frozen_precision
+from afterword.model.io.loading import choose_frozen_precision
 from afterword.rewards.workers import closing_workers
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
@@ -26,20 +27,19 @@ from afterword.runs.folder import RunFolder
 from afterword.runs.trackers import trackers
 from afterword.settings.config_file import storable
 from afterword.settings.run import TrainSettings
-from afterword.training import resuming
-from afterword.training.building import Build, Builder
-from afterword.training.live_model import apart_from_caller
+from afterword.training.lifecycle import resuming
+from afterword.training.lifecycle.live_model import apart_from_caller
+from afterword.training.lifecycle.resuming import RunSpec
+from afterword.training.lifecycle.setup import Build, MethodBuilder
+from afterword.training.lifecycle.shutdown import MEMORY_CURE, describer, run_to_end
 from afterword.training.loop import Loop
 from afterword.training.method import Context, Method
 from afterword.training.plan.target import Target, dry_run_device, is_here
-from afterword.training.resuming import Request
-from afterword.training.torchrun import joined
-from afterword.training.way_out import MEMORY_CURE, describer, run_to_end
 
 log = logging.getLogger(__name__)
 
 
-def train_method(build: Build, request: Request, callbacks: Sequence[Callback]) -> Run:
+def train_method(build: Build, request: RunSpec, callbacks: Sequence[Callback]) -> Run:
     """Build a method, train it to its last step, and export its model."""
     settings = request.settings
     device = choose_device(settings.device)
@@ -63,7 +63,7 @@ def train_method(build: Build, request: Request, callbacks: Sequence[Callback]) 
             displays = [] if settings.quiet else [Display()]
             callbacks = [*trackers(settings.trackers), Watchdog(), *displays, *callbacks]
         target = Target.find(device, _memory_limit(request), processes)
-        context, method, plan = Builder(build, request, target).real(processes)
+        context, method, plan = MethodBuilder(build, request, target).real(processes)
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
@@ -80,17 +80,17 @@ def train_method(build: Build, request: Request, callbacks: Sequence[Callback]) 
     return loop.run
 
 
-def dry_run(build: Build, request: Request) -> dict[str, Any]:
+def dry_run(build: Build, request: RunSpec) -> dict[str, Any]:
     """Check all that needs no weights, and return the plan. Nothing is written."""
     settings, limit = request.settings, _memory_limit(request)
     with messages(logging.WARNING if settings.quiet else logging.INFO):
-        target = Target.find(dry_run_device(settings.device, limit), limit, Processes())
+        target = Target.find(dry_run_device(settings.device, limit), limit, ProcessGroup())
         if settings.precision == "auto" and not is_here(target.device):
             settings.precision = "bf16"  # as on any recent GPU
         _fill_in(settings, target.device)
         if "out" in request.given:
             RunFolder(settings.out).check_is_free(settings.resume)
-        plan = Builder(build, request, target).dry()
+        plan = MethodBuilder(build, request, target).dry()
         method = plan.estimate.method
         if request.stored:
             config = _config(settings, method)
@@ -100,7 +100,7 @@ def dry_run(build: Build, request: Request) -> dict[str, Any]:
         return plan.report()
 
 
-def _memory_limit(request: Request) -> float | None:
+def _memory_limit(request: RunSpec) -> float | None:
     """Return the user's `device_memory`. One that a resumed run measured is measured again."""
     return request.settings.device_memory if "device_memory" in request.chosen else None
 
@@ -147,7 +147,7 @@ def _build_loop(
     return Loop(settings, context, method, run, folder, checkpoints, callbacks, identity)
 
 
-def _begin(loop: Loop, request: Request) -> None:
+def _begin(loop: Loop, request: RunSpec) -> None:
     """Restore any checkpoint, prepare the folder, and announce the run."""
     settings, folder, source = loop.settings, loop.folder, loop.method.source
     name = settings.model if isinstance(settings.model, str) else type(settings.model).__name__

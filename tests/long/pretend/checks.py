@@ -11,7 +11,7 @@ import torch
 import afterword
 from afterword.methods.registry import ALGORITHMS, algorithm_name
 from afterword.model.backends import choose
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
 from afterword.sampling.runner import Runner
 

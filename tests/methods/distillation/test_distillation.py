@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from afterword import UsageError
 from afterword import objectives as ops
 from afterword.methods.distillation.head_kl import summed_kl
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
 
 

@@ -7,13 +7,13 @@ import pytest
 import small_runs
 import tiny
 import torch
+from afterword.training.optimizer import Optimizer
 from test_memory import BASE, plain_reading
 
 from afterword.methods.memory.networks import FILE_NAME, Memory
 from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.retention import Retention
 from afterword.model.policy import Policy
-from afterword.training.optimizer import Optimizer
 
 SUPERVISED = BASE | {"stages": [{"method": "supervised"}], "prompts_per_step": 5}
 

@@ -11,7 +11,7 @@ import torch
 import afterword
 from afterword import UsageError, make_experience
 from afterword.doctor.findings import findings
-from afterword.doctor.history import History, read_history
+from afterword.doctor.history import RunHistory, read_history
 from afterword.doctor.learning import verdict
 from afterword.methods.offline.q_heads import FILE_NAME, QHeads
 from afterword.methods.offline.q_networks import Standardiser
@@ -200,5 +200,5 @@ def test_when_q_counts_as_uninformative(tmp_path, correlations, samples, words):
         {"step": 50 * i, "q/correlation": x, "q/samples": samples}
         for i, x in enumerate(correlations)
     ]
-    found = findings(History(tmp_path, {"algorithm": "ilql", "steps": 500}, [], lines))
+    found = findings(RunHistory(tmp_path, {"algorithm": "ilql", "steps": 500}, [], lines))
     assert [words in x.message for x in found] == ([True] if words else [])

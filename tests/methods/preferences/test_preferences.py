@@ -14,10 +14,10 @@ from small_runs import PAIRS
 
 import afterword
 from afterword import UsageError
-from afterword.model.fast import FastPath
-from afterword.model.head import Head
+from afterword.model.forward.fast import FastPath
+from afterword.model.forward.head import Head
 from afterword.rewards.classifier import Classifier
-from afterword.rewards.reward import Batch, Completion
+from afterword.rewards.reward import Completion, RewardBatch
 
 BOTH = pytest.mark.parametrize("algorithm", ["dpo", "reward_model"])
 
@@ -162,7 +162,7 @@ def test_the_reward_sees_the_tokens_and_gives_the_scores_of_training(train, name
     padding = [reward.tokens.tokenizer.pad_token_id]
     for completion, side in zip(completions, sides, strict=True):
         assert reward._ids(completion) in (read_ids(side), read_ids(side) + padding)
-    scores = torch.tensor(reward(Batch(completions))).view(-1, 2).mean(0).tolist()
+    scores = torch.tensor(reward(RewardBatch(completions))).view(-1, 2).mean(0).tolist()
     last = run.evaluations[-1]
     assert scores == pytest.approx([last["score/chosen"], last["score/rejected"]], abs=1e-5)
     assert abs(last["margin"]) > 0.01

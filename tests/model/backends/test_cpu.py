@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.llama import modeling_llama
 
-from afterword.model import linear
-from afterword.model.adapters import Adapter
 from afterword.model.backends.cpu import library, matmul
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.backends.cpu.fused_block import is_fusable
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.fast import FastPath
-from afterword.sampling.interface import Request, Sampling
+from afterword.model.forward.fast import FastPath
+from afterword.model.layers import linear
+from afterword.model.layers.adapters import Adapter
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.trajectory import Trajectory
 
@@ -66,13 +66,13 @@ def policies(name, lora=False, dtype=torch.float32):
 @pytest.fixture
 def kernels_used(monkeypatch):
     """Gives the names of the kernels that were called since it was last asked."""
-    seen, run = set(), library.Call.__call__
+    seen, run = set(), library.KernelCall.__call__
 
     def watched(call):
         seen.update(part.name for part in call.parts or [call])
         run(call)
 
-    monkeypatch.setattr(library.Call, "__call__", watched)
+    monkeypatch.setattr(library.KernelCall, "__call__", watched)
 
     def names():
         found = set(seen)
@@ -140,7 +140,7 @@ def test_the_softmaxs_sums(rows, width, scale):
 def test_a_hook_on_a_fused_block_may_keep_its_output():
     fast, kept = policies("grouped keys")[0], []
     fast.model.model.layers[1].register_forward_hook(lambda _, x, y: kept.append((x[0], y)))
-    PolicySampler(fast).sample([Request((8, 9, 10), (0,))], Sampling(3, temperature=0))
+    PolicySampler(fast).sample([SampleRequest((8, 9, 10), (0,))], SamplingParams(3, temperature=0))
     assert len({x.sum().item() for pair in kept for x in pair}) == 2 * len(kept) == 6
 
 
@@ -151,7 +151,9 @@ def test_bfloat16_decodes_in_fused_blocks(lora, has_amx, monkeypatch, kernels_us
     monkeypatch.setattr(matmul, "_HAS_AMX", has_amx)
     fast, plain = policies("wide heads", lora, torch.bfloat16)
     kernels_used()
-    rows = PolicySampler(fast).sample([Request((8, 9) * 20, (n,)) for n in range(8)], Sampling(9))
+    rows = PolicySampler(fast).sample(
+        [SampleRequest((8, 9) * 20, (n,)) for n in range(8)], SamplingParams(9)
+    )
     used = kernels_used()
     assert "swiglu_float32" in used and ("matmul" in used) != has_amx
     reported = torch.tensor([x for row in rows for x in row.sampler_logprobs])
@@ -182,7 +184,9 @@ def test_known_blocks_decode_without_their_own_python(name, lora, fuses, monkeyp
     monkeypatch.setattr(
         kind, "forward", mock.create_autospec(kind.forward, side_effect=kind.forward)
     )
-    (row,) = PolicySampler(fast).sample([Request((8, 9, 10, 11, 12, 13, 14), (0,))], Sampling(4))
+    (row,) = PolicySampler(fast).sample(
+        [SampleRequest((8, 9, 10, 11, 12, 13, 14), (0,))], SamplingParams(4)
+    )
     assert len(row.response_ids) > 1
     assert kind.forward.call_count == 2 * (1 if fuses else len(row.response_ids))
 
@@ -202,9 +206,9 @@ def test_large_groups_decode_as_their_rows_would_alone(lora):
     """They begin as too many for the kernels' matmul, and thin out."""
     llamas = policies("grouped keys", lora)
     prompts = [(8, 9, 10) * 5] * matmul.KERNEL_TOKENS + [(11,)] * 2 + [(8, 9, 10) * 5]
-    requests = [Request(ids, (index,)) for index, ids in enumerate(prompts)]
+    requests = [SampleRequest(ids, (index,)) for index, ids in enumerate(prompts)]
     together, alone = (
-        PolicySampler(policy).sample(requests, Sampling(12, stop=("a",))) for policy in llamas
+        PolicySampler(policy).sample(requests, SamplingParams(12, stop=("a",))) for policy in llamas
     )
     assert 8 < sum(len(row.response_ids) > 8 for row in together) < matmul.KERNEL_TOKENS
     for ours, theirs in zip(together, alone, strict=True):

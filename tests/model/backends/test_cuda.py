@@ -22,7 +22,7 @@ from afterword.model.backends.cuda import graphs
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 
 HAS_GPU = torch.cuda.is_available()
@@ -110,8 +110,8 @@ def test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, 
 
     monkeypatch.setattr(kv_cache, "_SMALLEST_BATCH", 2)
     monkeypatch.setattr(kv_cache, "_PROGRAMS", 12)
-    early = [(Request((11,), (n,)), Sampling(9 + n)) for n in range(2)]
-    late = [(Request((8, 9, 10) * 12, (n,)), Sampling(3 + n)) for n in range(3)]
+    early = [(SampleRequest((11,), (n,)), SamplingParams(9 + n)) for n in range(2)]
+    late = [(SampleRequest((8, 9, 10) * 12, (n,)), SamplingParams(3 + n)) for n in range(3)]
     sampler, futures = PolicySampler(llamas[0]), []
     with sampler.serving():
         for arrivals in (early, late):
@@ -272,7 +272,7 @@ def test_decoding_replays_a_graph_and_waits_once_a_token(llamas, monkeypatch):
         torch.cuda.set_sync_debug_mode("warn")
         with pytest.warns(UserWarning, match="synchronizing") as seen:
             PolicySampler(fast).sample(
-                [Request((8, 9), (index,)) for index in range(4)], Sampling(tokens)
+                [SampleRequest((8, 9), (index,)) for index in range(4)], SamplingParams(tokens)
             )
         torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in seen)
@@ -286,7 +286,7 @@ def test_a_hook_still_runs_at_every_token(llamas):
     fast, calls = llamas[0], []
     with fast.model.model.norm.register_forward_hook(lambda *_: calls.append(None)):
         rows = PolicySampler(fast).sample(
-            [Request((8, 9), (index,)) for index in range(4)], Sampling(12)
+            [SampleRequest((8, 9), (index,)) for index in range(4)], SamplingParams(12)
         )
     assert len(calls) == max(len(row.response_ids) for row in rows) > 4
 

@@ -8,9 +8,9 @@ from comparing import fast_and_plain, scored
 from hypothesis import given
 from hypothesis import strategies as st
 
-from afterword.model import head
 from afterword.model.backends.cuda import backend
 from afterword.model.backends.reference.backend import Backend
+from afterword.model.forward import head
 
 
 @pytest.fixture(scope="module", autouse=True)

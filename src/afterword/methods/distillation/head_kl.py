@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from afterword.model.fast import FastPath
-from afterword.model.head import Head
+from afterword.model.forward.fast import FastPath
+from afterword.model.forward.head import Head
 from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
 from afterword.objectives import reverse_kl

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from afterword.engine.batch import BatchLoss, TrainBatch
 from afterword.engine.engine import Engine
+from afterword.methods.common.online import Evaluation, OnlineSource, RolloutSetup
+from afterword.methods.common.teacher import Teacher, tokens_read
 from afterword.methods.distillation.head_kl import summed_kl
 from afterword.methods.distillation.settings import DistillSettings
 from afterword.model.paths import Outputs
 from afterword.rollouts.summary import Metrics
-from afterword.training.method import Batch, Context, Learner, Method
-from afterword.training.online import Evaluation, OnlineSource, Prompting
-from afterword.training.teacher import Teacher, tokens_read
+from afterword.training.method import Context, Learner, Method, StepBatch
 from afterword.trajectory import Trajectory
 
 
@@ -85,7 +85,7 @@ class DistillSource(OnlineSource):
 
     settings: DistillSettings
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         batch = super().batch(step)
         return replace(batch, metrics=_measured(batch.metrics, self.settings))
 
@@ -102,7 +102,7 @@ def _measured(metrics: Metrics, settings: DistillSettings) -> Metrics:
 
 
 def build(settings: DistillSettings, context: Context) -> Method:
-    prompting = Prompting(settings, context)
+    prompting = RolloutSetup(settings, context)
     teacher = Teacher(settings.teacher, prompting, context)
     source = DistillSource(settings, prompting)
     if settings.is_scored:

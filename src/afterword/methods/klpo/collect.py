@@ -10,18 +10,18 @@ from afterword._support import atomic
 from afterword._support.generators import kept_generators
 from afterword._support.progress import Progress
 from afterword._support.terminal import messages
+from afterword.distributed.torchrun import joined
 from afterword.errors import RunError, UsageError, explained_failures
+from afterword.methods.common.online import RolloutSetup
 from afterword.methods.klpo.records import Recording, has_plain_head
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.klpo.store import Store
 from afterword.model.backends.choose import choose_device
-from afterword.model.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy, load_tokenizer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.summary import mean
 from afterword.runs.prompting import save_with_store, with_run_prompting
 from afterword.training.method import Context
-from afterword.training.online import Prompting
-from afterword.training.torchrun import joined
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def _count_shards(path: Path) -> int:
 
 
 def _fill(path: Path, given: CollectSettings, context: Context) -> None:
-    prompting, writes = Prompting(given, context), context.processes.is_first
+    prompting, writes = RolloutSetup(given, context), context.processes.is_first
     policy, batches, size = prompting.policy, prompting.batches(), given.prompts_per_step
     will_be_frozen = given.lora_rank > 0 or "moment" in (given.record, given.correction)
     recording = Recording(policy, given, will_be_frozen and has_plain_head(policy), reused=True)

@@ -11,8 +11,11 @@ import numpy as np
 import torch
 
 from afterword._support import seeds
+from afterword.chat.thinking import Thinking
 from afterword.engine.batch import TrainBatch
 from afterword.engine.engine import Engine
+from afterword.methods.common.reference_kl import ReferenceKL
+from afterword.methods.common.teacher import Teacher
 from afterword.methods.klpo.buffer import Buffer, Entry
 from afterword.methods.klpo.loss import CHUNK_LOGITS, KLPOLoss
 from afterword.methods.klpo.recorder import Estimator, OutputLayer
@@ -20,10 +23,7 @@ from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.store import Store
 from afterword.objectives.klpo import leave_one_out_baselines
 from afterword.rollouts.summary import Metrics, mean
-from afterword.rollouts.thinking import Thinking
 from afterword.training.method import Learner
-from afterword.training.reference_kl import ReferenceKL
-from afterword.training.teacher import Teacher
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)

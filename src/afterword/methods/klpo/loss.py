@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from afterword.diagnostics import effective_sample_size
 from afterword.engine.batch import BatchLoss, TrainBatch
 from afterword.engine.engine import Engine
+from afterword.methods.common.reference_kl import ReferenceKL
 from afterword.methods.klpo.buffer import Entry
 from afterword.methods.klpo.recorder import Estimator, OutputLayer, Tensors, stored_q
 from afterword.methods.klpo.settings import KLPOSettings
@@ -22,7 +23,6 @@ from afterword.model.paths import Outputs
 from afterword.objectives import kl_estimate
 from afterword.objectives.klpo import Terms, moment_terms, row_losses
 from afterword.rollouts.summary import Metrics
-from afterword.training.reference_kl import ReferenceKL
 from afterword.trajectory import SamplerRecord, Trajectory, padded
 
 CHUNK_LOGITS = 2**25  # in float32 at one time, with their gradient

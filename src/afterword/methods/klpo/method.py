@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from afterword.errors import UsageError
+from afterword.methods.common.online import OnlineSource, RolloutSetup
+from afterword.methods.common.reference_kl import check_thinking_has_kl
+from afterword.methods.common.teacher import Teacher
 from afterword.methods.klpo import records
 from afterword.methods.klpo.learner import KLPO
 from afterword.methods.klpo.recorder import Estimator, made_for
@@ -13,9 +16,6 @@ from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.source import StoreSource
 from afterword.methods.klpo.store import Store
 from afterword.training.method import Context, Method
-from afterword.training.online import OnlineSource, Prompting
-from afterword.training.reference_kl import check_thinking_has_kl
-from afterword.training.teacher import Teacher
 
 
 def build(settings: KLPOSettings, context: Context) -> Method:
@@ -30,7 +30,7 @@ def build(settings: KLPOSettings, context: Context) -> Method:
 
 def _online(settings: KLPOSettings, context: Context) -> Method:
     settings.check_has_reward(bool(settings.reward or settings.env or settings.has_agent))
-    prompting = Prompting(settings, context)
+    prompting = RolloutSetup(settings, context)
     policy, reused = prompting.policy, settings.updates_per_batch > 1
     recording = records.Recording(policy, settings, records.has_frozen_head(policy), reused)
     if settings.max_lag and recording.kind == "hidden" and not recording.head_is_frozen:
@@ -54,7 +54,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     store = Store(Path(settings.rollouts).expanduser().absolute())  # users' code may chdir
     source = StoreSource(store, settings)
     settings.temperature = store.about["temperature"]  # for evaluation
-    prompting = Prompting(settings, context)
+    prompting = RolloutSetup(settings, context)
     policy, first = prompting.policy, source.rollout(0)
     assert first.record is not None
     store.check_shares(policy.codec.identity())
@@ -87,7 +87,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     return Method(policy, source, learner, prompting.evaluation(), resolved)
 
 
-def _add_teacher(learner: KLPO, prompting: Prompting, context: Context) -> None:
+def _add_teacher(learner: KLPO, prompting: RolloutSetup, context: Context) -> None:
     if learner.settings.teacher is not None:
         learner.teacher = Teacher(learner.settings.teacher, prompting, context)
         learner.models = [learner.teacher.policy]

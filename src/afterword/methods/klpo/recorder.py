@@ -115,7 +115,7 @@ class Estimator:
 
 
 @dataclass(frozen=True)
-class Recorder:
+class KLPORecorder:
     """A maker of sampler records, called at each token.
 
     `moment` and `hidden` need the head that the sampler used.

@@ -3,9 +3,9 @@
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.methods.klpo.recorder import Estimator, OutputLayer, Recorder, TopRecorder
+from afterword.methods.klpo.recorder import Estimator, KLPORecorder, OutputLayer, TopRecorder
 from afterword.methods.klpo.settings import RecordSettings
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
 
 BUDGETED = ("stratified_safe", "mc", "topk")
@@ -65,13 +65,13 @@ class Recording:
         if self.kind == "hidden" and not isinstance(policy.path, FastPath):
             raise UsageError("A hidden record needs the fast path. Use dense or sparse.")
 
-    def recorder(self) -> Recorder:
+    def recorder(self) -> KLPORecorder:
         """Return a recorder for the policy's weights as they are now."""
         if self.kind in ("moment", "hidden") and not (self._newest and self.head_is_frozen):
             self._newest = output_layer(self.policy, as_sampled=self.kind == "hidden")
         if self._newest:  # the learner forgets a head that no rollout of a step used
             self.layers[self._newest.fingerprint] = self._newest
-        return Recorder(self.kind, self.estimator, self._newest)
+        return KLPORecorder(self.kind, self.estimator, self._newest)
 
     def held_bytes(self, tokens: int, ages: int) -> int:
         """Count a step's records, and the heads for rollouts of so many steps."""

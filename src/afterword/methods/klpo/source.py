@@ -11,7 +11,7 @@ from afterword.errors import UsageError
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.store import Store
 from afterword.rollouts.summary import summarise
-from afterword.training.method import Batch, Source, Workload
+from afterword.training.method import Source, StepBatch, Workload
 from afterword.trajectory import Trajectory
 
 
@@ -49,9 +49,9 @@ class StoreSource(Source):
         )
         self._read, self._pass = lru_cache(2)(store.read), lru_cache(1)(self._plan)
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         rollouts = [self.rollout(i) for i in range((step - 1) * self.size, step * self.size)]
-        return Batch(rollouts, [], summarise(rollouts) | {"tokens/sampled": None})
+        return StepBatch(rollouts, [], summarise(rollouts) | {"tokens/sampled": None})
 
     def rollout(self, place: int) -> Trajectory:
         """Return the rollout at this place in the run's order, counted over all passes."""

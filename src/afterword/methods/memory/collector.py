@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from afterword._support import seeds
-from afterword._support.processes import Processes
 from afterword._support.stopwatch import Stopwatch
+from afterword.chat.thinking import Thinking
+from afterword.distributed.group import ProcessGroup
 from afterword.methods.memory.policy import Answer, MemoryPolicy, Past
 from afterword.methods.memory.scripts import Line, Script
-from afterword.rewards.reward import Batch, Completion
+from afterword.rewards.reward import Completion, RewardBatch
 from afterword.rewards.scorer import Scorer
 from afterword.rollouts.collector import add_score, completion_of
 from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics
 from afterword.rollouts.summary import Metrics, mean
-from afterword.rollouts.thinking import Thinking
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 
 
@@ -56,14 +56,14 @@ class MemoryCollector:
     """A collector that samples and scores episodes, turn by turn, through the memory."""
 
     memory_policy: MemoryPolicy
-    sampling: Sampling
+    sampling: SamplingParams
     thinking: Thinking
     scorer: Scorer
     teacher_forcing: bool = False
     control: str = "intact"  # or what is done to the memory just before each question
     steps: int = 0  # of the whole run, for rewards that follow a schedule
     epochs: float = 0.0  # passes over this stage's data in as many steps
-    processes: Processes = field(default_factory=Processes)
+    processes: ProcessGroup = field(default_factory=ProcessGroup)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
 
     def collect(self, episodes: Sequence[Episode]) -> list[Answer]:
@@ -77,7 +77,7 @@ class MemoryCollector:
         if played:
             with self.stopwatch("reward"):
                 completions, step = [pair[1] for pair in played], self.memory_policy.policy.version
-                batch = Batch(completions, step, self.steps, epochs=self.epochs)
+                batch = RewardBatch(completions, step, self.steps, epochs=self.epochs)
                 for (answer, _), score in zip(played, self.scorer.score(batch), strict=True):
                     add_score(answer, score)
         return self.processes.gather([answer for answer, _ in played])
@@ -86,7 +86,7 @@ class MemoryCollector:
         """Score held-out scripts, always from an empty memory and with the same random numbers."""
         episodes = [Episode(x, (seed, seeds.EVALUATION, i), i) for i, x in enumerate(scripts)]
         # Even rounds, so that no episode is left without others to be shuffled with.
-        rounds = Processes(size=-(-len(episodes) // (SAMPLES_PER_ROUND * self.processes.size)))
+        rounds = ProcessGroup(size=-(-len(episodes) // (SAMPLES_PER_ROUND * self.processes.size)))
         answers: list[Trajectory] = []
         for part in rounds.shares(episodes):
             self.memory_policy.forget()
@@ -131,7 +131,9 @@ class MemoryCollector:
         for index, place in enumerate(asked):
             if self.control != "intact" and place not in donors:
                 read[index] = self.memory_policy.memory.reset(episodes[place].seed)
-        requests = [Request(x.prompt_ids, (*episodes[i].seed, turn)) for i, x in asked.items()]
+        requests = [
+            SampleRequest(x.prompt_ids, (*episodes[i].seed, turn)) for i, x in asked.items()
+        ]
         sampled, answers = self.memory_policy.answer(requests, self.sampling, read), {}
         mean_slots = read.mean(2).flatten(1).cpu()
         for place, trajectory, pooled in zip(asked, sampled, mean_slots, strict=True):

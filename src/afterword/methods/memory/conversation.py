@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 
 from afterword._support import weight_files
-from afterword.data.cells import checked_text
+from afterword._support.cells import checked_text
+from afterword.chat.codec import Ids
 from afterword.errors import UsageError
 from afterword.methods.memory.networks import Memory
 from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.settings import ChatSettings
-from afterword.model.loading import load_policy, load_tokenizer
-from afterword.model.packing import Ids
+from afterword.model.io.loading import load_policy, load_tokenizer
 from afterword.runs.prompting import with_run_prompting
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 
 # A pass puts hooks on its model, and patches code that all models of a family share.
 _ONE_PASS = threading.Lock()
@@ -40,7 +40,7 @@ class MemoryModel:
         )
         with _ONE_PASS:
             self._memory_policy = load_memory_policy(given)
-        self._sampling = Sampling.of(given)
+        self._sampling = SamplingParams.of(given)
 
     @torch.no_grad()
     def reset(self) -> Tensor:
@@ -53,7 +53,7 @@ class MemoryModel:
         seed = (self._settings.seed, int(_digest({"state": self._checked(state)})[:8], 16))
         with _ONE_PASS, self._memory_policy.policy.fixed_weights(sampling=True):
             ids = self._ids(query, None, self._settings.max_new_tokens)
-            requests = [Request(ids, seed)]
+            requests = [SampleRequest(ids, seed)]
             (answer,) = self._memory_policy.answer(requests, self._sampling, state[None])
             return answer.completion.strip(), self._write(ids + answer.response_ids, state)
 

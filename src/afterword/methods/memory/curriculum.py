@@ -13,7 +13,7 @@ from afterword.methods.memory.collector import Episode, MemoryCollector
 from afterword.methods.memory.scripts import Script
 from afterword.methods.memory.settings import MemorySettings, StageSettings
 from afterword.rollouts.summary import Metrics, summarise
-from afterword.training.method import Batch, Source
+from afterword.training.method import Source, StepBatch
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Curriculum(Source):
         steps = self.progress.steps
         return steps % self.stage.epoch_steps == 0 or steps >= self.stage.steps
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         stage, progress, settings = self.stage, self.progress, self.settings
         epoch, number = divmod(progress.steps, stage.epoch_steps)
         start, size = number * stage.batch_size, len(stage.scripts)
@@ -89,9 +89,9 @@ class Curriculum(Source):
         stage.collector.memory_policy.forget()
         metrics: Metrics = {"stage": progress.stage + 1, "epoch": epoch + 1}
         if stage.settings.method == "supervised":
-            return Batch([answer for x in episodes for answer in x.as_written()], [], metrics)
+            return StepBatch([answer for x in episodes for answer in x.as_written()], [], metrics)
         answers: list[Trajectory] = [*stage.collector.collect(episodes)]
-        return Batch(answers, answers, metrics | summarise(answers))
+        return StepBatch(answers, answers, metrics | summarise(answers))
 
     def evaluate(self) -> tuple[Metrics, list[Trajectory]] | None:
         if (stage := self.stage).eval_collector is None:

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from afterword.data.cells import checked_text, parsed
+from afterword._support.cells import checked_text, parsed
+from afterword.chat.messages import checked_messages, normalised
 from afterword.data.chats import ChatReader
-from afterword.data.messages import checked_messages, normalised
 from afterword.data.prompts import CHAT_COLUMNS, with_own_system
 from afterword.data.table import Table
 from afterword.errors import UsageError
@@ -15,7 +15,7 @@ _TURN_KEYS = ("query", "answer", "scored")
 
 
 @dataclass(frozen=True)
-class Turn:
+class DialogueTurn:
     """One query of a dialogue, with the data's answer to it."""
 
     query: str
@@ -30,7 +30,7 @@ class Turn:
 class Dialogue:
     """One episode as text. The first turn is only ever written to memory."""
 
-    turns: tuple[Turn, ...]
+    turns: tuple[DialogueTurn, ...]
     system: str | None = None
     arguments: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
@@ -124,7 +124,9 @@ def _from_messages(messages: list[dict[str, Any]], where: str) -> tuple[Any, lis
     return system, items
 
 
-def _turn(item: Any, shared: dict[str, Any], where: str, is_first: bool, index: int) -> Turn:
+def _turn(
+    item: Any, shared: dict[str, Any], where: str, is_first: bool, index: int
+) -> DialogueTurn:
     if not isinstance(item, dict):
         raise UsageError(f"{where} is {item!r:.40}; it must be an object with a query.")
     own = {key.strip().lower(): value for key, value in item.items()}
@@ -136,7 +138,7 @@ def _turn(item: Any, shared: dict[str, Any], where: str, is_first: bool, index: 
     is_scored = answer is not None and not is_first and own.get("scored") in (None, True)
     others = {key: value for key, value in item.items() if key.strip().lower() not in _TURN_KEYS}
     columns = {**shared, **others, "prompt": query, "answer": answer, "history": [], "mode": ""}
-    return Turn(query, answer, is_scored, columns, where, index)
+    return DialogueTurn(query, answer, is_scored, columns, where, index)
 
 
 def _text(value: Any, where: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from afterword.chat.thinking import Thinking
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.methods.memory.collector import MemoryCollector
@@ -11,8 +12,7 @@ from afterword.methods.memory.reward import with_memory_reward
 from afterword.methods.memory.scripts import encode_scripts
 from afterword.model.backends.choose import choose_device
 from afterword.rewards.scorer import Rewards
-from afterword.rollouts.thinking import Thinking
-from afterword.sampling.interface import Sampling
+from afterword.sampling.interface import SamplingParams
 
 _NOT_WITH_MEMORY = """env tools agent agent_command chat prompt_column long_prompts samples guidance
 forbidden_pairs"""
@@ -30,6 +30,6 @@ def evaluate_memory(given: Any) -> dict[str, Any]:
     if memory_reward:
         memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
     thinking = Thinking(policy.codec.tokenizer, given.think_tags)
-    collector = MemoryCollector(memory_policy, Sampling.of(given), thinking, scorer)
+    collector = MemoryCollector(memory_policy, SamplingParams.of(given), thinking, scorer)
     collector.control = given.memory_control or "intact"
     return collector.evaluate(encode_scripts(dialogues, memory_policy, given), given.seed)[0]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afterword.methods.memory.networks import Layout, Memory
+from afterword.methods.memory.networks import Memory, TokenLayout
 from afterword.model.backends.transfers import upload
 from afterword.model.blocks import blocks_of
 
@@ -41,7 +41,7 @@ class Reading:
     def __call__(self, rows: Sequence[int], lengths: Sequence[int]) -> Iterator[None]:
         device = self.entries[0][0].device
         mask = np.arange(max(lengths)) < np.array(lengths)[:, None]
-        layout = Layout(upload(mask.nonzero(), device).unbind(), max(lengths))
+        layout = TokenLayout(upload(mask.nonzero(), device).unbind(), max(lengths))
         places = upload(rows, device)
         with ExitStack() as stack:
             for layer, reader, entries in zip(self.layers, self.readers, self.entries, strict=True):
@@ -51,7 +51,7 @@ class Reading:
             yield
 
 
-def _read(reader: nn.Module, layout: Layout, keys: Tensor, values: Tensor, *call: Any) -> Any:
+def _read(reader: nn.Module, layout: TokenLayout, keys: Tensor, values: Tensor, *call: Any) -> Any:
     output = call[-1]
     hidden = _hidden(output)
     with torch.autocast(hidden.device.type, enabled=False):

@@ -3,6 +3,8 @@
 import math
 from dataclasses import asdict, replace
 
+from afterword.chat.codec import Ids
+from afterword.chat.thinking import Thinking
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.methods.memory.collector import MemoryCollector
@@ -18,12 +20,10 @@ from afterword.methods.memory.settings import MemorySettings, StageSettings
 from afterword.methods.memory.stage_data import StageData
 from afterword.methods.policy_gradient import method as pg_method
 from afterword.model.blocks import blocks_of
-from afterword.model.packing import Ids
 from afterword.model.policy import Policy
 from afterword.objectives.presets import preset
 from afterword.rewards.scorer import Rewards
-from afterword.rollouts.thinking import Thinking
-from afterword.sampling.interface import Sampling
+from afterword.sampling.interface import SamplingParams
 from afterword.training.method import Context, Method, Workload
 
 _DEFAULT_STEPS, _TYPICAL_TOKENS = 100, 4096
@@ -114,7 +114,7 @@ def _build_stage(
     context: Context,
 ) -> Stage:
     settings = files.settings
-    sampling = Sampling.of(settings)
+    sampling = SamplingParams.of(settings)
     scripts, scorer = files.of(stage, "data", memory_policy)
     held_out, eval_scorer = files.of(stage, "eval_data", memory_policy)
     collector = MemoryCollector(memory_policy, sampling, thinking, scorer, stage.teacher_forcing)

@@ -33,7 +33,7 @@ class MemoryShape:
     reset: str
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     """Where N tokens lie in [rows, longest]. Indexing by a mask would wait for a GPU."""
 
     places: tuple[Tensor, ...]  # their rows, and their columns
@@ -58,7 +58,7 @@ class Reader(nn.Module):
         """Return the keys and values of a bank's slots."""
         return self.key(_norm(bank) + self.identity), self.value(_norm(bank))
 
-    def forward(self, hidden: Tensor, layout: Layout, keys: Tensor, values: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, layout: TokenLayout, keys: Tensor, values: Tensor) -> Tensor:
         """Return what to add to [N, model width]. Each row has its own keys and values."""
         queries = keys.new_zeros(len(keys), layout.longest, keys.shape[-1])
         queries[layout.places] = self.query(_norm(_norm(hidden) - self.centre, _NOISE))

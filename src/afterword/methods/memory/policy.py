@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from afterword.data.chats import Chat
+from afterword.chat.codec import Ids
+from afterword.chat.messages import Chat
+from afterword.chat.renderer import Exchange, Renderer
+from afterword.chat.replies import open_thinking, without_empty_thinking
 from afterword.methods.memory.hooks import Encoding, Reading, attached_layers
 from afterword.methods.memory.networks import Memory
-from afterword.model.packing import Ids
 from afterword.model.policy import Policy
-from afterword.rollouts.renderer import Exchange, Renderer
-from afterword.rollouts.replies import open_thinking, without_empty_thinking
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.trajectory import Row, Trajectory
 
@@ -78,7 +78,7 @@ class MemoryPolicy:
 
     @torch.no_grad()
     def answer(
-        self, requests: Sequence[Request], sampling: Sampling, states: Tensor
+        self, requests: Sequence[SampleRequest], sampling: SamplingParams, states: Tensor
     ) -> list[Trajectory]:
         """Sample an answer to each request, reading the state in the same row of `states`."""
         hook = Reading(self.memory, self.layers, states)

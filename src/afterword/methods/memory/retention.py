@@ -16,7 +16,7 @@ from afterword.methods.memory.policy import Answer, MemoryPolicy
 from afterword.methods.memory.settings import MemorySettings
 from afterword.model.paths import Scores
 from afterword.objectives import kl_estimate
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.training.method import Stateful
 from afterword.trajectory import Trajectory, padded
@@ -89,9 +89,9 @@ class Retention(Stateful):
         context = self.policy.codec.context_limit()
         tokens = min(tokens, context // 2)
         prompts = [ids[tokens - context :] for ids in self.renderer.encode(texts)]
-        requests = [Request(ids, (*seed, place)) for place, ids in enumerate(prompts)]
+        requests = [SampleRequest(ids, (*seed, place)) for place, ids in enumerate(prompts)]
         processes = self.engine.processes
         own = processes.shares(requests)[processes.rank]
         with self.policy.fixed_weights(sampling=True):
-            sampled = PolicySampler(self.policy).sample(own, Sampling(tokens)) if own else []
+            sampled = PolicySampler(self.policy).sample(own, SamplingParams(tokens)) if own else []
         return processes.gather(sampled)

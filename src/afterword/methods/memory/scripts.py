@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+from afterword.chat.codec import Ids
 from afterword.errors import UsageError
-from afterword.methods.memory.dialogues import Dialogue, Turn
+from afterword.methods.memory.dialogues import Dialogue, DialogueTurn
 from afterword.methods.memory.policy import MemoryPolicy
-from afterword.model.packing import Ids
 
 
 @dataclass(frozen=True)
 class Line:
     """One turn as token ids. A script is a dialogue's lines."""
 
-    turn: Turn
+    turn: DialogueTurn
     prompt_ids: Ids
     answer_ids: Ids  # the data's own
     mode: str  # of the `memory` reward

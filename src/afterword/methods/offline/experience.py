@@ -10,11 +10,11 @@ from typing import Literal
 
 import torch
 
+from afterword.chat.renderer import Renderer, Segments
 from afterword.data.samples import Sample
 from afterword.errors import UsageError
+from afterword.methods.common.segments import encode_samples
 from afterword.objectives import standardised_returns
-from afterword.rollouts.renderer import Renderer, Segments
-from afterword.rollouts.segments import encode_samples
 from afterword.trajectory import Row, Trajectory
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Experience:
 
 
 @dataclass(frozen=True)
-class Encoding:
+class SampleFormat:
     """How samples are rendered, split and truncated."""
 
     renderer: Renderer
@@ -53,7 +53,7 @@ class Experiences:
     def __init__(
         self,
         samples: Sequence[Sample],
-        encoding: Encoding,
+        encoding: SampleFormat,
         where: Callable[[int], str],
         scale: "Experiences | None" = None,
     ) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from afterword._support import weight_files
 from afterword.methods.offline.q_networks import EmbeddingNetwork, Standardiser, TableNetwork
-from afterword.model.head import Head, HeadShape
+from afterword.model.forward.head import Head, HeadShape
 
 FILE_NAME = "q_heads.safetensors"
 _CANDIDATES = 50

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from afterword.chat.codec import Codec
+from afterword.chat.renderer import Renderer
 from afterword.data.scored import scored_samples
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.methods.offline.experience import Encoding, Experience, Experiences
-from afterword.model.codec import Codec
-from afterword.rollouts.renderer import Renderer
+from afterword.methods.offline.experience import Experience, Experiences, SampleFormat
 from afterword.settings.data import ScoredDataSettings
 
 
@@ -41,7 +41,7 @@ def make_experience(
         raise UsageError(f"truncate must be 'right' or 'left'; found {truncate!r}.")
     table = Table("samples", as_rows(samples, rewards))
     scored = list(scored_samples(table, ScoredDataSettings(data=None), needs_reward=True))
-    encoding = Encoding(Renderer(Codec(tokenizer, None)), max_length, truncate, split_token)
+    encoding = SampleFormat(Renderer(Codec(tokenizer, None)), max_length, truncate, split_token)
     experiences = Experiences(scored, encoding, table.where)
     experiences.warn_if_flat()
     return [row for index in range(len(experiences)) for row in experiences.experiences(index)]

@@ -10,18 +10,18 @@ import numpy as np
 
 from afterword._support import seeds
 from afterword._support.terminal import one_line
-from afterword.data.chats import Chat
+from afterword.chat.messages import Chat
+from afterword.chat.renderer import Renderer
 from afterword.data.order import Order
 from afterword.data.samples import Sample
 from afterword.data.scored import scored_samples
 from afterword.data.table import read_data
 from afterword.errors import UsageError
-from afterword.methods.offline.experience import Encoding, Experiences
+from afterword.methods.offline.experience import Experiences, SampleFormat
 from afterword.methods.offline.settings import OfflineSettings
 from afterword.model.policy import Policy
-from afterword.rollouts.renderer import Renderer
 from afterword.rollouts.summary import mean
-from afterword.training.method import Batch, Context, Source, Workload
+from afterword.training.method import Context, Source, StepBatch, Workload
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class OfflineSource(Source):
             raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
         renderer = Renderer(codec, settings.chat_template_kwargs)
         limit = settings.max_length or codec.context_length
-        encoding = Encoding(renderer, limit, settings.truncate, settings.split_token)
+        encoding = SampleFormat(renderer, limit, settings.truncate, settings.split_token)
         self.experiences = Experiences(samples, encoding, where)
         settings.count_steps(len(self.experiences), self.size)
         lengths, actions = self.experiences.lengths(), self.experiences.action_lengths()
@@ -78,14 +78,14 @@ class OfflineSource(Source):
             lost = "ending" if settings.truncate == "right" else "start"
             log.warning("%d samples were cut to %d tokens and lost their %s.", cut, limit, lost)
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         indices = self.order.take((step - 1) * self.size, self.size)
         trajectories = [self.experiences.trajectory(index) for index in indices]
         metrics = {
             "reward/mean": mean(self.experiences.scores[index] for index in indices),
             "length/mean": mean(len(trajectory.action_ids) for trajectory in trajectories),
         }
-        return Batch(trajectories, [], metrics)
+        return StepBatch(trajectories, [], metrics)
 
 
 def _check_used(settings: OfflineSettings, samples: list[Sample]) -> None:

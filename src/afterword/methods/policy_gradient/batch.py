@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from afterword import objectives as ops
 from afterword.engine.batch import TrainBatch
 from afterword.engine.engine import Engine
+from afterword.methods.common.reference_kl import ReferenceKL
 from afterword.objectives.centring import trusted
 from afterword.rollouts.summary import Metrics
-from afterword.training.reference_kl import ReferenceKL
 from afterword.trajectory import Trajectory
 
 

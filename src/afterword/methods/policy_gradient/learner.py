@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from afterword import objectives as ops
 from afterword._support import seeds
+from afterword.chat.thinking import Thinking
 from afterword.engine.engine import Engine
+from afterword.methods.common.reference_kl import ReferenceKL
+from afterword.methods.common.teacher import Teacher
 from afterword.methods.policy_gradient.advantages import own_advantages, token_advantages
 from afterword.methods.policy_gradient.batch import BatchTables
 from afterword.methods.policy_gradient.centring import CentredLoss
@@ -18,10 +21,7 @@ from afterword.methods.policy_gradient.loss import PolicyLoss
 from afterword.methods.policy_gradient.settings import UpdateSettings
 from afterword.objectives import Objective
 from afterword.rollouts.summary import Metrics, mean
-from afterword.rollouts.thinking import Thinking
 from afterword.training.method import Learner
-from afterword.training.reference_kl import ReferenceKL
-from afterword.training.teacher import Teacher
 from afterword.trajectory import Trajectory
 from afterword.user_code.functions import Signature
 

@@ -5,6 +5,9 @@ from functools import partial
 from typing import Any
 
 from afterword.errors import UsageError
+from afterword.methods.common.online import OnlineSource, RolloutSetup
+from afterword.methods.common.reference_kl import check_thinking_has_kl
+from afterword.methods.common.teacher import Teacher
 from afterword.methods.policy_gradient.advantages import ADVANTAGE_ARGUMENTS
 from afterword.methods.policy_gradient.critic import Critic
 from afterword.methods.policy_gradient.learner import LOSS_ARGUMENTS, PolicyGradient
@@ -18,9 +21,6 @@ from afterword.objectives.centring import HEAD_SIZE
 from afterword.objectives.presets import preset
 from afterword.sampling.top_tokens import TopTokens
 from afterword.training.method import Context, Method
-from afterword.training.online import OnlineSource, Prompting
-from afterword.training.reference_kl import check_thinking_has_kl
-from afterword.training.teacher import Teacher
 from afterword.user_code.functions import Signature, load_function, name_of
 
 _SURROGATE = "ratio surrogate clip_low clip_high dual_clip importance_cap importance_level"
@@ -36,7 +36,7 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     settings.check_has_reward(bool(settings.reward or settings.env or settings.has_agent))
     loss = own_loss(settings, objective)
     advantages = _load_own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
-    prompting = Prompting(settings, context)
+    prompting = RolloutSetup(settings, context)
     recorder = partial(TopTokens, HEAD_SIZE) if settings.centres else None
     source = OnlineSource(settings, prompting, settings.resample_tied, recorder)
     if settings.max_lag:

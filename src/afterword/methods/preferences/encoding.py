@@ -5,19 +5,19 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from afterword.data.chats import Chat
+from afterword.chat.codec import Codec
+from afterword.chat.messages import Chat
+from afterword.chat.renderer import Renderer, Segments
 from afterword.data.pairs import Pair
 from afterword.data.samples import Sample
+from afterword.methods.common.segments import encode_samples
 from afterword.methods.preferences.settings import PairSettings
-from afterword.model.codec import Codec
 from afterword.rewards.classifier_tokens import (
     ClassifierTokens,
     form_of,
     reward_tokenizer,
     with_reply,
 )
-from afterword.rollouts.renderer import Renderer, Segments
-from afterword.rollouts.segments import encode_samples
 from afterword.trajectory import Row
 
 Side = list[Row]  # several only for a chat whose template rewrites earlier turns

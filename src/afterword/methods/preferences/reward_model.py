@@ -8,18 +8,18 @@ import transformers
 from torch import Tensor
 
 from afterword.engine.batch import BatchLoss
+from afterword.engine.default_lr import first_lr
 from afterword.engine.engine import Engine
 from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import ScoreEncoder
 from afterword.methods.preferences.learner import PairLearner, pairs_of
 from afterword.methods.preferences.settings import RewardModelSettings
 from afterword.methods.preferences.source import PairSource, length_limit, read_files
-from afterword.model.loading import load_tokenizer
+from afterword.model.io.loading import load_tokenizer
 from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
 from afterword.objectives import reward_model_losses
 from afterword.runs.classifier import ScoreHead, as_classifier, as_language_model
-from afterword.engine.default_lr import first_lr
 from afterword.training.method import Context, Method
 from afterword.trajectory import Trajectory
 

@@ -8,15 +8,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from statistics import fmean
 
 from afterword._support.terminal import one_line
-from afterword.data.chats import Chat
+from afterword.chat.codec import Codec
+from afterword.chat.messages import Chat
 from afterword.data.order import Order
 from afterword.data.pairs import EQUAL, LeftOut, Pair, read_pairs
 from afterword.data.table import read_data
 from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import Encoded, Side
 from afterword.methods.preferences.settings import PairSettings
-from afterword.model.codec import Codec
-from afterword.training.method import Batch, Source, Workload
+from afterword.training.method import Source, StepBatch, Workload
 from afterword.trajectory import Row, Trajectory
 
 log = logging.getLogger(__name__)
@@ -139,11 +139,11 @@ class PairSource(Source):
             f"The first pair: {_shown(self.pairs.trajectories([0]), codec)}"
         )
 
-    def batch(self, step: int) -> Batch:
+    def batch(self, step: int) -> StepBatch:
         sides = self.pairs.trajectories(self.order.take((step - 1) * self.size, self.size))
         lengths = [sum(len(row.response_ids) for row in x.rows) for x in sides]
         metrics = {"length/chosen": fmean(lengths[::2]), "length/rejected": fmean(lengths[1::2])}
-        return Batch(sides, [], metrics | {"passes": step * self.size / len(self.pairs)})
+        return StepBatch(sides, [], metrics | {"passes": step * self.size / len(self.pairs)})
 
 
 def _shown(sides: list[Trajectory], codec: Codec) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from afterword.errors import UsageError
-from afterword.model.attention import Attention
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.failures import first_line
+from afterword.model.layers.attention import Attention
+from afterword.model.layers.failures import first_line
 from afterword.settings.model import Precision
 
 log = logging.getLogger(__name__)

@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 from afterword._support.secrets import without_known
+from afterword.chat.codec import Codec
+from afterword.chat.renderer import Renderer
 from afterword.data.table import Table
 from afterword.endpoint import check_installed
 from afterword.endpoint.calls import Call, Refusal
-from afterword.model.codec import Codec
 from afterword.rewards.workers import close_with_workers
-from afterword.rollouts.agents.answerer import Answerer
 from afterword.rollouts.agents.command import Command
-from afterword.rollouts.agents.function import Function
+from afterword.rollouts.agents.function import FunctionProgram
+from afterword.rollouts.agents.handler import RequestHandler
 from afterword.rollouts.agents.program import Outcome, Program, Running
 from afterword.rollouts.agents.session import Session
-from afterword.rollouts.failures import warn_of_failures
-from afterword.rollouts.renderer import Renderer
-from afterword.sampling.interface import Request, Sampler, Sampling
+from afterword.rollouts.episodes.failures import warn_of_failures
+from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 from afterword.user_code.containment import contained
 from afterword.user_code.signals import Termination
@@ -43,17 +43,21 @@ class Agents:
 
         self.settings, self.table = settings, table
         command = settings.agent_command
-        self.program: Program = Command(command) if command else Function(settings.agent, table)
+        self.program: Program = (
+            Command(command) if command else FunctionProgram(settings.agent, table)
+        )
         renderer = Renderer(codec, settings.chat_template_kwargs)
-        self.answerer = Answerer(renderer, settings.max_episode_tokens, settings.system_prompt)
+        self.answerer = RequestHandler(
+            renderer, settings.max_episode_tokens, settings.system_prompt
+        )
         self.endpoint = Endpoint(settings.model if isinstance(settings.model, str) else "model")
         close_with_workers(self.endpoint.close)
 
     def play(
         self,
         sampler: Sampler,
-        sampling: Sampling,
-        requests: Sequence[Request],
+        sampling: SamplingParams,
+        requests: Sequence[SampleRequest],
         indices: Sequence[int],
     ) -> list[Trajectory]:
         """Run the agent for each request and table row. One that failed has no reward."""
@@ -85,7 +89,9 @@ class Agents:
         report_unstopped()
         return trajectories
 
-    def _begin(self, sampler: Sampler, sampling: Sampling, request: Request, row: int) -> _Rollout:
+    def _begin(
+        self, sampler: Sampler, sampling: SamplingParams, request: SampleRequest, row: int
+    ) -> _Rollout:
         session = Session(self.answerer, sampler, sampling, request, self.settings.max_turns)
         key = f"sk-{secrets.token_hex(16)}"
         self.endpoint.admit(key, session.answer)

@@ -10,13 +10,13 @@ from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rollouts.agents.program import Outcome
 from afterword.rollouts.agents.variables import turn_off_tracing
-from afterword.rollouts.failures import is_outage
+from afterword.rollouts.episodes.failures import is_outage
 from afterword.user_code.containment import contained, copied
 from afterword.user_code.functions import Signature, describe, load_function, name_of
 from afterword.user_code.time_limit import Job
 
 
-class Function:
+class FunctionProgram:
     """A `Program`. Async ones share an event loop, as their clients may; plain ones get threads."""
 
     at_once = 256

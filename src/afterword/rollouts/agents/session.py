@@ -5,10 +5,10 @@ import threading
 import time
 from dataclasses import replace
 
+from afterword.chat.builder import TurnBuilder
 from afterword.endpoint.calls import Call, Deliver, Refusal, Reply
-from afterword.rollouts.agents.answerer import Answerer, Exchange
-from afterword.rollouts.builder import Builder
-from afterword.sampling.interface import Request, Sampler, Sampling
+from afterword.rollouts.agents.handler import OpenCall, RequestHandler
+from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 
 
@@ -17,16 +17,16 @@ class Session:
 
     def __init__(
         self,
-        answerer: Answerer,
+        answerer: RequestHandler,
         sampler: Sampler,
-        sampling: Sampling,
-        request: Request,
+        sampling: SamplingParams,
+        request: SampleRequest,
         max_turns: int,
     ) -> None:
         self._answerer, self._sampler, self._sampling = answerer, sampler, sampling
         self._request, self._max_turns = request, max_turns
-        self._builder = Builder(answerer.renderer)
-        self._exchanges: list[Exchange] = []
+        self._builder = TurnBuilder(answerer.renderer)
+        self._exchanges: list[OpenCall] = []
         self._delivered: set[int] = set()  # places in `_exchanges`
         self._sampled_at = time.monotonic()
         self._lock, self._has_ended, self._met_limit = threading.Lock(), False, False

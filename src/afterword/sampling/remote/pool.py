@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import cast
 
 from afterword.errors import RunError
-from afterword.sampling.interface import Request
+from afterword.sampling.interface import SampleRequest
 from afterword.sampling.remote.replica import Release, Replica
 from afterword.sampling.remote.vllm import Choice, Json, Unavailable
 
@@ -56,7 +56,7 @@ class Pool:
             self._watchers = [asyncio.create_task(self._watch(x)) for x in self.replicas]
         await self._ready()
 
-    async def generate(self, request: Request, parameters: Json) -> tuple[Choice, list[int]]:
+    async def generate(self, request: SampleRequest, parameters: Json) -> tuple[Choice, list[int]]:
         """Sample on the group's server. After a failure, sample afresh on the next one."""
         failures: list[float] = []
         async with self._slots:

@@ -8,11 +8,11 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from afterword.model.packing import Ids
+from afterword.chat.codec import Ids
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.remote.requests import Translator
-from afterword.sampling.remote.vllm import Choice, Server
+from afterword.sampling.remote.vllm import Choice, VLLMClient
 from afterword.sampling.top_tokens import TopTokens
 from afterword.trajectory import Trajectory
 
@@ -39,7 +39,9 @@ class Probe:
     server fails if it is far off, and also if older weights or raw log-probs explain it far better.
     """
 
-    def __init__(self, translator: Translator, prompts: Sequence[Ids], sampling: Sampling) -> None:
+    def __init__(
+        self, translator: Translator, prompts: Sequence[Ids], sampling: SamplingParams
+    ) -> None:
         codec = translator.codec
         self._least_context = max(map(len, prompts), default=0) + sampling.max_new_tokens
         if not (prompts := [ids for ids in prompts if ids]):  # an agent writes its own
@@ -49,8 +51,8 @@ class Probe:
         self._prompts = list(dict.fromkeys(ids[-PROMPT_TOKENS:] for ids in spread))
         # At 1, raw log-probs are right. Near 1 they are wrong, but would pass for rounding.
         self._temperature = 1.0 if sampling.temperature == 1 else 0.7
-        one_token = Sampling(1, self._temperature, recorder=TopTokens(TOP_TOKENS))
-        self._parameters = translator.parameters(Request((), (0,)), one_token)
+        one_token = SamplingParams(1, self._temperature, recorder=TopTokens(TOP_TOKENS))
+        self._parameters = translator.parameters(SampleRequest((), (0,)), one_token)
         ordinary = range(0, codec.vocabulary, codec.vocabulary // _DECODED_IDS + 1)
         added = sorted(codec.tokenizer.get_added_vocab().values())[:_DECODED_IDS]
         self._ids = [x for x in (*ordinary, *added) if x < codec.vocabulary]
@@ -70,7 +72,7 @@ class Probe:
         self._history = dict([*earlier.items()][:1]) | {policy.version: logits}
         return Expected(logits, earlier)
 
-    async def check_model(self, server: Server) -> None:
+    async def check_model(self, server: VLLMClient) -> None:
         """Check what can be checked before the server is given any weights."""
         # Releases of transformers differ in the spaces that they put between tokens.
         if "".join((await server.decode(self._ids)).split()) != "".join(self._text.split()):
@@ -84,7 +86,9 @@ class Probe:
                 f"completion needs {self._least_context:,}. Raise its --max-model-len."
             )
 
-    async def check_logprobs(self, server: Server, adapter: str | None, expected: Expected) -> None:
+    async def check_logprobs(
+        self, server: VLLMClient, adapter: str | None, expected: Expected
+    ) -> None:
         calls = (server.generate(x, self._parameters, adapter, True) for x in self._prompts)
         choices = []
         for result in await asyncio.gather(*calls, return_exceptions=True):

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from afterword.model.packing import Ids
+from afterword.chat.codec import Ids
 from afterword.sampling.remote.probe import Expected, Probe
-from afterword.sampling.remote.vllm import Choice, Json, Server, Unavailable
+from afterword.sampling.remote.vllm import Choice, Json, Unavailable, VLLMClient
 from afterword.sampling.remote.weights import FULL_PREFIX, PREFIX, WeightFiles, Weights
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Replica:
 
     release: Release
 
-    def __init__(self, server: Server, files: WeightFiles, probe: Probe) -> None:
+    def __init__(self, server: VLLMClient, files: WeightFiles, probe: Probe) -> None:
         self.server, self._files, self._probe = server, files, probe
         self.version: int | None = None  # that it is known to hold
         self.problem = ""  # why it does not answer

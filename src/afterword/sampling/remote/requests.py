@@ -7,7 +7,7 @@ import torch
 
 from afterword.errors import RunError, UsageError
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.remote.vllm import Choice, Json
 from afterword.sampling.top_tokens import TopTokens
 from afterword.trajectory import SamplerRecord, Trajectory
@@ -26,7 +26,7 @@ class Translator:
         # A padded head has rows that no token stands for. vLLM would draw them.
         self._bias = dict.fromkeys(range(codec.vocabulary, rows)[:_MOST_BIASES], -1e4)
 
-    def parameters(self, request: Request, sampling: Sampling) -> Json:
+    def parameters(self, request: SampleRequest, sampling: SamplingParams) -> Json:
         """Spell out how to sample, so that no default of the server's or the model's applies."""
         recorder, conditional = sampling.recorder, sampling.conditional_stop
         stop = sampling.stop + (conditional.strings if conditional else ())
@@ -55,14 +55,16 @@ class Translator:
             "spaces_between_special_tokens": False,
         }
 
-    def has_stopped_early(self, request: Request, sampling: Sampling, choice: Choice) -> bool:
+    def has_stopped_early(
+        self, request: SampleRequest, sampling: SamplingParams, choice: Choice
+    ) -> bool:
         """Check whether a server stopped at a conditional stop string that does not apply."""
         if not (sampling.conditional_stop and choice.has_stopped):
             return False
         return not sampling.has_ended(self.codec, request.prompt_ids, choice.ids)
 
     def trajectory(
-        self, request: Request, sampling: Sampling, choice: Choice, versions: list[int]
+        self, request: SampleRequest, sampling: SamplingParams, choice: Choice, versions: list[int]
     ) -> Trajectory:
         prompt, response, codec = request.prompt_ids, tuple(choice.ids), self.codec
         if min(choice.logprobs) <= _NO_PROBABILITY:
@@ -93,7 +95,7 @@ class Translator:
             completion=codec.completion(prompt, response, sampling.stop),
         )
 
-    def _record(self, sampling: Sampling, choice: Choice) -> SamplerRecord | None:
+    def _record(self, sampling: SamplingParams, choice: Choice) -> SamplerRecord | None:
         if not isinstance(recorder := sampling.recorder, TopTokens):
             return None
         top = [entries[: recorder.k] for entries in choice.top]  # the drawn one may be an extra

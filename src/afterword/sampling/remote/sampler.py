@@ -10,16 +10,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from afterword._support.processes import Processes
+from afterword.chat.codec import Ids
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
-from afterword.model.packing import Ids
 from afterword.model.policy import Policy
-from afterword.sampling.interface import Request, Sampling
+from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.remote.pool import Pool
 from afterword.sampling.remote.probe import Probe
 from afterword.sampling.remote.replica import Release, Replica
 from afterword.sampling.remote.requests import Translator
-from afterword.sampling.remote.vllm import Json, Server
+from afterword.sampling.remote.vllm import Json, VLLMClient
 from afterword.sampling.remote.weights import WeightFiles
 from afterword.settings.server import ServerSettings
 from afterword.trajectory import Trajectory
@@ -42,9 +42,9 @@ class ServerSampler:
         policy: Policy,
         settings: ServerSettings,
         folder: Path,
-        processes: Processes,
+        processes: ProcessGroup,
         prompts: Sequence[Ids],
-        sampling: Sampling,
+        sampling: SamplingParams,
     ) -> None:
         """The weights go through `folder`. Servers are probed with `prompts` and `sampling`."""
         self.policy, self.settings = policy, settings
@@ -62,7 +62,7 @@ class ServerSampler:
         yield
         self._raise_failure()  # an agent may have caught it, and ended as if by its own fault
 
-    def submit(self, request: Request, sampling: Sampling) -> Future[Trajectory]:
+    def submit(self, request: SampleRequest, sampling: SamplingParams) -> Future[Trajectory]:
         try:
             request.check_fits(sampling, self.policy.codec.context_length)
             parameters = self._translator.parameters(request, sampling)
@@ -78,7 +78,9 @@ class ServerSampler:
             waiting.wait([*futures, self._failure], limit, waiting.FIRST_COMPLETED)
         self._raise_failure()
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Trajectory]:
+    def sample(
+        self, requests: Sequence[SampleRequest], sampling: SamplingParams
+    ) -> list[Trajectory]:
         with self.serving():
             futures = [self.submit(request, sampling) for request in requests]
             for future in futures:
@@ -95,7 +97,9 @@ class ServerSampler:
             self._files.delete()
             self._pool = None
 
-    async def _sample(self, request: Request, sampling: Sampling, parameters: Json) -> Trajectory:
+    async def _sample(
+        self, request: SampleRequest, sampling: SamplingParams, parameters: Json
+    ) -> Trajectory:
         assert self._pool
         try:
             choice, versions = await self._pool.generate(request, parameters)
@@ -132,7 +136,7 @@ class ServerSampler:
         is_adapter = self.policy.model is not self.policy.network
         self._files = WeightFiles(self.folder, self.processes, is_adapter)
         urls, seconds = self.settings.server, self.settings.server_timeout
-        replicas = [Replica(Server(url, seconds), self._files, self._probe) for url in urls]
+        replicas = [Replica(VLLMClient(url, seconds), self._files, self._probe) for url in urls]
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="servers", daemon=True)
         self._thread.start()

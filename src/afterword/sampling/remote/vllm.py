@@ -10,8 +10,8 @@ import httpx2
 import pydantic_core
 
 from afterword._support.terminal import one_line
+from afterword.chat.codec import Ids
 from afterword.errors import UsageError
-from afterword.model.packing import Ids
 from afterword.settings.server import KEY_VARIABLE
 
 Json = dict[str, Any]
@@ -56,7 +56,7 @@ class Choice(NamedTuple):
         )
 
 
-class Server:
+class VLLMClient:
     """A client of one server. Its methods raise `Unavailable`, or a `UsageError` with the cure."""
 
     def __init__(self, url: str, seconds: float) -> None:

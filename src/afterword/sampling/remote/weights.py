@@ -10,10 +10,10 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from afterword._support.processes import Processes
-from afterword.model import storage
+from afterword.distributed.group import ProcessGroup
+from afterword.model.io.saving import save_model
 from afterword.model.policy import Policy
-from afterword.model.saving import save_model
+from afterword.model.precision import storage
 
 PREFIX = "afterword-"  # of every label
 FULL_PREFIX = f"{PREFIX}full-"  # of those whose weights replace the server's own
@@ -40,7 +40,7 @@ class WeightFiles:
     A label is never used twice, even after a resume: vLLM's prefix cache would take it for the old.
     """
 
-    def __init__(self, folder: Path, processes: Processes, is_adapter: bool) -> None:
+    def __init__(self, folder: Path, processes: ProcessGroup, is_adapter: bool) -> None:
         self.folder, self.writes = folder, processes.is_first
         launch = processes.gather([secrets.token_hex(4)])[0]
         self.prefix = f"{PREFIX if is_adapter else FULL_PREFIX}{launch}-"

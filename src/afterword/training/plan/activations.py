@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 
 from afterword.errors import UsageError
-from afterword.model.attention import is_recurrent
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.blocks import blocks_of
-from afterword.model.fast import FastPath
-from afterword.model.fused_layers import is_rms_norm, is_swiglu
+from afterword.model.forward.fast import FastPath
+from afterword.model.layers.attention import is_recurrent
+from afterword.model.layers.fused_layers import is_rms_norm, is_swiglu
 from afterword.model.policy import Policy
 
 FLOAT = 4  # bytes of a float32

@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from afterword.training.plan.estimate import Choice, Estimate
+from afterword.training.plan.estimate import Estimate, MemoryChoice
 from afterword.training.plan.target import GB
 
 _CACHE_SHARE = 0.25  # of the device's memory: the sampler's own default
 _SMALLEST_SHARE = 0.25  # of the default pass. A smaller one loses more than checkpointing costs.
 
 
-def defaults(estimate: Estimate) -> Choice:
-    return Choice(estimate.default_tokens, False, _CACHE_SHARE * estimate.target.gb)
+def defaults(estimate: Estimate) -> MemoryChoice:
+    return MemoryChoice(estimate.default_tokens, False, _CACHE_SHARE * estimate.target.gb)
 
 
-def choose(estimate: Estimate, fixed: Mapping[str, Any]) -> Choice:
+def choose(estimate: Estimate, fixed: Mapping[str, Any]) -> MemoryChoice:
     """Return the first choice that fits, or else the smallest. What is `fixed` stays."""
     for choice in _candidates(estimate):
         choice = choice._replace(**fixed)
@@ -26,7 +26,7 @@ def choose(estimate: Estimate, fixed: Mapping[str, Any]) -> Choice:
     return choice
 
 
-def _candidates(estimate: Estimate) -> Iterator[Choice]:
+def _candidates(estimate: Estimate) -> Iterator[MemoryChoice]:
     """Yield the defaults, then smaller passes, and then the same with checkpointing."""
     first = defaults(estimate)
     # A pass holds at least one sequence, however long.
@@ -42,7 +42,7 @@ def _candidates(estimate: Estimate) -> Iterator[Choice]:
         yield first._replace(max_batch_tokens=size, activation_checkpointing=True)
 
 
-def _cache_gb(estimate: Estimate, choice: Choice) -> float:
+def _cache_gb(estimate: Estimate, choice: MemoryChoice) -> float:
     """Keep the default where it fits; a GPU may take more, if a step's sequences need it."""
     (one, whole), wanted = estimate.cache_range, choice.kv_cache_gb
     if estimate.target.device.type != "cpu":

@@ -4,16 +4,16 @@ from functools import cached_property
 from typing import NamedTuple
 
 from afterword.model.backends.choose import backend_for
-from afterword.model.fast import FastPath
+from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
 from afterword.sampling.runner import BLOCK_TOKENS
 from afterword.settings.run import TrainSettings
+from afterword.training.lifecycle.snapshot import MOST_BYTES
 from afterword.training.method import Method
 from afterword.training.plan import weights
 from afterword.training.plan.activations import FLOAT, TokenBytes
 from afterword.training.plan.step import StepSizes
 from afterword.training.plan.target import GB, Target
-from afterword.training.snapshot import MOST_BYTES
 
 _RUNTIME = 0.7 * GB  # Python and its libraries on a CPU; CUDA's context and kernels on a GPU
 _HOLES = 1.15  # an allocator cannot reuse all that a step frees
@@ -21,7 +21,7 @@ _HEAD_CHUNKS = 3  # of logits: two that are kept, and one at work
 _SOFTMAX_COPIES = 4
 
 
-class Choice(NamedTuple):
+class MemoryChoice(NamedTuple):
     """The settings that trade time for memory, and never change what is learnt."""
 
     max_batch_tokens: int
@@ -29,7 +29,7 @@ class Choice(NamedTuple):
     kv_cache_gb: float
 
 
-class Memory(NamedTuple):
+class MemoryUse(NamedTuple):
     """A run's bytes. The first three stay, and the others take turns."""
 
     runtime: float
@@ -101,12 +101,12 @@ class Estimate:
         """The most that the cache takes. It grows by doubling, but a CPU pays only for use."""
         return self.cache_range[1] * (1 if self.target.device.type == "cpu" else 2)
 
-    def cache_room(self, choice: Choice) -> float:
+    def cache_room(self, choice: MemoryChoice) -> float:
         """Return the bytes that all else leaves for the KV cache."""
         held = sum(self.memory(choice)[:3])
         return (self.target.bytes - held) / _HOLES - self._sampling(choice)
 
-    def memory(self, choice: Choice) -> Memory:
+    def memory(self, choice: MemoryChoice) -> MemoryUse:
         optimizer = 2 * self.gradient
         if self.settings.updates_per_step > 1 and 3 * self.gradient <= MOST_BYTES:
             optimizer += 3 * self.gradient
@@ -115,7 +115,7 @@ class Estimate:
         training = self._training(choice)
         phases = self._loading - optimizer, _HOLES * sampling, _HOLES * training
         held = _RUNTIME, self.models + self.extras, optimizer
-        return Memory(*held, *(max(x, 0) for x in phases))
+        return MemoryUse(*held, *(max(x, 0) for x in phases))
 
     @cached_property
     def _loading(self) -> float:
@@ -123,7 +123,7 @@ class Estimate:
         is_widened = self.target.device.type == "cpu" and self.settings.frozen_precision == "fp32"
         return is_widened * weights.size(self.method.policy.parameters()) / 2
 
-    def _sampling(self, choice: Choice) -> float:
+    def _sampling(self, choice: MemoryChoice) -> float:
         """Count what sampling holds besides its cache."""
         prefill = min(choice.max_batch_tokens, max(self.step.cached, self.held_out.cached))
         return prefill * self.token.forward + self._decoding
@@ -144,7 +144,7 @@ class Estimate:
             total += weights.size(policy.parameters())
         return total + weights.sampling_copies(policy, self.backend, sequences)
 
-    def _training(self, choice: Choice) -> float:
+    def _training(self, choice: MemoryChoice) -> float:
         step, token = self.step, self.token
         tokens = step.pass_tokens(choice.max_batch_tokens)
         actions, checkpointing = round(tokens * step.action_share), choice.activation_checkpointing

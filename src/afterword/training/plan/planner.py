@@ -7,12 +7,12 @@ from typing import Any
 
 from afterword.errors import UsageError
 from afterword.model.blocks import blocks_of
+from afterword.training.lifecycle.resuming import RunSpec
 from afterword.training.method import Method
 from afterword.training.plan.choose import choose, defaults
-from afterword.training.plan.cures import cures
-from afterword.training.plan.estimate import Choice, Estimate, other_policies
+from afterword.training.plan.estimate import Estimate, MemoryChoice, other_policies
+from afterword.training.plan.suggestions import cures
 from afterword.training.plan.target import GB, Target
-from afterword.training.resuming import Request
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +22,16 @@ class Plan:
     """A run's estimate, and the choice that was made from it."""
 
     estimate: Estimate
-    choice: Choice
+    choice: MemoryChoice
     given: dict[str, Any]  # the part of the choice that is the user's
 
     @classmethod
-    def make(cls, method: Method, request: Request, target: Target) -> "Plan":
+    def make(cls, method: Method, request: RunSpec, target: Target) -> "Plan":
         """Choose what the user has left open. On the same memory, a resume chooses the same."""
         settings, estimate = request.settings, Estimate(method, request.settings, target)
-        values = {x: value for x in Choice._fields if (value := getattr(settings, x)) is not None}
+        values = {
+            x: value for x in MemoryChoice._fields if (value := getattr(settings, x)) is not None
+        }
         given = {name: value for name, value in values.items() if name in request.chosen}
         if request.stored:
             unrecorded = None if target.is_limit else target.gb  # in a run older than plans
@@ -73,7 +75,7 @@ class Plan:
         """Give the choice to a method, and to the settings where it is not their default."""
         estimate, settings = self.estimate, self.estimate.settings
         policy, changed = method.policy, self._changed()
-        for name in Choice._fields:
+        for name in MemoryChoice._fields:
             setattr(settings, name, self.given.get(name, changed.get(name)))
         settings.activation_checkpointing = self.choice.activation_checkpointing
         settings.device_memory = estimate.target.gb

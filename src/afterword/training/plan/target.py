@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from afterword._support.processes import Processes
+from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for, choose_device
 
@@ -31,7 +31,9 @@ class Target:
     processes: int
 
     @classmethod
-    def find(cls, device: torch.device, given_gb: float | None, processes: Processes) -> "Target":
+    def find(
+        cls, device: torch.device, given_gb: float | None, processes: ProcessGroup
+    ) -> "Target":
         """Measure the device, unless its memory is given. All processes take the smallest."""
         count = max(processes.size, int(os.environ.get("WORLD_SIZE", 1)))  # a dry run joins none
         if given_gb:

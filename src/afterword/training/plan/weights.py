@@ -8,9 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.blocks import blocks_of, ends_of
-from afterword.model.linear import is_linear
+from afterword.model.layers.linear import is_linear
 from afterword.model.policy import Policy
-from afterword.model.storage import is_compact, is_torchao, matrix_names
+from afterword.model.precision.storage import is_compact, is_torchao, matrix_names
 
 _FEW_SEQUENCES = 32  # to decode more at once, a CPU packs a copy of each weight
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from afterword.model.attention import AttentionLayer
 from afterword.model.backends.cpu.library import call, has_kernels
 from afterword.model.backends.reference.attention import PackedAttention
+from afterword.model.layers.attention import AttentionLayer
 from afterword.model.packing import PackedBatch
 
 _LANES = 32  # as in attention.cpp

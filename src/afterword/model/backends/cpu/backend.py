@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from afterword.model.attention import Attention
 from afterword.model.backends.cpu import matmul
 from afterword.model.backends.cpu.allocator import kept_heap
 from afterword.model.backends.cpu.attention import CpuPackedAttention
@@ -16,10 +15,11 @@ from afterword.model.backends.cpu.layers import CpuLayerKernels
 from afterword.model.backends.cpu.library import HAS_BFLOAT16, call, has_kernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.reference.kv_cache import KVCache
-from afterword.model.fused_layers import fused_patches
-from afterword.model.linear import Multiplier
+from afterword.model.layers.attention import Attention
+from afterword.model.layers.fused_layers import fused_patches
+from afterword.model.layers.linear import Multiplier
+from afterword.model.layers.patching import Patch
 from afterword.model.packing import PackedBatch
-from afterword.model.patching import Patch
 
 
 class CpuBackend(Backend):

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from afterword.model.adapters import has_plain_adapter
-from afterword.model.attention import AttentionLayer
 from afterword.model.backends.cpu.kv_cache import CpuKVCache
 from afterword.model.backends.cpu.layers import norm_call, rotate_call, swiglu_call
-from afterword.model.backends.cpu.library import Call
-from afterword.model.fused_layers import is_rms_norm, is_swiglu
-from afterword.model.linear import is_linear
-from afterword.model.patching import has_hooks
+from afterword.model.backends.cpu.library import KernelCall
+from afterword.model.layers.adapters import has_plain_adapter
+from afterword.model.layers.attention import AttentionLayer
+from afterword.model.layers.fused_layers import is_rms_norm, is_swiglu
+from afterword.model.layers.linear import is_linear
+from afterword.model.layers.patching import has_hooks
 
 Step = Callable[[], None]
 
@@ -74,7 +74,9 @@ class _Plan:
         self.hidden = space("hidden", 1, attention.q_proj.in_features)
         self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
         steps: list[Any] = [*self._attention(block, layer, cache), *self._mlp(block, cache)]
-        self.steps = [Call.in_turn(steps)] if all(isinstance(x, Call) for x in steps) else steps
+        self.steps = (
+            [KernelCall.in_turn(steps)] if all(isinstance(x, KernelCall) for x in steps) else steps
+        )
 
     def run(self, hidden: Tensor) -> Tensor:
         """Run the block in place on the scratch tensor, where the last block left its output."""
@@ -111,7 +113,7 @@ class _Plan:
         yield _linear(mlp.down_proj, gate, self.hidden, add=True)
 
 
-def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> Call:
+def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> KernelCall:
     return norm_call(inputs, module.weight, module.variance_epsilon, outputs)
 
 

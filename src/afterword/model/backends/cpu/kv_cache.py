@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afterword.model.attention import Attention, AttentionLayer
 from afterword.model.backends.cpu.attention import Span, fits_kernels, has_kernel, tiled
-from afterword.model.backends.cpu.library import Call, call
+from afterword.model.backends.cpu.library import KernelCall, call
 from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
+from afterword.model.layers.attention import Attention, AttentionLayer
 from afterword.model.sequences import CachedSequence, Chunk
 
 _SHARERS = 8  # sequences that read their common keys together; more would leave threads idle
@@ -54,7 +54,7 @@ class CpuKVCache(KVCache):
 
     def attention_call(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, output: Tensor
-    ) -> Call:
+    ) -> KernelCall:
         """Prepare attention over [sequences, heads, d], which also caches the key and the value.
 
         The call serves every decoding step of this batch size, until the cache grows.
@@ -64,7 +64,7 @@ class CpuKVCache(KVCache):
         places = self.table, self.rows, self.positions, self._order, self._groups, self._group_count
         sizes = self.table.shape[1], self.slots, query.shape[1], *key.shape[1:], layer.window or 0
         tensors = query, key, value, output, *stored, sinks, *places
-        return Call("decode", *tensors, *sizes, layer.scale, float(layer.cap or 0))
+        return KernelCall("decode", *tensors, *sizes, layer.scale, float(layer.cap or 0))
 
     def scratch(self, name: str, *shape: int) -> Tensor:
         """Return [sequences, *shape]. All blocks share it, so it stays in the processor's cache."""

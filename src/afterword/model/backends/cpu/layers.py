@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from afterword.model.backends.cpu.library import Call, call
+from afterword.model.backends.cpu.library import KernelCall, call
 
 _NORM_PARTS = 16  # partial sums of the weight's gradient, so that threads do not change it
 
@@ -47,18 +47,20 @@ class CpuLayerKernels:
         return results
 
 
-def norm_call(inputs: Tensor, weight: Tensor, epsilon: float, outputs: Tensor) -> Call:
+def norm_call(inputs: Tensor, weight: Tensor, epsilon: float, outputs: Tensor) -> KernelCall:
     width = len(weight)
-    return Call("norm", inputs, weight, outputs, inputs.numel() // width, width, float(epsilon))
+    return KernelCall(
+        "norm", inputs, weight, outputs, inputs.numel() // width, width, float(epsilon)
+    )
 
 
-def rotate_call(inputs: Tensor, cos: Tensor, sin: Tensor, outputs: Tensor) -> Call:
+def rotate_call(inputs: Tensor, cos: Tensor, sin: Tensor, outputs: Tensor) -> KernelCall:
     sizes = inputs.flatten(0, -3).shape
-    return Call(_typed("rotate", inputs.dtype), inputs, cos, sin, outputs, *sizes)
+    return KernelCall(_typed("rotate", inputs.dtype), inputs, cos, sin, outputs, *sizes)
 
 
-def swiglu_call(gate: Tensor, up: Tensor, outputs: Tensor) -> Call:
-    return Call(_typed("swiglu", gate.dtype), gate, up, outputs, gate.numel())
+def swiglu_call(gate: Tensor, up: Tensor, outputs: Tensor) -> KernelCall:
+    return KernelCall(_typed("swiglu", gate.dtype), gate, up, outputs, gate.numel())
 
 
 def _typed(name: str, dtype: torch.dtype) -> str:

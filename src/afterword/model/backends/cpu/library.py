@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from afterword.model.backends.cpu import build
-from afterword.model.fused_layers import KERNEL_DTYPES
+from afterword.model.layers.fused_layers import KERNEL_DTYPES
 
 log = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ def has_kernels(dtype: torch.dtype) -> bool:
     return dtype in KERNEL_DTYPES and _library() is not None
 
 
-class Call:
+class KernelCall:
     """A kernel with its arguments, to run any number of times on what the tensors then hold.
 
     The caller answers for shapes and types: C++ sees only addresses.
     """
 
     def __init__(self, name: str, *arguments: Tensor | int | float | None) -> None:
-        self.name, self.parts, self._kept_alive = name, list[Call](), arguments
+        self.name, self.parts, self._kept_alive = name, list[KernelCall](), arguments
         self._kernel = getattr(_library(), f"run_{name}")
         words = b"".join(map(_word, arguments))
         self._words = (ctypes.c_int64 * len(arguments)).from_buffer_copy(words)
@@ -44,7 +44,7 @@ class Call:
         self._kernel(self._words)
 
     @classmethod
-    def in_turn(cls, calls: Sequence["Call"]) -> "Call":
+    def in_turn(cls, calls: Sequence["KernelCall"]) -> "KernelCall":
         """Join calls into one, so that no Python runs between them."""
         pointers = (ctypes.cast(x, ctypes.c_void_p) for c in calls for x in (c._kernel, c._words))
         joined = cls("in_turn", torch.tensor([pointer.value for pointer in pointers]), len(calls))
@@ -54,7 +54,7 @@ class Call:
 
 def call(name: str, *arguments: Tensor | int | float | None) -> None:
     """Run a kernel once."""
-    Call(name, *arguments)()
+    KernelCall(name, *arguments)()
 
 
 def _word(argument: Tensor | int | float | None) -> bytes:

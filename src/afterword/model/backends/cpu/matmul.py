@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afterword.model.adapters import Adapter
-from afterword.model.backends.cpu.library import HAS_AVX2, Call, has_kernels
+from afterword.model.backends.cpu.library import HAS_AVX2, KernelCall, has_kernels
+from afterword.model.layers.adapters import Adapter
 
 KERNEL_TOKENS = 32  # with more, packing the weights for oneDNN pays for itself
 _VECTOR_BYTES = 64  # the widest in numbers.h
@@ -62,14 +62,14 @@ def matmul_call(
     outputs: Tensor,
     add: bool = False,
     adapter: Adapter | None = None,
-) -> Call:
+) -> KernelCall:
     """Prepare `F.linear` of a few float32 tokens, written to `outputs` or added to them."""
     columns, depth = weight.shape
     assert inputs.shape[-1] == depth and inputs.dtype == outputs.dtype == torch.float32
     extras = [x if x is None else x.float() for x in (bias, *(adapter or (None, None)))]
     sizes = inputs.numel() // depth, columns, depth, len(adapter.down) if adapter else 0
     is_bfloat16 = weight.dtype == torch.bfloat16
-    return Call("matmul", inputs, weight, *extras, outputs, add, is_bfloat16, *sizes)
+    return KernelCall("matmul", inputs, weight, *extras, outputs, add, is_bfloat16, *sizes)
 
 
 @cache

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afterword.model.attention import AttentionLayer
 from afterword.model.backends.cuda import attention_kernels as kernels
 from afterword.model.backends.reference.attention import PackedAttention
 from afterword.model.backends.transfers import upload
+from afterword.model.layers.attention import AttentionLayer
 
 
 class Visits(NamedTuple):

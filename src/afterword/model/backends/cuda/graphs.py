@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from afterword.errors import is_out_of_memory
-from afterword.model.failures import first_line
+from afterword.model.layers.failures import first_line
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afterword.model.attention import Attention, AttentionLayer
 from afterword.model.backends.cuda import paged_kernels as kernels
 from afterword.model.backends.cuda.attention import kernel_constants, sink_arguments
 from afterword.model.backends.cuda.graphs import Graphs, Step
 from afterword.model.backends.cuda.layers import by_token
 from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
 from afterword.model.backends.transfers import upload
+from afterword.model.layers.attention import Attention, AttentionLayer
 from afterword.model.sequences import CachedSequence, Chunk
 
 _PROGRAMS = 512  # about as many as a large GPU runs at once

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 from afterword.errors import is_out_of_memory
-from afterword.model.attention import Attention, AttentionLayer
 from afterword.model.backends.cuda.layers import TritonLayerKernels
 from afterword.model.backends.reference.backend import Backend
-from afterword.model.failures import first_line
+from afterword.model.layers.attention import Attention, AttentionLayer
+from afterword.model.layers.failures import first_line
 from afterword.model.packing import PackedBatch
 from afterword.model.sequences import CachedSequence, Chunk
 

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from afterword.model.attention import Attention
 from afterword.model.backends.cuda.attention import TritonPackedAttention
 from afterword.model.backends.cuda.backend import CudaBackend
 from afterword.model.backends.cuda.graphs import Graphs
 from afterword.model.backends.cuda.kv_cache import TritonKVCache
 from afterword.model.backends.cuda.layers import TritonLayerKernels
 from afterword.model.backends.reference.kv_cache import KVCache
-from afterword.model.fused_layers import fused_patches
+from afterword.model.layers.attention import Attention
+from afterword.model.layers.fused_layers import fused_patches
+from afterword.model.layers.patching import Patch
 from afterword.model.packing import PackedBatch
-from afterword.model.patching import Patch
 
 
 class TritonBackend(CudaBackend):

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from afterword.model.attention import AttentionLayer, NoFastPath
 from afterword.model.backends.transfers import upload
-from afterword.model.packing import Block, PackedBatch
+from afterword.model.layers.attention import AttentionLayer, NoFastPath
+from afterword.model.packing import AttentionBlock, PackedBatch
 
 MASKED = -1e30  # added to a masked score; finite, so that a fully masked query is not NaN
 MOST_SCORES = 2**21  # of one head at one time
@@ -48,7 +48,12 @@ class PackedAttention:
         return torch.cat(outputs, dim=1)
 
     def _attend_block(
-        self, layer: AttentionLayer, block: Block, query: Tensor, key: Tensor, value: Tensor
+        self,
+        layer: AttentionLayer,
+        block: AttentionBlock,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
     ) -> Tensor:
         own, total = query.shape[2], key.shape[2]
         window = layer.window if layer.window and layer.window < total else None
@@ -61,7 +66,7 @@ class PackedAttention:
         return masked_attention(layer, query, key, value, mask_of)
 
     def _mask(
-        self, block: Block, window: int | None, dtype: torch.dtype, start: int, stop: int
+        self, block: AttentionBlock, window: int | None, dtype: torch.dtype, start: int, stop: int
     ) -> Tensor:
         is_whole = stop - start == block.length  # and so small enough to keep
         if is_whole and (block.start, window) in self._masks:

@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from afterword.model.attention import Attention
 from afterword.model.backends.reference.attention import PackedAttention
 from afterword.model.backends.reference.kv_cache import KVCache
-from afterword.model.linear import Multiplier
+from afterword.model.layers.attention import Attention
+from afterword.model.layers.linear import Multiplier
+from afterword.model.layers.patching import Patch
 from afterword.model.packing import PackedBatch
-from afterword.model.patching import Patch
 
 
 class Backend:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from afterword.model.attention import Attention, AttentionLayer, NoFastPath
 from afterword.model.backends.reference.attention import (
     causal_mask,
     eager_attention,
     masked_attention,
 )
 from afterword.model.backends.transfers import may_queue, upload
+from afterword.model.layers.attention import Attention, AttentionLayer, NoFastPath
 from afterword.model.sequences import CachedSequence, Chunk
 
 Forward = Callable[[Tensor, Tensor], Tensor]  # runs the model on ids and positions of [B, 1]

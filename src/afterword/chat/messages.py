@@ -1,0 +1,185 @@
+"""Convert chat messages from the forms that people store to the one that templates are given."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from afterword._support.cells import checked_text, parsed, plain, structured, without_nulls
+from afterword.errors import UsageError
+
+Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
+    "human": "user",
+    "gpt": "assistant",
+    "model": "assistant",
+}
+_SHAREGPT_ROLES = (
+    _ROLES
+    | dict.fromkeys(("chatgpt", "bing", "bard"), "assistant")
+    | dict.fromkeys(("observation", "function_response", "function"), "tool")
+)
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")  # under which a part may have its text
+_SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
+
+
+Json = dict[str, Any]
+
+
+def tool_name(tool: Any) -> str:
+    if not isinstance(tool, dict):
+        return getattr(tool, "__name__", "")
+    function = tool.get("function")
+    return str((function if isinstance(function, dict) else tool).get("name") or "")
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A list of messages, with the arguments that the chat template needs for them."""
+
+    messages: list[Message]  # normalised
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the template, with any `tools`
+    where: str = "The chat"  # as an error message names it
+
+
+def unpacked(value: Any, where: str) -> Any:
+    """Unpack the messages that a cell holds as an array or as text; return other cells as is."""
+    if isinstance(value, dict) and (value.get("role") or value.get("from")):
+        return [value]
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    if not re.match(r"\s*\[\s*\{", value) or not (speaker := _SPEAKER.search(value)):
+        return value
+    found, is_known = parsed(value), speaker[1].lower() in _ROLES
+    if isinstance(found, list):
+        return found if is_known or all(map(_is_message, found)) else value
+    if is_known and not re.search(r"\}\s*\]\s*[^\s,}\])]", value):  # unless text follows them
+        raise UsageError(
+            f"{where} starts like chat messages, but is cut off or is not JSON. "
+            "Save the data as JSON Lines."
+        )
+    return value
+
+
+def unpacked_reply(value: Any, where: str) -> Any:
+    """Unpack a side of a pair, which may also be the text of one message of the assistant's."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        speaker = _SPEAKER.search(value)
+        if speaker and _SHAREGPT_ROLES.get(speaker[1].lower()) == "assistant":
+            found = unpacked(parsed(value), where)
+            return found if isinstance(found, list) else value
+    return unpacked(value, where)
+
+
+def checked_messages(value: Any, where: str) -> list[Message]:
+    """Validate a list of messages, and give ShareGPT's their `role` and `content`."""
+    if isinstance(value, list):
+        value = [_from_sharegpt(item, where) for item in value]
+    if not isinstance(value, list) or not all(map(_is_message, value)):
+        raise UsageError(
+            f"{where} must be text, or a list of messages with 'role' and 'content'; "
+            f"found {value!r:.60}."
+        )
+    return value
+
+
+def normalised(messages: list[Message], where: str, is_padded: bool = False) -> list[Message]:
+    """Convert messages to one form: string content, OpenAI's calls, dict arguments, no nulls.
+
+    With `is_padded`, nulls among a call's arguments are other calls' keys, and are dropped too.
+    """
+    result = [
+        _normalised(plain(message), f"{where}, message {number}", is_padded)
+        for number, message in enumerate(messages, 1)
+    ]
+    checked_text(json.dumps(result, ensure_ascii=False, default=str), where)
+    return result
+
+
+def _is_message(item: Any) -> bool:
+    if not (isinstance(item, dict) and isinstance(item.get("role"), str)):
+        return False
+    others = ("tool_calls", "function_call", *REASONING_KEYS)
+    return isinstance(content := plain(item.get("content")), str | list) or (
+        item["role"] == "tool" if content is not None else any(plain(item.get(k)) for k in others)
+    )
+
+
+def _from_sharegpt(item: Any, where: str) -> Any:
+    if not isinstance(item, dict) or item.get("role") or not isinstance(item.get("from"), str):
+        return item
+    speaker, text = item["from"].lower(), item.get("value")
+    others = {key: x for key, x in item.items() if key not in ("from", "value", "role", "content")}
+    if speaker == "function_call":
+        return {"role": "assistant", "tool_calls": structured(text, f"{where}: a call"), **others}
+    if speaker not in _SHAREGPT_ROLES:
+        raise UsageError(f"{where} has a message from {speaker!r}. Use human, gpt or system.")
+    return {"role": _SHAREGPT_ROLES[speaker], "content": text, **others}
+
+
+def _normalised(given: Message, where: str, is_padded: bool) -> Message:
+    message = {key: value for key, value in given.items() if value is not None}
+    message["role"] = _ROLES.get(message["role"].strip().lower(), message["role"])
+    reasoning = next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), "")
+    if not isinstance(content := message.get("content", ""), str):
+        if message["role"] == "tool" and not _has_parts(content):
+            message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+        else:
+            message["content"], thoughts = _joined(content, where)
+            reasoning = reasoning or thoughts
+    if not isinstance(reasoning, str):
+        raise UsageError(f"{where}: its reasoning must be text; found {reasoning!r:.40}.")
+    if reasoning:  # templates differ in the name that they read
+        message |= dict.fromkeys(REASONING_KEYS, reasoning)
+    if message.get("weight", 1) not in (0, 1):
+        raise UsageError(f"{where} has the weight {message['weight']!r:.40}; it must be 0 or 1.")
+    if message.get("images"):
+        raise UsageError(f"{where} has images, and only text can be trained on. Remove them.")
+    old_form = message.pop("function_call", None)
+    if calls := structured(message.pop("tool_calls", None) or old_form, f"{where}: tool_calls"):
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"] = [_call(call, where, is_padded) for call in calls]
+        return message
+    return message | {"content": message.get("content", "")}
+
+
+def _has_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(isinstance(x, dict) and "type" in x for x in content)
+
+
+def _joined(parts: list[Any], where: str) -> tuple[str, str]:
+    """Join a message's parts; return their text and their reasoning."""
+    text = thoughts = ""
+    for part in parts:
+        part = without_nulls(part) if isinstance(part, dict) else {"text": part}
+        kind = part.get("type", "text" if "text" in part else next(iter(part), ""))
+        keys = (kind, *_TEXT_KEYS) if kind in REASONING_KEYS else _TEXT_KEYS
+        own = next((part[key] for key in keys if isinstance(part.get(key), str)), None)
+        if kind in _TEXT_PARTS and own is not None:
+            text += own
+        elif kind in REASONING_KEYS and own is not None:
+            thoughts += own
+        else:
+            raise UsageError(
+                f"{where} has a part of the type {kind!r:.40} with no text, and only text can be "
+                "trained on. Remove the part, or the row."
+            )
+    return text, thoughts
+
+
+def _call(call: Any, where: str, is_padded: bool) -> dict[str, Any]:
+    call = structured(call, f"{where}: a call")
+    function = (call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+        raise UsageError(f"{where} has a tool call with no name: {call!r:.60}.")
+    given = function.get("arguments", function.get("parameters"))
+    arguments = structured(given, f"{where}: the arguments of {name!r}") or {}
+    if not isinstance(arguments, dict):
+        raise UsageError(f"{where}: the arguments of {name!r} must be an object.")
+    if is_padded and not isinstance(given, str):
+        arguments = without_nulls(arguments)
+    own = {k: x for k, x in call.items() if x is not None and (function is not call or k == "id")}
+    return own | {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,0 +1,1 @@
+"""The processes that share a run: their group, torchrun, and sharded weights."""

@@ -1,0 +1,42 @@
+"""Replay a logged episode of an environment, to give each reply the context that it had."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from afterword.chat.history import History
+from afterword.chat.messages import Chat, Message
+from afterword.chat.renderer import Exchange, Renderer
+from afterword.data.logs import NEW_CONTEXT, OBSERVATION
+
+
+def logged_exchanges(
+    prompt: str | Chat, turns: Sequence[Message], cut_off: bool, renderer: Renderer
+) -> Iterator[Exchange]:
+    """Yield each reply in `turns`, after its context. Each is ended, but a last one `cut_off`."""
+    is_chat = isinstance(prompt, Chat)
+    chat = prompt if isinstance(prompt, Chat) else Chat([])
+    history = History(renderer, chat, renderer.prompt(prompt))
+    for reply, answers in _replies(turns):
+        if is_chat:
+            ending = renderer.replies.ending_after(reply)
+        else:
+            ending = renderer.codec.tokenizer.eos_token or ""
+        yield Exchange(history.text, reply if cut_off and not answers else reply + ending)
+        if not answers:
+            continue
+        role, text = answers[0]["role"], answers[0].get("content") or ""
+        if role == NEW_CONTEXT:  # it is logged as rendered, so later turns can only be added to it
+            history = replace(history, text=text, has_placeholders=True)
+        else:
+            history = history.after(reply, ending, text if role == OBSERVATION else answers).history
+
+
+def _replies(turns: Sequence[Message]) -> list[tuple[str, list[Message]]]:
+    """Pair each reply with the messages that answered it."""
+    replies: list[tuple[str, list[Message]]] = []
+    for message in turns:
+        if message["role"] == "assistant" or not replies:
+            replies.append((message.get("content") or "", []))
+        else:
+            replies[-1][1].append(message)
+    return replies

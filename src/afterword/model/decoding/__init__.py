@@ -1,0 +1,1 @@
+"""Run the model for the sampler, with its cache."""

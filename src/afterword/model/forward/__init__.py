@@ -1,0 +1,1 @@
+"""The fast and the plain forward pass, and the probe that compares them."""

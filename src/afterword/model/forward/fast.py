@@ -1,0 +1,168 @@
+"""The fast path: transformers' model code, with a back end's layers and our output head."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.activations import NewGELUActivation
+
+from afterword.model.backends.reference.backend import Backend
+from afterword.model.backends.transfers import upload
+from afterword.model.decoding.paged import PagedDecoder
+from afterword.model.decoding.recurrent import RecurrentDecoder
+from afterword.model.forward.head import Head, HeadShape
+from afterword.model.forward.long_rope import LongRope
+from afterword.model.layers.adapters import AdaptedLinear, has_plain_adapter
+from afterword.model.layers.attention import (
+    IMPLEMENTATION,
+    Attention,
+    NoFastPath,
+    Unbatched,
+    is_recurrent,
+    sliding_windows,
+)
+from afterword.model.layers.experts import expert_patches
+from afterword.model.layers.linear import Cast, Linear, MergedLinear, is_linear, mergeable
+from afterword.model.layers.patching import Patch, patched
+from afterword.model.packing import PackedBatch
+from afterword.model.paths import CacheBytes, Decoder, LayerHook, Outputs, Scores, hooked
+from afterword.trajectory import Row
+
+
+class FastPath:
+    """A `ForwardPath` that alters the model only inside `patches_applied`."""
+
+    cache_bytes = CacheBytes(0, 0)  # the probe measures it
+    head: Head  # inside `working_weights`
+    keeps_weights = False  # there too: whether the working copies last from pass to pass
+
+    def __init__(
+        self, model: Any, backend: Backend, shape: HeadShape, vocabulary: int, dtype: torch.dtype
+    ) -> None:
+        self.model, self.backend = model, backend
+        self.shape, self.vocabulary, self.dtype = shape, vocabulary, dtype
+        self.windows = sliding_windows(model.config.get_text_config())
+        # A recurrent layer would run on from one sequence of a packed batch into the next.
+        self.shares_prompts = not is_recurrent(model.config.get_text_config())
+        self.long_rope = LongRope(model)
+        self._patches: list[Patch] = []
+        self._captured: list[Tensor] = []
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_output_embeddings().weight.device
+
+    @contextmanager
+    def working_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
+        self._patches, self.keeps_weights = self._list_patches(sampling, keep), keep
+        self.head = Head(
+            self.model.get_output_embeddings(), self.shape, self.vocabulary, self.dtype
+        )
+        try:
+            yield
+        finally:
+            self._patches = []
+            del self.head
+
+    @contextmanager
+    def patches_applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(attention_implementation(self.model, IMPLEMENTATION))
+            for patch in self._patches:
+                stack.enter_context(patched(*patch))
+            yield
+
+    def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
+        rows, owners, is_long = self.long_rope.split(rows)
+        # The last token of a response predicts nothing that is trained.
+        pairs = [(row.prompt_ids, row.response_ids[:-1]) for row in rows]
+        for index in np.flatnonzero(is_long):  # inverted ids share nothing with a short row
+            prompt, rest = (tuple(~token for token in part) for part in pairs[index])
+            pairs[index] = prompt, rest
+        if not self.shares_prompts:  # each in a row of its own, padded where no token sees it
+            longest = max(len(prompt + rest) for prompt, rest in pairs)
+            pairs = [(x, rest + (0,) * (longest - len(x + rest))) for x, rest in pairs]
+        batch = PackedBatch(pairs, self.backend.block_tokens, self.shares_prompts and not hook)
+        places = [
+            path[len(row.prompt_ids) - 1 + offset]
+            for row, path in zip(rows, batch.paths, strict=True)
+            for offset in row.action_offsets
+        ]
+        shape = 2, 1 if self.shares_prompts else len(rows), -1
+        ids, positions = np.reshape([batch.ids, batch.positions], shape)
+        inputs = upload([np.where(ids < 0, ~ids, ids), positions], self.device)
+        lengths = [len(path) for path in batch.paths]
+        with hooked(hook, owners, lengths), self.long_rope.rotating(ids < 0):
+            states = self.forward(Unbatched(self.backend.packed_attention(batch)), *inputs)
+        hidden = self.backend.take(states.flatten(0, 1), upload(places, self.device))
+        head = self.head
+
+        def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
+            return Scores(*head.score(hidden, ids, temperature, entropy), hidden)
+
+        return Outputs(hidden, lambda span: head.trainable_logits(hidden[span]), score)
+
+    def decoder(self) -> Decoder:
+        kind = PagedDecoder if self.shares_prompts else RecurrentDecoder
+        return self.long_rope.decoder(partial(kind, self))
+
+    def forward(self, attention: Attention, ids: Tensor, positions: Tensor, **cache: Any) -> Tensor:
+        """Run the whole model, so that whatever it does before its head is included."""
+        casts = self.dtype == torch.bfloat16
+        # Inside another autocast, its cache of cast weights would outlive an update.
+        with torch.autocast(ids.device.type, torch.bfloat16, casts, cache_enabled=False):
+            self.model(
+                input_ids=ids,
+                position_ids=positions,
+                use_cache=bool(cache),
+                afterword_attention=attention,
+                afterword_windows=self.windows,
+                afterword_dtype=self.backend.attention_dtype(self.dtype),
+                **cache,
+            )
+        if not self._captured:
+            raise NoFastPath("it does not call its output head")
+        return self._captured.pop().to(self.head.precise)
+
+    def _list_patches(self, sampling: bool, keep: bool) -> list[Patch]:
+        """List every patch before any is applied, as a back end looks at the unpatched model."""
+        backend, cast = self.backend, Cast(self.dtype)
+        found: dict[nn.Module, Callable[..., Any]] = {}
+        for module in self.model.modules():
+            if is_linear(module):
+                found.setdefault(module, Linear(module, backend, cast, sampling, keep))
+            elif isinstance(module, NewGELUActivation):  # the same formula, in one pass
+                found[module] = partial(F.gelu, approximate="tanh")
+            elif sampling and keep and has_plain_adapter(module):
+                found[module] = AdaptedLinear(module, cast)
+            if sampling and keep and backend.merges_weights and (layers := mergeable(module)):
+                merged = MergedLinear(layers, backend, cast)
+                found |= {layer: partial(merged, index) for index, layer in enumerate(layers)}
+        found[self.model.get_output_embeddings()] = self._capture
+        return [
+            *(Patch(module, "forward", forward) for module, forward in found.items()),
+            # GPT-2 looks for padding, which we never use, and would wait for a GPU to do so.
+            Patch(self.model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None),
+            *expert_patches(self.model, self.dtype, sampling, keep),
+            *backend.patches(self.model, self.dtype, sampling and keep),
+        ]
+
+    def _capture(self, hidden: Tensor) -> Tensor:
+        self._captured.append(hidden)
+        return hidden.detach()[..., :1].clone()
+
+
+@contextmanager
+def attention_implementation(model: Any, name: str) -> Iterator[None]:
+    """Make the model use another of transformers' attention functions for a while."""
+    config = model.config.get_text_config()
+    earlier, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = earlier

@@ -1,0 +1,169 @@
+"""The plain path: the model's own forward. It is the fallback, and the oracle for the fast path.
+
+Without `own_cache` it needs nothing but `model(input_ids=..., use_cache=False).logits`.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from afterword.model.backends.choose import backend_for
+from afterword.model.forward.long_rope import LongRope
+from afterword.model.paths import (
+    CACHE_NAMES,
+    CacheBytes,
+    Decoder,
+    LayerHook,
+    Outputs,
+    Prediction,
+    Scores,
+    hooked,
+)
+from afterword.model.sequences import CachedSequence, Chunk
+from afterword.trajectory import Row
+
+
+class PlainPath:
+    """A `ForwardPath` that leaves the model as it is."""
+
+    shares_prompts = False
+
+    def __init__(self, model: Any, vocabulary: int, dtype: torch.dtype, own_cache: bool) -> None:
+        self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
+        self.own_cache = own_cache
+        self.backend = backend_for(self.device)  # only for its sizes
+        self.long_rope = LongRope(model)
+        config = getattr(model, "config", None)
+        sizes = [getattr(config, name, 1) for name in ("num_hidden_layers", "hidden_size")]
+        self.cache_bytes = CacheBytes(2 * sizes[0] * sizes[1] * dtype.itemsize, 0)  # at most
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.model.parameters()).device
+
+    def working_weights(self, sampling: bool, keep: bool = True) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def patches_applied(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
+        rows, owners, is_long = self.long_rope.split(rows)
+        # A causal model cannot see padding on the right, so it needs no mask.
+        sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
+        ids = pad_sequence(sequences, batch_first=True)
+        rotating = self.long_rope.rotating(np.array(is_long)[:, None])
+        with hooked(hook, owners, [ids.shape[1]] * len(ids)), rotating:
+            output, hidden = self.forward(ids, use_cache=False)
+        places = (
+            [index for index, row in enumerate(rows) for _ in row.action_offsets],
+            [len(row.prompt_ids) - 1 + offset for row in rows for offset in row.action_offsets],
+        )
+        logits = self.restricted(output.logits[places])
+        hidden = None if hidden is None else hidden[places]
+
+        def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
+            logprobs = (logits / temperature).log_softmax(-1)
+            picked = logprobs.gather(1, ids if ids.ndim == 2 else ids[:, None]).view(ids.shape)
+            entropies = picked.new_zeros(len(ids))
+            if entropy:
+                entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+            return Scores(picked, entropies, hidden)
+
+        return Outputs(hidden, lambda span: logits[span], score)
+
+    def decoder(self) -> Decoder:
+        return self.long_rope.decoder(lambda: _Decoder(self))
+
+    def forward(self, ids: Tensor, **arguments: Any) -> tuple[Any, Tensor | None]:
+        """Return the model's output, and its head's input if it has a head that we can find."""
+        captured: list[Tensor] = []
+        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        with ExitStack() as stack:
+            if head is not None:
+                stack.enter_context(head.register_forward_pre_hook(lambda _, x: captured.extend(x)))
+            if self.dtype == torch.bfloat16:
+                # Inside another autocast, its cache of cast weights would outlive an update.
+                casting = torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+                stack.enter_context(casting)
+            output = self.model(input_ids=ids.to(self.device), **arguments)
+        return output, captured[0] if captured else None
+
+    def restricted(self, logits: Tensor) -> Tensor:
+        """Keep the logits of real tokens, in float32 or wider."""
+        return logits[:, : self.vocabulary].to(torch.promote_types(self.dtype, torch.float32))
+
+
+class _Cohort:
+    """Sequences that began together from one prompt. They are equally long, so need no padding.
+
+    Those that have left are fed zeros and ignored: caches differ too much in how they drop a row.
+    """
+
+    def __init__(self, path: PlainPath, members: list[CachedSequence]) -> None:
+        self.path, self.members = path, members
+        self.ids = torch.tensor([member.ids for member in members])
+        self.cache: dict[str, Any] = {}
+        for member in members:
+            member.state = self
+
+    def predict(self, hook: LayerHook | None) -> dict[CachedSequence, Prediction]:
+        ids = self.ids[:, -1:] if self.cache else self.ids
+        with hooked(hook, [member.index for member in self.members], [ids.shape[1]] * len(ids)):
+            output, hidden = self.path.forward(ids, use_cache=self.path.own_cache, **self.cache)
+        if self.path.own_cache:
+            name = next(name for name in CACHE_NAMES if name in output)
+            self.cache = {name: output[name]}
+        logits = self.path.restricted(output.logits[:, -1]).clone()  # lets the rest be freed
+        return {
+            member: Prediction(logits[row], None if hidden is None else hidden[row, -1].clone())
+            for row, member in enumerate(self.members)
+            if member.state is self
+        }
+
+    def advance(self) -> None:
+        tokens = [[member.ids[-1] if member.state is self else 0] for member in self.members]
+        self.ids = torch.cat([self.ids, torch.tensor(tokens)], dim=1)
+
+
+class _Decoder:
+    """A `Decoder` that runs one cohort at a time, and reads a prompt whole at its last chunk."""
+
+    def __init__(self, path: PlainPath) -> None:
+        self.path = path
+
+    def reserve(self, slots: int) -> None:
+        pass
+
+    def skip_step(self) -> None:
+        pass
+
+    def forget_weights(self) -> None:
+        pass
+
+    def cache_bytes(self) -> CacheBytes:
+        return self.path.cache_bytes
+
+    def prefill(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Prediction | None:
+        cohorts = [_Cohort(self.path, chunk.ready) for chunk in chunks if chunk.ready]
+        sequences = [sequence for cohort in cohorts for sequence in cohort.members]
+        return _predict(cohorts, sequences, hook) if cohorts else None
+
+    def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
+        cohorts = list(dict.fromkeys(sequence.state for sequence in sequences))
+        for cohort in cohorts:
+            cohort.advance()
+        return _predict(cohorts, sequences, hook)
+
+
+def _predict(
+    cohorts: list[_Cohort], sequences: Sequence[CachedSequence], hook: LayerHook | None
+) -> Prediction:
+    found = {member: x for cohort in cohorts for member, x in cohort.predict(hook).items()}
+    logits, hidden = zip(*(found[sequence] for sequence in sequences), strict=True)
+    return Prediction(torch.stack(logits), None if hidden[0] is None else torch.stack(hidden))

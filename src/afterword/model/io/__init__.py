@@ -1,0 +1,1 @@
+"""Open, merge and save models."""

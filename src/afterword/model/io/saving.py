@@ -1,0 +1,181 @@
+"""Save a model in the form that plain transformers loads, without ever holding a whole copy."""
+
+import copy
+import json
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from afterword._support.pretrained import no_progress_bars
+from afterword.model.blocks import network_of
+from afterword.model.io.merging import Rounding, plain_tensors, untie
+from afterword.model.origin import Origin
+from afterword.model.precision import storage
+from afterword.runs.classifier import ScoreHead, add_score_to_adapter, as_classifier
+from afterword.runs.export import write_weights
+from afterword.runs.stored_models import ORIGIN_FILE, RECORD_FILE
+from afterword.settings.model import SavePrecision
+
+log = logging.getLogger(__name__)
+
+MUCH_LOST = 0.1  # of the squared update
+
+_Named = tuple[str, Tensor]
+
+
+def held_precision(model: Any) -> SavePrecision:
+    """Return bf16 if an adapter was trained on a compact base, and otherwise fp32."""
+    is_compact = any(map(storage.is_compact, model.modules()))
+    return "bf16" if is_compact and model is not network_of(model) else "fp32"
+
+
+@no_progress_bars()
+def save_model(
+    model: Any,
+    tokenizer: Any,
+    folder: Path | None,
+    origin: Origin,
+    precision: SavePrecision,
+    head: ScoreHead | None = None,
+) -> None:
+    """Write the model, with any adapter merged, or with `head` a sequence classifier.
+
+    If it is sharded, every process must call this, and all but one with no folder.
+    """
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    network, rounding = network_of(model), Rounding(origin.start)
+    network = classifier_of(network, head, tokenizer) if head else network
+    tensors = _as_in_files(network, plain_tensors(network, dtype, rounding))
+    if folder is None:
+        for _ in tensors:
+            pass
+        return
+    _save_companions(network, tokenizer, folder, origin)
+    if origin.prompting is not None:
+        on_hub = {"base": origin.name, "revision": origin.revision} if origin.revision else {}
+        _write_json(folder / RECORD_FILE, on_hub | {"prompting": origin.prompting})
+    if isinstance(network, transformers.PreTrainedModel):
+        config = _plain_config(network, dtype)
+        untie(config, network)
+        config.save_pretrained(folder)
+        if network._auto_class is not None:  # its code is not transformers' own
+            custom_object_save(network, folder, config=config)
+    elif hasattr(model, "save_pretrained") and model is network and not _is_sharded(model):
+        model.save_pretrained(folder)  # a class of the user's own, with its own files
+        return
+    write_weights(tensors, folder)
+    if precision == "bf16" and rounding.share > MUCH_LOST:
+        whole = ", and the adapter holds all of it" if model is not network_of(model) else ""
+        log.warning(
+            "Saving in bfloat16 rounds away about %.0f%% of what was learnt, as those changes are "
+            "smaller than its steps. --save-precision fp32 keeps them%s.",
+            100 * rounding.share,
+            whole,
+        )
+
+
+@no_progress_bars()
+def save_adapter(
+    model: Any, tokenizer: Any, folder: Path | None, origin: Origin, head: ScoreHead | None = None
+) -> None:
+    """Write a peft model's adapter. If it is sharded, all call this, as they do `save_model`."""
+    trained = None
+    if _is_sharded(model):
+        named = model.named_parameters()
+        trained = {name: storage.whole(x).cpu() for name, x in named if x.requires_grad}
+    if folder is not None:
+        _save_companions(network_of(model), tokenizer, folder, origin)
+        model.save_pretrained(folder, state_dict=trained)
+        if head:
+            add_score_to_adapter(folder, head)
+        for weights in folder.glob("*.safetensors"):  # which safetensors makes private
+            shutil.copymode(folder / "tokenizer_config.json", weights)
+        if origin.prompting is not None:
+            _write_json(folder / RECORD_FILE, origin.record())
+
+
+def describe_model(model: Any, tokenizer: Any, folder: Path, origin: Origin) -> None:
+    """Write all that it takes to use a checkpoint as a model, besides the weights."""
+    network = network_of(model)
+    _save_companions(network, tokenizer, folder, origin)
+    if isinstance(network, transformers.PreTrainedModel):
+        _plain_config(network, torch.float32).save_pretrained(folder)
+    if model is not network:
+        model.peft_config[model.active_adapter].save_pretrained(folder)
+    _write_json(folder / ORIGIN_FILE, origin.record())
+
+
+def classifier_of(network: Any, head: ScoreHead, tokenizer: Any) -> Any:
+    classifier = as_classifier(network, head, tokenizer)
+    classifier.score = copy.deepcopy(head.score)  # not rounded to a compact body's type
+    return classifier
+
+
+def _write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, default=str), encoding="utf-8")
+
+
+def _is_sharded(model: Any) -> bool:
+    return any(hasattr(weight, "full_tensor") for weight in model.parameters())
+
+
+def _as_in_files(network: Any, tensors: Iterator[_Named]) -> Iterator[_Named]:
+    """Give tensors the names and shapes that the model's files have."""
+    ignored = getattr(network, "_keys_to_ignore_on_save", None) or ()
+    for group in _groups(network, tensors):
+        group = {name: group.pop(name) for name in list(group) if name not in ignored}
+        if isinstance(network, transformers.PreTrainedModel):
+            group = revert_weight_conversion(_unquantised(network), group)
+        while group:  # emptied, or it would be held while the next is made
+            yield (name := next(iter(group))), group.pop(name)
+
+
+def _groups(network: Any, tensors: Iterator[_Named]) -> Iterator[dict[str, Tensor]]:
+    """Group tensors by block if the model's files may join some of them, and else not at all."""
+    conversions = getattr(_unquantised(network), "_weight_conversions", None)
+    if conversions is not None and all(type(x) is WeightRenaming for x in conversions):
+        return map(lambda item: dict([item]), tensors)  # noqa: C417 (a generator would keep it)
+    blocks = groupby(tensors, lambda item: re.findall(r"^.*?\.\d+\.", item[0]))
+    return (dict(items) for _, items in blocks)
+
+
+def _unquantised(network: Any) -> Any:
+    """Hide from transformers the conversions by which a quantised model's files were read."""
+    if getattr(network, "hf_quantizer", None) is None:
+        return network
+    result = copy.copy(network)
+    result._weight_conversions = None
+    return result
+
+
+def _plain_config(network: Any, dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(network.config)
+    config.architectures = [type(network).__name__.removeprefix("FSDP")]
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = dtype
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def _save_companions(network: Any, tokenizer: Any, folder: Path, origin: Origin) -> None:
+    """Write the tokenizer with its template, the processor's files and the generation config."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer.save_pretrained(folder)
+    origin.write_processor_files(folder)
+    if (config := getattr(network, "generation_config", None)) is not None:
+        try:
+            config.validate(strict=True)
+        except ValueError:  # transformers loads such a one, but refuses to save it
+            tokens = ("bos_token_id", "eos_token_id")
+            config = type(config)(**{name: getattr(config, name) for name in tokens})
+        config.save_pretrained(folder)

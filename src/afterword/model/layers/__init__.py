@@ -1,0 +1,1 @@
+"""Our layers, and the patches that put them into a transformers model."""

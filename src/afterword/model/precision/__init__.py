@@ -1,0 +1,1 @@
+"""Hold weights that do not train in fewer bits."""

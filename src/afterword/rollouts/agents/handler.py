@@ -1,0 +1,120 @@
+"""Turn an endpoint's call into a request for the sampler, and the sample into its reply."""
+
+import inspect
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from afterword.chat.builder import TooLong, TurnBuilder, TurnContext
+from afterword.chat.messages import REASONING_KEYS, Chat
+from afterword.chat.renderer import Renderer
+from afterword.chat.template import QUESTION
+from afterword.endpoint.calls import Call, Refusal, Reply, too_long, with_instruction
+from afterword.errors import UsageError
+from afterword.sampling.interface import ConditionalStop, Sampler, SampleRequest, SamplingParams
+from afterword.trajectory import Trajectory
+
+_MOST_TOKENS = 2**20  # in one context, also where the model states no limit
+_MOST_CHARACTERS_PER_TOKEN = 64  # on average; a longer text is refused before it is encoded
+
+
+@dataclass
+class OpenCall:
+    """A call that is being sampled."""
+
+    call: Call
+    builder: TurnBuilder
+    context: TurnContext
+    future: Future[Trajectory]
+
+    @cached_property
+    def reply(self) -> Reply:
+        """The finished sample as a reply. Its first use adds it to the builder."""
+        sample = self.future.result()
+        kept = self.builder.add(self.context, sample, self.call.stop)
+        is_cut_off = kept.sample.finish == "length"
+        return Reply(kept.message, is_cut_off, len(sample.prompt_ids), len(sample.response_ids))
+
+
+class RequestHandler:
+    """What answers calls, in training and in serving."""
+
+    def __init__(
+        self, renderer: Renderer, max_tokens: int | None = None, system_prompt: str | None = None
+    ) -> None:
+        self.renderer, self.system_prompt = renderer, system_prompt
+        self.max_tokens = min(renderer.codec.context_limit(max_tokens), _MOST_TOKENS)
+        # Refuses a model with no template now, and teaches the codec which token ends a turn.
+        renderer.prompt(Chat([QUESTION], where="An agent's call"))
+        # These would steer transformers and not the template: one replaces it with the caller's.
+        own = inspect.signature(renderer.codec.tokenizer.apply_chat_template).parameters
+        self._reserved = own.keys() - {"documents"}
+
+    def submit(
+        self,
+        call: Call,
+        builder: TurnBuilder,
+        sampler: Sampler,
+        sampling: SamplingParams,
+        seed: tuple[int, ...],
+        group: int = 0,
+    ) -> OpenCall:
+        """Encode a call, and begin to sample its reply."""
+        context = self.context(call, builder)
+        own = self.sampling(call, builder, context, sampling)
+        future = sampler.submit(SampleRequest(context.ids, seed, group=group), own)
+        return OpenCall(call, builder, context, future)
+
+    def context(self, call: Call, builder: TurnBuilder) -> TurnContext:
+        """Render and encode a call. That can take a while, so it is not for an event loop."""
+        reserved = sorted(call.template_arguments.keys() & self._reserved)
+        if reserved:
+            raise UsageError(f"chat_template_kwargs cannot set {reserved[0]}. Leave it out.")
+        messages = call.messages
+        if self.system_prompt and not call.has_system:
+            messages = with_instruction(
+                [{"role": "system", "content": self.system_prompt}, *messages]
+            )
+        arguments = call.template_arguments | ({"tools": call.tools} if call.tools else {})
+        characters = _characters([messages, arguments])
+        if characters > self.max_tokens * _MOST_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{characters:,} characters")
+        chat = Chat(messages, arguments, "The request")
+        try:
+            context = builder.context(chat, call.required_tool, self.max_tokens)
+        except TooLong:
+            raise self._too_long(f"over {self.max_tokens:,} tokens") from None
+        if len(context.ids) >= self.max_tokens:
+            raise self._too_long(f"{len(context.ids):,} tokens")
+        return context
+
+    def sampling(
+        self, call: Call, builder: TurnBuilder, context: TurnContext, sampling: SamplingParams
+    ) -> SamplingParams:
+        """End a reply where its call asks, and within the room that the context leaves."""
+        end_tags = self.renderer.parser.end_tags if call.is_single_call and call.tools else ()
+
+        def has_ended(text: str) -> bool:
+            if builder.find_stop(context, text, call.stop):
+                return True
+            return bool(end_tags) and "tool_calls" in builder.parse(context, text).message
+
+        strings = call.stop + end_tags
+        return replace(
+            sampling,
+            max_new_tokens=min(sampling.max_new_tokens, self.max_tokens - len(context.ids)),
+            conditional_stop=ConditionalStop(strings, has_ended) if strings else None,
+        )
+
+    def _too_long(self, size: str) -> Refusal:
+        limit = f"the maximum context length is {self.max_tokens:,} tokens, with the reply"
+        return too_long(f"The messages and tools have {size}, and {limit}")
+
+
+def _characters(value: object) -> int:
+    """Count the characters of all the text in some JSON. A message holds its thinking thrice."""
+    if isinstance(value, dict):
+        return sum(_characters(x) for key, x in value.items() if key not in REASONING_KEYS[1:])
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

@@ -1,0 +1,1 @@
+"""Play episodes of several turns."""

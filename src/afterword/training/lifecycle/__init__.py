@@ -1,0 +1,1 @@
+"""Set a run up, resume it and shut it down."""

@@ -1,0 +1,127 @@
+"""Restore a resumed run's settings, and refuse changes to its settings, model or data."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from afterword.data.legacy import is_legacy_digest
+from afterword.errors import UsageError
+from afterword.model.policy import Policy
+from afterword.settings.config_file import Config, relocated, storable, stored_file
+from afterword.settings.run import TrainSettings, overridden
+
+log = logging.getLogger(__name__)
+
+# None of these changes what is learned. Data is compared by its rows, not by its name.
+_MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
+trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
+gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
+agent_timeout max_agents save_precision judge_url judge_concurrency epochs dry_run device_memory
+deterministic server server_timeout"""
+
+_FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
+
+
+@dataclass
+class RunSpec:
+    """The settings that a call of `train` asks for, and where each came from."""
+
+    settings: TrainSettings
+    given: set[str]  # the settings named in this call
+    chosen: set[str]  # those that the user has set, now or before a resume
+    stored: Config | None  # of the run that it resumes
+
+    def config(self, in_effect: dict[str, Any]) -> Config:
+        """Split the values in effect into the user's and the derived."""
+        given = {name: x for name, x in in_effect.items() if name in self.chosen}
+        return Config(given, {name: x for name, x in in_effect.items() if name not in given})
+
+
+def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a run's stored settings with those given on resuming it.
+
+    Settings that are not given again are the run's own, as are the precisions that auto chose.
+    """
+    # How the run is spread over processes belongs to this launch, not to the run.
+    launch = ["shard", "gather_for_sampling"]
+    if "server" in given:  # a run may move to servers, or away from them
+        launch += ["kv_cache_gb", "server_timeout"]
+    own = {k: x for k, x in stored.items() if k not in launch}
+    values = overridden(own, given)
+    if values.get("precision") == "auto":
+        values["precision"] = stored["precision"]
+    if values.get("frozen_precision", "auto") == "auto":
+        values["frozen_precision"] = (_FORMER | dict(stored))["frozen_precision"]
+    return values
+
+
+def check_same_settings(
+    request: RunSpec, config: Mapping[str, Any], digested: Iterable[str], knows_model: bool
+) -> None:
+    """Refuse to resume if a setting that affects learning has changed.
+
+    A setting that is newer than the run is missing from `stored`, and passes unless given.
+
+    With `knows_model`, the checkpoint recognises its model, which may then have any new name.
+    """
+    folder, stored = Path(config["out"]), request.stored
+    assert stored is not None
+    earlier = _FORMER | request.settings.former | storable(stored.values)
+    moved = [relocated(stored, folder, always).values for always in (False, True)]
+    idle = filter(request.settings.is_stored, request.settings.unused())  # and so not in `config`
+    for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested, *idle}):
+        was, now = earlier.get(name), config.get(name)
+        if not any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
+            raise _refusal(f"{name} was {was!r} and is now {now!r}. Set it back")
+
+
+def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
+    """Compare a setting's two values. A file that is gone may be given from another folder."""
+    if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
+        return all(_is_same(name, *pair, knows_model) for pair in zip(was, now, strict=True))
+    if isinstance(was, dict) and isinstance(now, dict):
+        keys = was.keys() | now.keys()
+        return all(_is_same(key, was.get(key), now.get(key), knows_model) for key in keys)
+    old, new = stored_file(name, was), stored_file(name, now)
+    if old and new and not old.exists():
+        is_checked = knows_model and name in ("model", "tokenizer")
+        return is_checked or Path(was).name == Path(now).name
+    return bool(was == now)
+
+
+def model_identity(policy: Policy) -> dict[str, Any]:
+    """Return checksums of what a checkpoint does not hold: the frozen weights and the tokenizer."""
+    return {
+        "frozen weights": policy.origin.checksum,
+        "tokenizer": policy.codec.identity()["tokenizer"],
+    }
+
+
+def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name: str) -> None:
+    """Refuse to resume from a base model other than the one that the run began with."""
+    for part, checksum in state.get("model", {}).items():  # format 1 has none
+        if checksum and identity[part] != checksum:  # 0: none was frozen, towers included
+            raise _refusal(
+                f"the model {name} is not the base model that this run began with; "
+                f"it differs in its {part}. Restore it"
+            )
+
+
+def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settings: Any) -> None:
+    """Refuse to resume if the data has changed, or `steps` is below the checkpoint's step."""
+    steps = settings.steps
+    for name, digest in state["digests"].items():
+        if digests.get(name) == digest:
+            continue
+        source = settings.table_source(name)
+        if source is None or not is_legacy_digest(digest, source, settings):
+            raise _refusal(f"the rows of {name} have changed since the checkpoint. Restore them")
+        log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
+    if steps < state["step"]:
+        raise UsageError(f"Cannot resume: steps is {steps}, and {state['step']} are done already.")
+
+
+def _refusal(cause_and_cure: str) -> UsageError:
+    return UsageError(f"Cannot resume: {cause_and_cure}, or start a new run in another --out.")
