@@ -83,7 +83,7 @@ def main():
         runs = sorted(run.name for run in folders[0].iterdir())
         found = {run: differences(*(folder / run for folder in folders)) for run in runs}
     for run, names in found.items():
-        print(f"{run:<20}{'differs in ' + ', '.join(names[-3:]) if names else 'identical'}")
+        print(f"{run:<24}{'differs in ' + ', '.join(names[-3:]) if names else 'identical'}")
     sys.exit(any(found.values()))
 
 

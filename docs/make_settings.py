@@ -38,10 +38,8 @@ def page():
         lines += [f"## {title}", "", "| Flag | Meaning |", "|---|---|"]
         lines += [f"| `{flag(name)}` | {meaning(field)} |" for name, field in fields.items()]
         lines.append("")
-    lines += [f"## {StageSettings.__doc__}", "", "| Key | Meaning |", "|---|---|"]
-    lines += [
-        f"| `{name}` | {meaning(field)} |" for name, field in StageSettings.model_fields.items()
-    ]
+    lines += [f"## {StageSettings.title}", "", "| Key | Meaning |", "|---|---|"]
+    lines += [f"| `{name}` | {meaning(field)} |" for name, field in StageSettings.fields().items()]
     lines.append("")
     return "\n".join(lines)
 

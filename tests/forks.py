@@ -8,7 +8,7 @@ FORKS.set_forkserver_preload(
     [
         "afterword.methods.train",
         "afterword.methods.policy_gradient.method",
-        "afterword.distributed.sharding",
+        "afterword.model.sharding",
         "peft",
         "pytest",
         "starlette.applications",

@@ -5,12 +5,12 @@ import torch
 from afterword.data.table import Table, read_table
 from afterword.rewards.reward import Completion, RewardBatch
 from afterword.rewards.scorer import Rewards
-from afterword.settings.reward import TaskSettings
+from afterword.settings.reward import RewardSettings
 
 
-def scorer(reward, table, **settings):
-    parsed = TaskSettings.parse({"reward": reward, **settings})
-    return Rewards(parsed, torch.device("cpu")).scorer(table)
+def scorer(reward, table, is_needed=True, **settings):
+    parsed = RewardSettings.parse({"reward": reward, **settings})
+    return Rewards(parsed, torch.device("cpu"), is_needed).scorer(table)
 
 
 def completion(table, index, text, **fields):

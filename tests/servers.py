@@ -24,6 +24,7 @@ from afterword.model.origin import Origin
 from afterword.model.policy import Policy
 from afterword.sampling.interface import SamplingParams
 from afterword.sampling.remote.sampler import ServerSampler
+from afterword.settings.optimizer import LoraSettings
 from afterword.settings.server import ServerSettings
 from afterword.trajectory import Trajectory
 
@@ -52,7 +53,7 @@ def saved(folder, seed=0):
 def policy(seed=0, lora_rank=0, tokenizer=None):
     network = model(seed)
     if lora_rank:
-        network = with_lora(network, lora_options(lora_rank, None, ["all-linear"]))
+        network = with_lora(network, lora_options(LoraSettings(lora_rank=lora_rank)))
     result = Policy(network, tokenizer or tiny.tokenizer(), fast=False)
     result.origin = Origin()
     return result

@@ -82,7 +82,7 @@ READERS = {
 }
 
 
-@pytest.mark.parametrize("kind", VERSIONS)
+@pytest.mark.parametrize("kind", [x for x in VERSIONS if x != "engine"])  # see tests/engine
 def test_a_newer_version_is_refused(stored, kind):
     file, read = Path(READERS[kind][0]), READERS[kind][1]
     if file.suffix == ".safetensors":

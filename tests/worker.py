@@ -9,10 +9,10 @@ import small_runs
 import tiny
 import torch
 import torch.distributed as dist
-from afterword.training.optimizer import Optimizer
 from torch.distributed.tensor import DTensor
 
 import afterword
+from afterword.engine.optimizer import Optimizer
 
 CASES = {
     **{name: (name, {}) for name in small_runs.METHODS},

@@ -14,13 +14,13 @@ from afterword.chat.thinking import Thinking
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
-from afterword.model.io.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.collector import Collector, episodes_of
-from afterword.rollouts.prompts import encode_prompts
+from afterword.rollouts.prompts import encode_task
 from afterword.sampling.interface import SamplingParams
 from afterword.sampling.sampler import PolicySampler
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 from benchmarks.common import record
 
 TURNS, ROUNDS, FOLLOW_UP = 3, 3, "Go on."
@@ -72,10 +72,10 @@ WAYS = {
 
 def collector(policy, way):
     given, codec = EvalSettings.parse(SETTINGS | way), policy.codec
-    table = with_prompts(read_table(given.data, None), given)
-    prompts, thinking = encode_prompts(table, codec, given), Thinking(codec.tokenizer, THINK_TAGS)
+    table = with_prompts(read_table(given.inputs.data), given.inputs)
+    prompts, thinking = encode_task(table, codec, given), Thinking(codec.tokenizer, THINK_TAGS)
     result = Collector(
-        table, prompts, PolicySampler(policy), SamplingParams.of(given), 8, thinking, None
+        table, prompts, PolicySampler(policy), SamplingParams.of(given.sampling), 8, thinking, None
     )
     result.episodes = episodes_of(given, table, codec)
     return result
@@ -84,7 +84,7 @@ def collector(policy, way):
 @closing_workers()
 def main():
     given = EvalSettings.parse(SETTINGS)
-    policy = load_policy(given, load_tokenizer(given))
+    policy = load_policy(given.policy)
     collectors = {name: collector(policy, way) for name, way in WAYS.items()}
     seconds, actions = {name: [] for name in WAYS}, {name: [] for name in WAYS}
     for seed in range(1 + ROUNDS):  # the first is a warm-up

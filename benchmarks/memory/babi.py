@@ -16,9 +16,10 @@ import torch
 import afterword
 from afterword.methods.memory.conversation import load_memory_policy
 from afterword.methods.memory.hooks import Reading
-from afterword.methods.memory.settings import ChatSettings
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
+from afterword.settings.data import DataSettings
+from afterword.settings.model import ModelSettings
 from benchmarks.common import record
 
 NAMES = ["Daniel", "John", "Mary", "Sandra"]
@@ -87,7 +88,7 @@ def plans(told, out, generator):
 @torch.no_grad()
 def kl_from_base(run, test, queries):
     """KL(no memory || filled memory) a token, over the vocabulary, on the base's own replies."""
-    memory_policy = load_memory_policy(ChatSettings.parse({"model": run}))
+    memory_policy = load_memory_policy(ModelSettings(model=str(run)), DataSettings())
     policy, memory, kls = memory_policy.policy, memory_policy.memory, []
 
     def ids(query, answer=None):

@@ -12,6 +12,8 @@ from afterword.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from afterword.chat.thinking import thinking_weights
+    from afterword.engine.engine import Engine
+    from afterword.engine.losses import policy_loss
     from afterword.inference.evaluate import evaluate
     from afterword.inference.export import export
     from afterword.inference.generate import generate
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Callback",
+    "Engine",
     "MemoryModel",
     "Run",
     "RunError",
@@ -41,6 +44,7 @@ __all__ = [
     "load",
     "loss_function",
     "make_experience",
+    "policy_loss",
     "thinking_weights",
     "train",
 ]
@@ -48,6 +52,8 @@ __all__ = [
 # Imported on first use, so that `afterword --help` does not wait for torch.
 _HOMES = {
     "Callback": "runs.callback",
+    "Engine": "engine.engine",
+    "policy_loss": "engine.losses",
     "MemoryModel": "methods.memory.conversation",
     "Run": "runs.callback",
     "Trajectory": "trajectory",

@@ -64,6 +64,7 @@ class Trajectory:
     version: int = 0  # steps that the sampling weights had been trained for
     prefilled: int = 0  # tokens that the sampler read for it, other than by decoding
     record: SamplerRecord | None = None
+    tokenizer: str = ""  # the fingerprint of the one whose ids these are, if an engine knows it
 
     reward: float | None = None  # None: nothing could score it, so it is left out of the update
     reward_parts: dict[str, float | None] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from afterword import UsageError
 from afterword.data.pairs import LeftOut, read_pairs
 from afterword.data.table import Table
-from afterword.settings.data import PairDataSettings
+from afterword.settings.data import DataSettings, PairColumns
 
 PAIR = {"prompt": "a", "chosen": "b", "rejected": "c"}
 SIDES = {"chosen": "b", "rejected": "c"}
@@ -115,7 +115,7 @@ def test_the_forms_of_a_pair(preview, row, flags, expected):
 def test_a_common_beginning_loses_no_text(start, first, second):
     row = {"chosen": start + first + "x", "rejected": start + second + "y"}
     table = Table("pairs", [row])
-    (pair,) = read_pairs(table, PairDataSettings(data=None), LeftOut(table), with_margins=False)
+    (pair,) = read_pairs(table, DataSettings(), PairColumns(), LeftOut(table), with_margins=False)
     assert pair.chosen.content[0] == pair.rejected.content[0]
     assert ["".join(side.content) for side in (pair.chosen, pair.rejected)] == [*row.values()]
     assert len(pair.chosen.content[0]) >= start.rfind(" ")

@@ -97,7 +97,7 @@ def stale_sampler(policy):
 def test_a_planted_fault_is_found_and_warned_of_once(train, monkeypatch, capsys, kind):
     settings = {"model": smooth, "steps": 8} | PLANTED.get(kind, {"lr": 0.05})
     if kind == "sampler_mismatch":
-        monkeypatch.setattr("afterword.methods.common.online.PolicySampler", stale_sampler)
+        monkeypatch.setattr("afterword.engine.engine.PolicySampler", stale_sampler)
     run = train(**settings | {"model": settings["model"]()})
     found = {finding.kind: finding for finding in findings(read_history(run.folder))}
     assert 1 <= found[kind].step <= run.step

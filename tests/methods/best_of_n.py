@@ -1,7 +1,5 @@
 """A whole method in one file, outside the package: clone the best completions of each group."""
 
-import torch
-from afterword.training.micro_batches import MicroBatcher
 from pydantic import PositiveInt
 
 from afterword.methods.common.online import OnlineSource, RolloutSetup
@@ -12,27 +10,24 @@ from afterword.training.method import Learner, Method
 
 
 class BestOfNSettings(OnlineSettings):
-    """Best of N"""
+    """The settings of best-of-N cloning."""
+
+    title = summary = "Best of N"
 
     keep_best_n: PositiveInt = 1
     """Completions of each group that are cloned."""
 
 
 class BestOfN(Learner):
-    def __init__(self, policy, processes, count):
-        self.policy, self.processes, self.count, self.cloned = policy, processes, count, 0
+    def __init__(self, engine, count):
+        self.engine, self.count, self.cloned = engine, count, 0
 
-    def learn(self, trajectories, step, update):
+    def learn(self, trajectories, step):
         ranked = (sorted(group, key=lambda x: -x.reward) for group in by_group(trajectories))
         best = [trajectory for group in ranked for trajectory in group[: self.count]]
-        batcher = MicroBatcher(best, self.policy, self.processes)
-        tokens = torch.count_nonzero(batcher.mask)  # of the whole batch, however it is split
-
-        def loss(indices, scores):
-            return -scores.logprobs.sum() / tokens
-
-        with update():
-            batcher.backward(range(len(best)), loss, self.policy)
+        tokens = sum(len(trajectory.action_ids) for trajectory in best)
+        self.engine.forward_backward(best, lambda _, logprobs: -logprobs.sum() / tokens)
+        self.engine.optim_step()
         self.cloned += len(best)
         return {"cloned": self.cloned}
 
@@ -44,10 +39,10 @@ class BestOfN(Learner):
 
 
 def build(settings, context):
-    prompting = RolloutSetup(settings, context)
-    learner = BestOfN(prompting.policy, context.processes, settings.keep_best_n)
-    source = OnlineSource(settings, prompting)
-    return Method(prompting.policy, source, learner, prompting.evaluation(), resolved={})
+    setup = RolloutSetup(settings, context)
+    learner = BestOfN(context.engine, settings.keep_best_n)
+    source = OnlineSource(settings, setup)
+    return Method(setup.policy, source, learner, setup.evaluation(), resolved={})
 
 
 def register():

@@ -117,7 +117,7 @@ def test_a_lack_of_memory_is_not_blamed_on_the_model(kind, error, caplog):
 def test_our_own_bug_is_not_blamed_on_the_model(monkeypatch, caplog):
     monkeypatch.setattr(decoder, "accumulate", None)
     assert not isinstance(Policy(tiny.model(), tiny.tokenizer()).path, FastPath)
-    assert "afterword has a bug at afterword/model/decoding/paged.py" in caplog.text
+    assert "afterword has a bug at model/decoding/paged.py" in caplog.text
 
 
 def test_an_error_in_the_models_code_is_quoted(caplog):

@@ -22,27 +22,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import afterword
 from afterword import UsageError
-from afterword._support import mapped
 from afterword.distributed.group import ProcessGroup
 from afterword.methods.klpo.method import build as build_klpo
 from afterword.methods.registry import train_settings
 from afterword.model.forward.fast import FastPath
 from afterword.model.io.loading import choose_frozen_precision, load_policy, meta_model
+from afterword.model.io.training_spec import TrainingSpec
 from afterword.model.layers.linear import Cast, Linear
 from afterword.model.lora import lora_options
 from afterword.model.policy import Policy
 from afterword.model.precision import frozen as holding
-from afterword.model.precision import nf4, storage
+from afterword.model.precision import mapped, nf4, storage
 from afterword.settings.model import ModelSettings
+from afterword.settings.optimizer import LoraSettings
 from afterword.training.method import Context
 
 CPU, TOKENS = torch.device("cpu"), torch.tensor([[7, 8, 9, 10, 11]])
-LORA = lora_options(2, None, ["all-linear"])
-
-
-def settings(model, **others):
-    values = {"out": "run", "data": "x", "reward": "regex:a", "precision": "fp32", "device": "cpu"}
-    return train_settings(values | {"model": model} | others)
+LORA = lora_options(LoraSettings(lora_rank=2))
+TRAINING = TrainingSpec(LORA)
 
 
 def adapted(kind):
@@ -133,10 +130,11 @@ def test_a_pass_keeps_no_wide_copy_of_a_frozen_matrix(precision, fast):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "nf4"])
 def test_the_meta_model_is_held_as_the_real_one(precision, tmp_path):
     name = families.saved("gemma3", tmp_path, torch.bfloat16)
-    given = settings(name, lora_rank=2, frozen_precision=precision, fast_path=False)
-    real = load_policy(given, tiny.tokenizer(), LORA).model
-    live = given.model_copy(update={"model": families.model("gemma3")})
-    for meta in (meta_model(given, LORA), meta_model(live, LORA)):
+    given = ModelSettings(model=name, frozen_precision=precision, fast_path=False, device="cpu")
+    given = given.replace(tokenizer=tiny.tokenizer(), precision="fp32")
+    real = load_policy(given, TRAINING).model
+    live = given.replace(model=families.model("gemma3"))
+    for meta in (meta_model(given, TRAINING), meta_model(live, TRAINING)):
         ours, theirs = (
             {k: (x.shape, x.dtype, x.requires_grad) for k, x in model.named_parameters()}
             for model in (meta, real)
@@ -286,7 +284,7 @@ def test_stacked_experts_wait_on_disk_until_they_are_packed(tmp_path, monkeypatc
     given, pack = ModelSettings(model=name, frozen_precision="nf4", fast_path=False), nf4.pack
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
     with pytest.raises(UsageError, match=r"^Cannot keep weights in .*scratch.* Set TMPDIR"):
-        load_policy(given, tiny.tokenizer())
+        load_policy(given.replace(tokenizer=tiny.tokenizer()))
 
     def noted(weight, device):
         packed.append((weight.ndim, mapped._is_mapped(weight)))
@@ -294,7 +292,7 @@ def test_stacked_experts_wait_on_disk_until_they_are_packed(tmp_path, monkeypatc
 
     (tmp_path / "scratch").mkdir()
     monkeypatch.setattr(nf4, "pack", noted)
-    ours = load_policy(given, tiny.tokenizer()).model
+    ours = load_policy(given.replace(tokenizer=tiny.tokenizer())).model
     assert set(packed) == {(2, True), (3, True)} and not list(tmp_path.glob("scratch/afterword*"))
     holding.hold(theirs := families.model("qwen3_moe").bfloat16().requires_grad_(False), "nf4", CPU)
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
@@ -306,7 +304,7 @@ def test_a_stores_moment_head_goes_to_the_runs_device(model_folder, tmp_path, mo
     sampling = {"data": ["a"], "reward": tiny.noise, "max_new_tokens": 2, "steps": 1}
     afterword.collect(out=tmp_path / "store", **common, **sampling)
     given = train_settings(common | {"out": "run", "rollouts": tmp_path / "store", "steps": 1})
-    policy = load_policy(given, tiny.tokenizer(), LORA)
+    policy = load_policy(given.policy, TRAINING)
     monkeypatch.setattr(Context, "is_dry_run", False)
     method = build_klpo(given, Context(torch.device("meta"), ProcessGroup(), lambda: policy))
     assert [layer.weight.device.type for layer in method.learner.layers.values()] == ["meta"]

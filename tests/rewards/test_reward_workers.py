@@ -200,4 +200,4 @@ def test_what_workers_cannot_serve_is_refused_at_the_start():
     with pytest.raises(UsageError, match=r"cannot be sent to a worker.*FILE\.py"):
         scorer(lambda completions: [lock.locked()], table, reward_workers=1)
     with pytest.raises(UsageError, match="reward_workers would be ignored"):
-        scorer([], table, env="some.py:Env", reward_workers=1)
+        scorer([], table, is_needed=False, reward_workers=1)

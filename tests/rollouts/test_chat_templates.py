@@ -103,7 +103,7 @@ def test_every_template_trains_each_reply_after_its_own_prompt():
             chat = Chat(normalised(messages, name), {"tools": tools} if tools else {}, name)
             expected, problem = expectations(tokenizer, messages, tools)
             label = kind
-            if problem and tools and (role := renderer.template._plain_tools_role):
+            if problem and tools and (role := renderer.template._instruction_role):
                 plain = with_plain_tools(chat.messages, tools, role)
                 expected, problem = expectations(tokenizer, plain, None)
                 label = "tool-calling, as plain text"

@@ -21,7 +21,7 @@ from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
 from afterword.rollouts.episodes.tools import Tools
-from afterword.rollouts.prompts import encode_prompts
+from afterword.rollouts.prompts import encode_task
 from afterword.rollouts.summary import summarise
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.runner import Runner
@@ -69,8 +69,8 @@ def play(script, **settings):
         return future
 
     sampler = SimpleNamespace(submit=submit, serving=nullcontext, wait=wait)
-    table = with_prompts(read_table(settings.data, None), settings)
-    request = SampleRequest(encode_prompts(table, codec, settings)[0].ids, (0,))
+    table = with_prompts(read_table(settings.inputs.data), settings.inputs)
+    request = SampleRequest(encode_task(table, codec, settings)[0].ids, (0,))
     return Tools.of(settings, table, codec).play(sampler, SamplingParams(8), [request], [0])[0]
 
 

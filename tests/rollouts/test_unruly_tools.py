@@ -20,7 +20,7 @@ from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
 from afterword.rollouts.episodes.tools import Tools
-from afterword.rollouts.prompts import encode_prompts
+from afterword.rollouts.prompts import encode_task
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 
@@ -57,8 +57,8 @@ def play(work, scripts, **settings):
     sampler = SimpleNamespace(
         submit=submit, serving=nullcontext, wait=lambda *x: wait(*x, return_when=FIRST_COMPLETED)
     )
-    table = with_prompts(read_table(settings.data, None), settings)
-    ids = encode_prompts(table, codec, settings)[0].ids
+    table = with_prompts(read_table(settings.inputs.data), settings.inputs)
+    ids = encode_task(table, codec, settings)[0].ids
     requests = [SampleRequest(ids, (0,), group=group) for group in range(len(scripts))]
     tools = Tools.of(settings, table, codec)
     return tools.play(sampler, SamplingParams(8), requests, [0] * len(scripts))

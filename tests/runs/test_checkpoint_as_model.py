@@ -20,7 +20,7 @@ import afterword
 from afterword import UsageError
 from afterword.distributed.group import ProcessGroup
 from afterword.model.io.converting import save_as_model
-from afterword.model.io.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy
 from afterword.runs import checkpoint_files, export
 from afterword.settings.model import ModelSettings
 
@@ -34,7 +34,7 @@ KINDS = {
 
 def logprobs(name):
     settings = ModelSettings(model=name, precision="fp32", device="cpu", fast_path=False)
-    return load_policy(settings, load_tokenizer(settings))(tiny.ragged_rows()[:3]).logprobs
+    return load_policy(settings)(tiny.ragged_rows()[:3]).logprobs
 
 
 def assert_same_model(ours, theirs):
@@ -95,7 +95,7 @@ def test_a_checkpoint_has_the_runs_tokenizer_and_stops(train):
     shutil.rmtree(run.folder / "model")
     (run.folder / "best").symlink_to("checkpoints/step-000001")
     settings = ModelSettings(model=run.folder / "best")
-    codec = load_policy(settings, load_tokenizer(settings)).codec
+    codec = load_policy(settings).codec
     assert codec.tokenizer.chat_template == tokenizer.chat_template
     assert codec.eos_ids == set(tokenizer.convert_tokens_to_ids(["<eos>", "</think>"]))
 

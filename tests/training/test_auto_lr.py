@@ -7,15 +7,15 @@ import pytest
 import small_runs
 import tiny
 import torch
-from afterword.training.auto_lr import AutoLR
-from afterword.training.optimizer import Optimizer
 
 import afterword
 from afterword import UsageError
 from afterword.distributed.group import ProcessGroup
 from afterword.doctor.findings import findings
 from afterword.doctor.history import RunHistory
-from afterword.settings.run import TrainSettings
+from afterword.engine.auto_lr import AutoLR
+from afterword.engine.optimizer import Optimizer
+from afterword.settings.optimizer import OptimizerSettings
 
 
 def metrics(run):
@@ -23,13 +23,13 @@ def metrics(run):
 
 
 def test_a_resized_update_equals_one_made_at_that_rate():
-    settings = TrainSettings(model="m", out="o", data="d", weight_decay=0.3, warmup_steps=3)
+    settings = OptimizerSettings(weight_decay=0.3, warmup_steps=3)
     torch.manual_seed(0)
     start, inputs = torch.nn.Linear(3, 2).double(), torch.randn(2, 4, 3).double()
 
     def weights(second_lr, resized_to=None):
         layer = copy.deepcopy(start)
-        optimizer = Optimizer({"policy": (layer, 0.1)}, settings, ProcessGroup())
+        optimizer = Optimizer({"policy": (layer, 0.1)}, settings, ProcessGroup(), 100)
         for step, lr in enumerate((0.1, second_lr), 1):
             optimizer.lrs["policy"] = lr
             layer(inputs[step - 1]).square().sum().backward()

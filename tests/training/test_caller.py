@@ -134,7 +134,7 @@ def test_epochs_are_not_taken_for_update_epochs(cli, train):
 def test_the_help_gives_memory_rls_learning_rate(cli, capsys):
     with pytest.raises(SystemExit):
         cli("train", "--help")
-    assert "in Memory RL, 1e-3" in " ".join(capsys.readouterr().out.split())
+    assert "In Memory RL it is 1e-3" in " ".join(capsys.readouterr().out.split())
 
 
 def test_evaluating_with_a_random_reward_leaves_the_generators(model_folder):

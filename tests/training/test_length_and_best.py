@@ -9,7 +9,7 @@ import tiny
 
 from afterword import UsageError
 from afterword.runs.folder import RunFolder, saved_steps
-from afterword.settings.run import HeldOutScore
+from afterword.settings.training import HeldOutScore
 from afterword.training.best import Best
 
 

@@ -7,14 +7,14 @@ import pytest
 import small_runs
 import tiny
 import torch
-from afterword.training.micro_batches import MicroBatcher
 from hypothesis import given
 from hypothesis import strategies as st
 
 from afterword import RunError
 from afterword.distributed.group import ProcessGroup
+from afterword.engine import passes as batching
+from afterword.engine.micro_batches import MicroBatcher
 from afterword.model.packing import micro_batches
-from afterword.training import micro_batches as batching
 from afterword.trajectory import Trajectory
 
 
@@ -29,7 +29,7 @@ def failing_backward(monkeypatch, passes, after):
     def faulty(loss, finished):
         if next(numbers) not in passes:
             return add_gradient(loss, finished)
-        from afterword.training.partial_gradient import _leaves
+        from afterword.engine.partial_gradient import _leaves
 
         counter, before = itertools.count(), len(finished)
         hooks = [
@@ -111,8 +111,8 @@ def test_pairs_stay_together(lengths, limit, size):
         parameters=lambda: iter([torch.zeros(1)]),
         micro_batches=lambda part: micro_batches(part, limit, True),
     )
-    batchers = [MicroBatcher(rows, policy, ProcessGroup(rank, size), 2) for rank in range(size)]
-    parts = [part for x in batchers for part in x._micro_batches(range(len(rows)))]
+    batchers = [MicroBatcher(rows, policy, ProcessGroup(rank, size), (), 2) for rank in range(size)]
+    parts = [part for x in batchers for part in x.own_parts(range(len(rows)))]
     assert [i for part in parts for i in part] == list(range(len(rows)))
     for part in parts:
         assert len(part) % 2 == 0

@@ -196,7 +196,7 @@ def pretend_memory(monkeypatch, gb):
 def estimate(wide):
     settings = LONG | {"model": wide, "lora_rank": 16, "lora_alpha": 32, "dry_run": True}
     request = read_request({}, None, settings | {"precision": "bf16", "frozen_precision": "bf16"})
-    return MethodBuilder(build, request, gpu(80)).dry().estimate
+    return MethodBuilder(build, request, gpu(80)).dry()[1].estimate
 
 
 def gpu(gb):

@@ -10,12 +10,12 @@ import pytest
 import tiny
 import torch
 import transformers
-from afterword.training.optimizer import Optimizer
 
 import afterword
 from afterword.distributed.group import ProcessGroup
-from afterword.methods.registry import train_settings
+from afterword.engine.optimizer import Optimizer
 from afterword.model.policy import Policy
+from afterword.settings.optimizer import OptimizerSettings
 
 TOKENS = torch.tensor([[8, 9, 10, 11]])
 
@@ -141,10 +141,8 @@ def test_small_updates_survive_a_bfloat16_model(train):
 
 def test_clipping_scales_what_adam_sees():
     layer = torch.nn.Linear(2, 1, bias=False)
-    settings = train_settings(
-        {"model": "", "data": "", "reward": "", "out": "", "max_grad_norm": 2}
-    )
-    optimizer = Optimizer({"policy": (layer, 0.1)}, settings, ProcessGroup())
+    settings = OptimizerSettings(max_grad_norm=2)
+    optimizer = Optimizer({"policy": (layer, 0.1)}, settings, ProcessGroup(), 1)
     layer.weight.grad = torch.tensor([[30.0, 40.0]])
     assert optimizer.step(1) == 50
     first_moment = optimizer.tensors()["adam.exp_avg.policy.weight"]

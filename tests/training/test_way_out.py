@@ -59,7 +59,7 @@ def test_a_callback_that_raises(tmp_path, unbroken, caplog, name, event, call, s
 
 
 def test_half_a_step_is_never_saved(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("afterword.training.lifecycle.snapshot.MOST_BYTES", 0)
+    monkeypatch.setattr("afterword.training.snapshot.MOST_BYTES", 0)
     with pytest.raises(ZeroDivisionError):
         train("grpo", tmp_path, callbacks=[on("on_gradient", 2, crash, call=2)])
     assert saved(tmp_path) == [] and "Step 1 is not saved" in caplog.text

@@ -2,7 +2,15 @@
 
 from afterword.errors import UsageError
 
-VERSIONS = {"run": 2, "checkpoint": 2, "q_heads": 2, "store": 1, "memory": 1, "memory_state": 1}
+VERSIONS = {
+    "run": 2,
+    "checkpoint": 2,
+    "q_heads": 2,
+    "store": 1,
+    "memory": 1,
+    "memory_state": 1,
+    "engine": 1,
+}
 
 
 def check_version(kind: str, found: object, where: object) -> None:

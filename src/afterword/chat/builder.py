@@ -36,7 +36,7 @@ class TurnContext:
     ids: Ids
     text: str
     opener: str = ""  # the start of a required tool call, with which `ids` end
-    parent: "Reply | None" = None  # the reply whose ids it goes on from
+    parent: "TurnReply | None" = None  # the reply whose ids it goes on from
     required_tool: str | None = None  # its name, or "" for any
 
     @property

@@ -16,7 +16,7 @@ from afterword.chat.codec import Codec
 from afterword.chat.messages import REASONING_KEYS, Chat, Message
 from afterword.chat.template import MARK, QUESTION, ChatTemplate
 from afterword.errors import UsageError
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 
 log = logging.getLogger(__name__)
 

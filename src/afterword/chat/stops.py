@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from afterword.chat.replies import Replies, split_reasoning
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 
 
 def find_stop(

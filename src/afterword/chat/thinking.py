@@ -14,7 +14,7 @@ from torch import Tensor
 
 from afterword._support.spans import Span, Tags, any_of, find_spans
 from afterword.errors import UsageError
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 from afterword.trajectory import Trajectory
 
 Unclosed = Literal["auto", "inside", "outside"]

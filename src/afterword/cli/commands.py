@@ -58,9 +58,9 @@ def serve(**settings: Any) -> None:
     from afterword.inference.decoding import OpenedModel
     from afterword.inference.serving import Server
 
-    with closing(Server(parsed, OpenedModel(parsed))) as server:
+    with closing(Server(parsed, OpenedModel(parsed.policy))) as server:
         show(server.url)
-        logging.getLogger(__name__).info("Serving %s. Ctrl-C stops.", parsed.model)
+        logging.getLogger(__name__).info("Serving %s. Ctrl-C stops.", parsed.policy.model)
         server.run(until=Future())
 
 

@@ -1,18 +1,16 @@
 """Make flags from the settings' classes. Values stay text here; the classes convert and check."""
 
 import argparse
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
-from pydantic.fields import FieldInfo
-
 from afterword.errors import UsageError, suggestion
-from afterword.settings.base import ADVICE, OTHER_NAMES, Settings
+from afterword.settings.base import Setting, Settings
 from afterword.settings.online import OnlineSettings
+from afterword.settings.other_trainers import ADVICE, OTHER_NAMES
 from afterword.settings.sources import Files
 
-_FIRST = "Model, Data, Chat template, Prompts, Reward, Judge, Agent, Run, Online training, Sampling"
+_FIRST = "Model, Data, Prompts, Reward, Judge, Episodes, Run, Online training, Sampling"
 _EMPTIED = {"system_prompt": ("", "the system prompt"), "stop": ([], "the stop strings")}
 
 
@@ -83,22 +81,21 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message[0].upper()}{message[1:]} (see `{self.prog} --help`)")
 
 
-def sections(classes: Sequence[type[Settings]]) -> dict[str, dict[str, FieldInfo]]:
-    """Group the settings, each once, by the title (the docstring) of the declaring class."""
-    found: dict[str, dict[str, FieldInfo]] = {title: {} for title in _FIRST.split(", ")}
+def sections(classes: Sequence[type[Settings]]) -> dict[str, dict[str, Setting]]:
+    """Group the settings, each once, by the title of their section."""
+    found: dict[str, dict[str, Setting]] = {title: {} for title in _FIRST.split(", ")}
     seen: set[str] = set()
     for settings in classes:
-        for part in settings.__mro__[: settings.__mro__.index(Settings)]:
-            for name in inspect.get_annotations(part):
-                if name not in seen and name in settings.model_fields:
-                    seen.add(name)
-                    found.setdefault(part.__doc__ or "", {})[name] = settings.model_fields[name]
+        for name, setting in settings.fields().items():
+            if name not in seen:
+                seen.add(name)
+                found.setdefault(setting.title, {})[name] = setting
     return {title: fields for title, fields in found.items() if fields}
 
 
-def own_fields(settings: type[Settings]) -> dict[str, FieldInfo]:
+def own_fields(settings: type[Settings]) -> dict[str, Setting]:
     """Return the settings that a method adds to those which the online methods share."""
-    return {k: x for k, x in settings.model_fields.items() if k not in OnlineSettings.model_fields}
+    return {k: x for k, x in settings.fields().items() if k not in OnlineSettings.fields()}
 
 
 def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None:
@@ -106,24 +103,24 @@ def add_flags(parser: argparse.ArgumentParser, *classes: type[Settings]) -> None
 
 
 def add_sections(
-    parser: argparse.ArgumentParser, titled: dict[str, dict[str, FieldInfo]]
+    parser: argparse.ArgumentParser, titled: dict[str, dict[str, Setting]]
 ) -> dict[str, argparse._ArgumentGroup]:
     """Add a group of flags for each title, and return the groups."""
     groups = {}
     for title, fields in titled.items():
         group = groups[title] = parser.add_argument_group(title)
-        for name, field in fields.items():
-            kinds = list(_parts(field.annotation))
-            options: dict[str, Any] = {"metavar": "{" + ",".join(choices(field)) + "}"}
+        for name, setting in fields.items():
+            kinds = list(_parts(setting.field.annotation))
+            options: dict[str, Any] = {"metavar": "{" + ",".join(choices(setting)) + "}"}
             if bool in kinds:
                 options = {"action": _Switch}
-            elif float in kinds or not choices(field):
+            elif float in kinds or not choices(setting):
                 options["metavar"] = "N" if int in kinds and str not in kinds else "X"
             if list in kinds:
                 options |= {"action": "extend", "nargs": "+"}
             if name in ("data", "eval_data"):
                 options |= {"action": _MoreFiles, "nargs": "+", "metavar": "F"}
-            text = description(field).replace("%", "%%")
+            text = description(setting).replace("%", "%%")
             group.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
             if name in _EMPTIED:
                 empty, what = _EMPTIED[name]
@@ -144,16 +141,16 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def choices(field: FieldInfo) -> list[str]:
+def choices(setting: Setting) -> list[str]:
     """List the literal values that a setting takes."""
-    literals = (part for part in _parts(field.annotation) if get_origin(part) is Literal)
+    literals = (part for part in _parts(setting.field.annotation) if get_origin(part) is Literal)
     return [choice for literal in literals for choice in get_args(literal)]
 
 
-def description(field: FieldInfo) -> str:
+def description(setting: Setting) -> str:
     """Return a setting's help text, with its default."""
-    text, default = " ".join((field.description or "").split()), field.default
-    if field.is_required() or default is None or default is False or default in ([], {}):
+    text, default = " ".join((setting.field.description or "").split()), setting.default
+    if setting.is_required or default is None or default is False or default in ([], {}):
         return text
     if isinstance(default, list):
         default = " ".join(" ".join(x) if isinstance(x, tuple) else x for x in default)

@@ -23,20 +23,21 @@ _NOT_FOR_DIALOGUES = "prompt_column chat text_column reward_column chosen_column
 
 def preview(settings: PreviewSettings) -> list[dict[str, Any]]:
     """Read the data as dialogues, pairs, scored samples or prompts, whichever it holds."""
-    table = read_table(settings.data, settings.header)
+    inputs, named = settings.inputs, settings.scored
+    table = read_table(inputs.data, inputs.header)
     if has_dialogues(table):
         for name in _NOT_FOR_DIALOGUES.split():
             settings.refuse_if_set(name, "rows other than a memory's episodes")
         return list(map(_shown_dialogue, read_dialogues(table)[0]))
     if _reads_pairs(table, settings):
         left_out = LeftOut(table)
-        pairs = list(map(_shown_pair, read_pairs(table, settings, left_out, with_margins=True)))
+        pairs = list(map(_shown_pair, read_pairs(table, inputs, settings.pairs, left_out, True)))
         left_out.report(most_named=None)
         return pairs
-    if is_scored(table, settings):
-        return list(map(_shown, scored_samples(table, settings, has_rewards(table, settings))))
-    if settings.chat or prompt_column(table, settings):
-        return with_prompts(table, settings).rows
+    if is_scored(table, inputs, named):
+        return list(map(_shown, scored_samples(table, inputs, named, has_rewards(table, named))))
+    if inputs.chat or prompt_column(table, inputs):
+        return with_prompts(table, inputs).rows
     log.warning("Training will need --prompt-column or --text-column for %s.", table.name)
     return table.rows
 
@@ -61,8 +62,12 @@ def _shown(sample: Sample) -> dict[str, Any]:
 
 
 def _reads_pairs(table: Table, settings: PreviewSettings) -> bool:
-    names_sides = settings.chosen_column is not None or settings.rejected_column is not None
-    names_samples = settings.text_column is not None or settings.reward_column is not None
+    names_sides = (
+        settings.pairs.chosen_column is not None or settings.pairs.rejected_column is not None
+    )
+    names_samples = (
+        settings.scored.text_column is not None or settings.scored.reward_column is not None
+    )
     if names_sides and names_samples:
         raise UsageError("Name the columns of pairs or those of scored text, and not both.")
     return names_sides or (has_pairs(table) and not names_samples)

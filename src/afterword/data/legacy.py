@@ -19,7 +19,7 @@ _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/[\w.-]+)(:(?P<config>[^@]+))?(@(?P<s
 _USUAL_COLUMNS = {"prompt", "question", "text", "completion", "messages", "chosen"}
 
 
-def is_legacy_digest(digest: str, source: Any, settings: Any) -> bool:
+def is_legacy_digest(digest: str, source: Any, settings: DataSettings) -> bool:
     """Check whether an earlier release made `digest` of `source`, as rows or as prompts."""
     tables = (read(source, settings.header) for read in (_former_table, legacy_table))
     return any(_has_digest(table, digest, settings) for table in tables if table is not None)
@@ -35,12 +35,9 @@ def _former_table(source: Any, header: bool | None) -> Table | None:
     return read_source(source, read, "data") if isinstance(source, str) else None
 
 
-def _has_digest(table: Table, digest: str, settings: Any) -> bool:
+def _has_digest(table: Table, digest: str, settings: DataSettings) -> bool:
     try:
-        has_prompts = isinstance(settings, DataSettings)
-        return digest == table.digest() or (
-            has_prompts and digest == with_prompts(table, settings).digest()
-        )
+        return digest == table.digest() or digest == with_prompts(table, settings, True).digest()
     except UsageError:  # these rows are no prompts
         return False
 

@@ -14,7 +14,7 @@ from afterword.data.samples import Sample, SampleReader
 from afterword.data.scored import number
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.settings.data import PairDataSettings
+from afterword.settings.data import DataSettings, PairColumns
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +65,12 @@ class LeftOut:
 
 
 def read_pairs(
-    table: Table, settings: PairDataSettings, left_out: LeftOut, with_margins: bool
+    table: Table, settings: DataSettings, named: PairColumns, left_out: LeftOut, with_margins: bool
 ) -> Iterator[Pair]:
     """Yield each row's pair. One with an empty side or equal sides goes to `left_out`."""
     columns = [
-        required(table, settings.chosen_column, "chosen_column", CHOSEN_COLUMNS),
-        required(table, settings.rejected_column, "rejected_column", REJECTED_COLUMNS),
+        required(table, named.chosen_column, "chosen_column", CHOSEN_COLUMNS),
+        required(table, named.rejected_column, "rejected_column", REJECTED_COLUMNS),
     ]
     reader = SampleReader(table, settings, columns, are_outputs=True)
     margin = table.find("margin") if with_margins else None

@@ -9,7 +9,7 @@ from typing import Any
 from afterword._support.cells import checked_text, plain, structured
 from afterword.chat.messages import Chat, Message, checked_messages, unpacked
 from afterword.data.chats import ChatReader
-from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS, advice, has_pairs, required
+from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS, required
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings
@@ -33,16 +33,17 @@ class PromptTable(Table):
         return Table(self.name, rows).digest()
 
 
-def with_prompts(table: Table, settings: DataSettings) -> PromptTable:
-    """Give each row a `prompt`, as text or messages. A column of another name stays as well."""
+def with_prompts(table: Table, settings: DataSettings, is_optional: bool = False) -> PromptTable:
+    """Give each row a `prompt`, as text or messages. A column of another name stays as well.
+
+    An agent needs no prompts. With `is_optional`, a row that has none stands for its own.
+    """
     column = prompt_column(table, settings) or next(filter(None, map(table.find, CHAT_COLUMNS)), "")
     is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
-    if not column and getattr(settings, "has_agent", False):  # which needs none
+    if not column and is_optional:
         rows = [row | {"prompt": json.dumps(row, default=str)} for row in table.rows]
         table, column = replace(table, rows=rows), "prompt"
     column = column or required(table, None, "prompt_column", ("prompt",))
-    if has_pairs(table) and (algorithm := getattr(settings, "algorithm", None)):
-        log.warning("%s Of them, %s learns from the prompts alone.", advice(table), algorithm)
     result = PromptTable(table.name, [], [], ChatReader(table), {})
     result.doubt, result.positions = table.doubt, table.positions or table.columns
     result.parts = table.parts

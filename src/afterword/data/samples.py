@@ -97,7 +97,7 @@ class SampleReader:
             return None
         where = f"{self.table.where(index)}: {column!r}"
         if _is_chat(output):
-            settings = settings.model_copy(update={"chat": True})
+            settings = settings.replace(chat=True)
         prompt = read_prompt(self.table, row, column, settings, where)
         if isinstance(prompt, str) or not self.question or column.lower() not in CHAT_COLUMNS:
             return prompt

@@ -19,7 +19,7 @@ from afterword.data.logs import has_no_reply, unlogged_replies
 from afterword.data.samples import WHOLE_COLUMNS, Sample, SampleReader
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.settings.data import ScoredDataSettings
+from afterword.settings.data import DataSettings, ScoredColumns
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +28,9 @@ _ANSWER_COLUMNS = ("preferred_output", "answer", "solution", "target", "reply") 
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
-def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
+def is_scored(table: Table, settings: DataSettings, named: ScoredColumns) -> bool:
     """Check whether the rows are written samples, as opposed to prompts with other columns."""
-    if settings.text_column is not None or settings.reward_column is not None:
+    if named.text_column is not None or named.reward_column is not None:
         return True
     has_prompt = settings.prompt_column is not None or table.find("prompt")
     others = _OUTPUT_COLUMNS[:2] if has_prompt else (*_OUTPUT_COLUMNS, *WHOLE_COLUMNS)
@@ -38,10 +38,10 @@ def is_scored(table: Table, settings: ScoredDataSettings) -> bool:
 
 
 def scored_samples(
-    table: Table, settings: ScoredDataSettings, needs_reward: bool
+    table: Table, settings: DataSettings, named: ScoredColumns, needs_reward: bool
 ) -> Iterator[Sample]:
     """Yield each row's sample. A pair gives two if scores are needed, and else its chosen side."""
-    outputs = _outputs(table, settings, needs_reward)
+    outputs = _outputs(table, named, needs_reward)
     are_outputs = next(iter(outputs)).lower() in (*_OUTPUT_COLUMNS, *_ANSWER_COLUMNS)
     reader = SampleReader(table, settings, list(outputs), are_outputs)
     rows = table.rows if reader.finish else []
@@ -60,10 +60,10 @@ def scored_samples(
 
 
 def _outputs(
-    table: Table, settings: ScoredDataSettings, needs_reward: bool
+    table: Table, named: ScoredColumns, needs_reward: bool
 ) -> dict[str, Callable[[dict[str, Any], str], float | None]]:
     """Map each column that holds samples to a function that reads their score."""
-    if has_pairs(table) and settings.text_column is None and settings.reward_column is None:
+    if has_pairs(table) and named.text_column is None and named.reward_column is None:
         chosen = required(table, None, "text_column", CHOSEN_COLUMNS)
         rejected = required(table, None, "text_column", REJECTED_COLUMNS)
         if not needs_reward:
@@ -71,10 +71,10 @@ def _outputs(
             return dict.fromkeys([chosen, rejected], lambda *_: None)
         log.warning("%s Here each side is a sample of its own, scored +1 or -1.", advice(table))
         return {chosen: lambda *_: 1.0, rejected: lambda *_: -1.0}
-    text = required(table, settings.text_column, "text_column", TEXT_COLUMNS)
+    text = required(table, named.text_column, "text_column", TEXT_COLUMNS)
     if not needs_reward:
         return {text: lambda *_: None}
-    reward = required(table, settings.reward_column, "reward_column", REWARD_COLUMNS)
+    reward = required(table, named.reward_column, "reward_column", REWARD_COLUMNS)
     # In a run's own log, null means that the reward abstained; elsewhere it is a gap in the data.
     may_abstain = bool(table.find("finish"))
 
@@ -85,8 +85,8 @@ def _outputs(
     return {text: score}
 
 
-def has_rewards(table: Table, settings: ScoredDataSettings) -> bool:
-    return settings.reward_column is not None or any(map(table.find, REWARD_COLUMNS))
+def has_rewards(table: Table, named: ScoredColumns) -> bool:
+    return named.reward_column is not None or any(map(table.find, REWARD_COLUMNS))
 
 
 def number(value: Any, where: str) -> float:

@@ -13,7 +13,7 @@ from afterword.data.readers.files import READERS, SPREADSHEETS, check_distinct, 
 from afterword.data.readers.folders import FileReader, read_folder, read_hub
 from afterword.data.readers.rows import Rows, restore_gaps
 from afterword.errors import UsageError, suggestion
-from afterword.settings.data import FileSettings
+from afterword.settings.data import DataSettings
 from afterword.settings.sources import HUB_NAME, Files, split_name
 
 MAX_NESTING = 64
@@ -90,9 +90,9 @@ class Table:
         return digest.hexdigest()
 
 
-def read_data(settings: FileSettings, role: str) -> Table:
+def read_data(source: object, role: str, settings: DataSettings) -> Table:
     """Read the table of a run's `data` or `eval_data`."""
-    return read_table(dict(settings)[role], settings.header, role, settings.is_resumed)
+    return read_table(source, settings.header, role, settings.is_resumed)
 
 
 def read_table(

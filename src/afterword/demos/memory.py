@@ -90,9 +90,9 @@ def train(folder: Path, seed: int) -> None:
     (folder / "test.jsonl").write_text("".join(lines), encoding="utf-8")
 
 
-def recall(folder: Path, control: str) -> dict[str, Any]:
+def recall(folder: Path, control: Any) -> dict[str, Any]:
     """Evaluate the run on its test episodes, with the memory intact, wiped or shuffled."""
-    test = {"model": folder, "data": folder / "test.jsonl", "reward": "exact"}
+    test: dict[str, Any] = {"model": folder, "data": folder / "test.jsonl", "reward": "exact"}
     return afterword.evaluate(**test, memory_control=control, temperature=0, max_new_tokens=3)
 
 

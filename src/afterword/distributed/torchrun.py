@@ -1,23 +1,25 @@
 """Join the processes that torchrun started."""
 
+import atexit
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
-import torch
 import torch.distributed as dist
 
 from afterword.distributed.group import ProcessGroup
-from afterword.model.backends.choose import backend_for
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[ProcessGroup]:
-    """Join the processes that torchrun started, if it did."""
+def joined(prepare: Callable[[], str]) -> Iterator[ProcessGroup]:
+    """Join the processes that torchrun started, if it did.
+
+    `prepare` takes this process's device, and names the library for its collectives.
+    """
     is_ours = "WORLD_SIZE" in os.environ and not dist.is_initialized()
     if is_ours:
-        collectives = backend_for(device).join_processes()
+        collectives = prepare()
         store, rank, size = next(dist.rendezvous("env://"))
         dist.init_process_group(
             collectives,
@@ -28,6 +30,13 @@ def joined(device: torch.device) -> Iterator[ProcessGroup]:
     yield ProcessGroup.joined()
     if is_ours:
         dist.destroy_process_group()
+
+
+def joined_until_exit(prepare: Callable[[], str]) -> ProcessGroup:
+    """Join them for as long as this program runs."""
+    stack = ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(joined(prepare))
 
 
 def agreed_attempt(store: dist.Store, rank: int, size: int) -> int:

@@ -21,7 +21,7 @@ from afterword.doctor.history import RunHistory
 from afterword.doctor.learning import verdict
 from afterword.errors import UsageError
 from afterword.runs.folder import RunFolder
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 
 _CURVES = {
     "reward/mean": "Reward",

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from afterword.chat import limits
 from afterword.chat.messages import Json, Message, normalised
-from afterword.settings.base import OneOrMore
+from afterword.settings.types import OneOrMore
 
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
 # Fields that change nothing in a reply, which clients send as a matter of course.

@@ -4,7 +4,7 @@ import math
 
 from afterword.errors import UsageError
 from afterword.model.policy import Policy
-from afterword.settings.run import OptimizerSettings
+from afterword.settings.optimizer import OptimizerSettings
 
 # Adam moves each weight by about the rate, and so a layer's output by the rate times its width.
 _FULL = 0.06
@@ -12,11 +12,11 @@ _FULL = 0.06
 _LORA = 0.08
 
 
-def first_lr(settings: OptimizerSettings, policy: Policy) -> float:
-    """Return the rate that was given, or else the method's default, to two digits."""
+def first_lr(settings: OptimizerSettings, policy: Policy, share: float) -> float:
+    """Return the rate that was given, or else a share of supervised training's, to two digits."""
     if settings.lr != "auto":
         return settings.lr
-    return float(f"{settings.lr_share * supervised_lr(policy):.2g}")
+    return float(f"{share * supervised_lr(policy):.2g}")
 
 
 def supervised_lr(policy: Policy) -> float:

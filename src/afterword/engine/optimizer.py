@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import RunError, UsageError
-from afterword.settings.run import OptimizerSettings
+from afterword.settings.optimizer import OptimizerSettings
 
 _MOST_FAILURES = 3
 
@@ -51,6 +51,10 @@ class Optimizer:
         done = min((step - 1 - warmup) / max(steps - warmup, 1), 1)
         factors = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
         return factors[self.settings.lr_schedule]
+
+    def lr_at(self, step: int) -> float:
+        """Return the rate of the first part that trains, as the schedule has it at a step."""
+        return next(iter(self.lrs.values())) * self.lr_factor(step)
 
     def complete_gradient(self) -> None:
         """Add up the processes' gradients. A skipped pass counts as the zero that it would give."""

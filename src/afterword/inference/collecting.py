@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from afterword._support.terminal import progress_bar
+from afterword.chat.renderer import Renderer
 from afterword.chat.thinking import Thinking
 from afterword.data.prompts import PromptTable
 from afterword.inference.decoding import OpenedModel
@@ -11,9 +12,9 @@ from afterword.inference.settings import EvalSettings, GenerateSettings
 from afterword.rewards.scorer import Scorer
 from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.evaluation import sample_all
-from afterword.rollouts.prompts import encode_prompts
+from afterword.rollouts.prompts import check_plain_prompts, encode_prompts, encode_task
 from afterword.sampling.sampler import PolicySampler
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 from afterword.trajectory import Trajectory
 
 
@@ -21,17 +22,24 @@ def collectors(
     given: EvalSettings | GenerateSettings,
     table: PromptTable,
     scorer: Scorer | None,
-    decoder: OpenedModel,
+    opened: OpenedModel,
 ) -> Iterator[tuple[float | None, Collector]]:
     """Yield a collector for each guidance, or just one for a model without Q heads."""
-    samplings, policy = list(decoder.samplings(given)), decoder.policy
-    prompts = encode_prompts(table, policy.codec, given)
-    thinking = Thinking(policy.codec.tokenizer, getattr(given, "think_tags", THINK_TAGS))
-    collector = Collector(
-        table, prompts, PolicySampler(policy), samplings[0][1], given.samples, thinking, scorer
-    )
+    samplings, codec = list(opened.samplings(given.sampling, given.guided)), opened.policy.codec
     if isinstance(given, EvalSettings):
-        collector.episodes = episodes_of(given, table, policy.codec)
+        prompts, tags = encode_task(table, codec, given), given.thinking.think_tags
+        episodes = episodes_of(given, table, codec)
+    else:
+        check_plain_prompts(table, given.inputs)
+        renderer = Renderer(codec, given.inputs.chat_template_kwargs)
+        prompts, tags, episodes = (
+            encode_prompts(table, renderer, given.sampling),
+            [*THINK_TAGS],
+            None,
+        )
+    sampler, thinking = PolicySampler(opened.policy), Thinking(codec.tokenizer, tags)
+    collector = Collector(table, prompts, sampler, samplings[0][1], given.samples, thinking, scorer)
+    collector.episodes = episodes
     for guidance, sampling in samplings:
         yield guidance, replace(collector, sampling=sampling)
 

@@ -8,12 +8,13 @@ from afterword.errors import UsageError
 from afterword.inference.settings import GuidanceSettings
 from afterword.methods.memory import networks
 from afterword.methods.offline.q_heads import FILE_NAME, QHeads
-from afterword.model.io.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy
 from afterword.model.policy import Policy
 from afterword.runs.prompting import Given, with_prompting
 from afterword.runs.stored_models import resolve
 from afterword.sampling.interface import SamplingParams
 from afterword.settings.model import ModelSettings
+from afterword.settings.sampling import SamplingSettings
 
 
 class OpenedModel:
@@ -36,13 +37,15 @@ class OpenedModel:
 
     @cached_property
     def policy(self) -> Policy:
-        return load_policy(self.settings, load_tokenizer(self.settings))
+        return load_policy(self.settings)
 
     @cached_property
     def heads(self) -> QHeads | None:
         return QHeads.load(self._heads_file, self.policy.device) if self._heads_file else None
 
-    def samplings(self, given: GuidanceSettings) -> Iterator[tuple[float | None, SamplingParams]]:
+    def samplings(
+        self, settings: SamplingSettings, given: GuidanceSettings
+    ) -> Iterator[tuple[float | None, SamplingParams]]:
         """Yield a way to sample for each guidance, or just one for a model without Q heads."""
         if given.guidance is not None and not self._heads_file:
             raise UsageError(
@@ -53,11 +56,11 @@ class OpenedModel:
             if not 0 <= following < self.policy.codec.vocabulary:
                 raise UsageError(f"forbidden_pairs has the id {following}, which is not a token.")
             forbidden.setdefault(previous, []).append(following)
-        sampling = replace(SamplingParams.of(given), forbidden=forbidden)
+        sampling = replace(SamplingParams.of(settings), forbidden=forbidden)
         if self.heads is None:
             yield None, sampling
             return
-        top_k = given.top_k or 20
+        top_k = settings.top_k or 20
         for guidance in given.guidance or [1.0]:
             guide = partial(self.heads.guided, guidance, top_k) if guidance else None
             yield guidance, replace(sampling, guide=guide, top_k=top_k)

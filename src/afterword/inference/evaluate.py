@@ -3,18 +3,19 @@
 import gc
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Unpack
 
 from afterword._support.generators import kept_generators
 from afterword.data.prompts import PromptTable, with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
-from afterword.inference import statistics as evidence
+from afterword.inference import statistics
 from afterword.inference.collecting import collectors, sample_rounds
 from afterword.inference.decoding import OpenedModel, check_one_guidance
+from afterword.inference.memory_evaluation import evaluate_memory
 from afterword.inference.saved_samples import SavedSamples
 from afterword.inference.settings import EvalSettings
-from afterword.methods.memory.evaluation import evaluate_memory
+from afterword.keywords import EvalKeywords
 from afterword.methods.memory.networks import Memory
 from afterword.model.backends.choose import choose_device
 from afterword.model.io.loading import load_tokenizer
@@ -39,21 +40,21 @@ _OF_THE_OTHER = (
 
 @kept_generators()
 @closing_workers()
-def evaluate(**settings: Any) -> dict[str, Any]:
+def evaluate(**settings: Unpack[EvalKeywords]) -> dict[str, Any]:
     """Score `model` on `data` with `reward`. Returns `reward/mean`, its 95% interval, and more.
 
     `samples` adds `pass@K`, and `against` adds `difference` and `difference/interval`.
     """
     given = EvalSettings.parse(settings)
-    check_one_guidance(given)
+    check_one_guidance(given.guided)
     (result,) = stream_evaluations(given)
     return result
 
 
 def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
     """Yield the evaluation's metrics, once for each guidance."""
-    if Memory.saved_with(given.model):
-        for name in given.model_fields_set & {"against", "save_samples"}:
+    if Memory.saved_with(given.policy.model):
+        for name in filter(given.was_given, ("against", "save_samples")):
             raise UsageError(f"{name} would be ignored: it needs a model without memory.")
         yield evaluate_memory(with_run_prompting(given))
         return
@@ -62,15 +63,21 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
             "memory_control would be ignored: the model must be a memory run's folder."
         )
     given, other = _both_models(given)
-    rows = read_table(given.data, given.header)
-    rewards, table = Rewards(given, choose_device(given.device)), with_prompts(rows, given)
+    rows = read_table(given.inputs.data, given.inputs.header)
+    rewards = Rewards(given.rewards, choose_device(given.policy.device), not given.episodes.pays)
+    table = with_prompts(rows, given.inputs, given.episodes.has_agent)
     scorer = rewards.scorer(table)
-    saved = SavedSamples(given.save_samples, given.data) if given.save_samples else None
+    saved = SavedSamples(given.save_samples, given.inputs.data) if given.save_samples else None
     theirs = None
     if other is not None:
-        load_tokenizer(given)  # a wrong name is refused before the other model is scored
-        is_alike = (other.chat, other.system_prompt) == (given.chat, given.system_prompt)
-        their_table = table if is_alike else with_prompts(rows, other)
+        load_tokenizer(given.policy)  # a wrong name is refused before the other model is scored
+        is_alike = (other.inputs.chat, other.inputs.system_prompt) == (
+            given.inputs.chat,
+            given.inputs.system_prompt,
+        )
+        their_table = (
+            table if is_alike else with_prompts(rows, other.inputs, other.episodes.has_agent)
+        )
         their_scorer = scorer if is_alike else rewards.scorer(their_table)
         ((_, theirs),) = _sample(other, their_table, their_scorer, saved)
         gc.collect()  # so that the two models are never in memory together
@@ -84,38 +91,37 @@ def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None
 
     Each is prompted as its run was. One that no run made, such as a base, is prompted as the other.
     """
-    ours, theirs = prompting_of(given.model), prompting_of(given.against)
+    ours, theirs = prompting_of(given.policy.model), prompting_of(given.against)
     own = with_prompting(given, theirs if ours is None else ours)
     if given.against is None:
         return own, None
     other = with_prompting(given, ours if theirs is None else theirs)
-    return own, other.model_copy(update={"model": given.against, "guidance": None})
+    return own, other.replace(model=given.against, guidance=None)
 
 
 def _sample(
     given: EvalSettings, table: PromptTable, scorer: Scorer, saved: SavedSamples | None
 ) -> Iterator[tuple[Metrics, list[Trajectory]]]:
     """Load a model, and yield its scored samples for each guidance, with a label that names it."""
-    name = given.model if isinstance(given.model, str) else type(given.model).__name__
-    for guidance, collector in collectors(given, table, scorer, OpenedModel(given)):
+    for guidance, collector in collectors(given, table, scorer, OpenedModel(given.policy)):
         label, trajectories = {} if guidance is None else {"guidance": guidance}, []
-        for part in sample_rounds(collector, given.seed):
+        for part in sample_rounds(collector, given.policy.seed):
             trajectories += part
             if saved:
-                saved.add({"model": name} | label, part)
+                saved.add({"model": given.policy.name} | label, part)
         yield label, trajectories
 
 
 def _passes(trajectories: list[Trajectory], given: EvalSettings) -> Metrics:
-    if "samples" not in given.model_fields_set:
+    if not given.was_given("samples"):
         return {}
-    rewards = evidence.rewards_by_row(trajectories)
-    return evidence.pass_metrics(rewards, given.samples, given.pass_reward)
+    rewards = statistics.rewards_by_row(trajectories)
+    return statistics.pass_metrics(rewards, given.samples, given.pass_reward)
 
 
 def _comparison(ours: list[Trajectory], theirs: list[Trajectory], given: EvalSettings) -> Metrics:
     """Compare two models' samples row by row, and add the other's own figures."""
-    metrics = evidence.paired_difference(*map(evidence.rewards_by_row, (ours, theirs)))
+    metrics = statistics.paired_difference(*map(statistics.rewards_by_row, (ours, theirs)))
     rows = len({x.row for x in ours + theirs})
     if unpaired := rows - metrics["difference/prompts"]:
         log.warning(

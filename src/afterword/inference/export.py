@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError, explained_failures, is_disk_full
 from afterword.inference.model_card import model_card
 from afterword.inference.settings import ExportSettings
+from afterword.keywords import ExportKeywords
 from afterword.methods.memory import networks
 from afterword.methods.offline import q_heads
 from afterword.model.io.converting import save_as_model
@@ -24,9 +25,9 @@ _MOST_SCORE_BYTES = 1_000_000
 
 
 @kept_generators()
-def export(model: Any, **settings: Any) -> Path:
+def export(model: object, **settings: Unpack[ExportKeywords]) -> Path:
     """Write a run or a checkpoint to `out`, as a model that transformers loads. Returns `out`."""
-    return write_export(ExportSettings.parse(settings | {"model": model}))
+    return write_export(ExportSettings.parse({**settings, "model": model}))
 
 
 def write_export(given: ExportSettings) -> Path:

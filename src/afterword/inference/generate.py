@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, Unpack
 
 from afterword._support.generators import kept_generators
 from afterword.data.prompts import with_prompts
@@ -12,32 +12,33 @@ from afterword.errors import UsageError
 from afterword.inference.collecting import collectors, sample_rounds
 from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.settings import GenerateSettings
+from afterword.keywords import GenerateKeywords
 
 log = logging.getLogger(__name__)
 
 
 @kept_generators()
-def generate(**settings: Any) -> list[dict[str, Any]]:
+def generate(**settings: Unpack[GenerateKeywords]) -> list[dict[str, Any]]:
     """Complete `prompt`, or each row of `data`. A result has `prompt`, `completion`, `finish`."""
     return list(stream_completions(GenerateSettings.parse(settings)))
 
 
 def stream_completions(
-    given: GenerateSettings, decoder: OpenedModel | None = None
+    given: GenerateSettings, opened: OpenedModel | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yield each prompt's completions as they are sampled."""
-    if (given.prompt is None) == (given.data is None):
+    if (given.prompt is None) == (given.inputs.data is None):
         raise UsageError("Give either --prompt or --data.")
-    decoder = decoder or OpenedModel(given)
-    given = decoder.with_prompting(given)
-    source: Any = given.data if given.prompt is None else given.prompt
+    opened = opened or OpenedModel(given.policy)
+    given = opened.with_prompting(given)
+    source: Any = given.inputs.data if given.prompt is None else given.prompt
     if given.prompt and isinstance(given.prompt[0], dict):  # one conversation
         source = [given.prompt]
-    table = with_prompts(read_table(source, given.header), given)
-    check_one_guidance(given)
-    for _, collector in collectors(given, table, None, decoder):
+    table = with_prompts(read_table(source, given.inputs.header), given.inputs)
+    check_one_guidance(given.guided)
+    for _, collector in collectors(given, table, None, opened):
         is_silent = True
-        for trajectory in chain.from_iterable(sample_rounds(collector, given.seed)):
+        for trajectory in chain.from_iterable(sample_rounds(collector, given.policy.seed)):
             prompt, completion = trajectory.prompt, trajectory.completion
             is_silent = is_silent and isinstance(prompt, str) and not completion.strip()
             yield {"prompt": prompt, "completion": completion, "finish": trajectory.finish}

@@ -29,29 +29,29 @@ _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %
 class Server:
     """An endpoint for a model. It listens at once, and answers while a thread is in `run`."""
 
-    def __init__(self, given: ServeSettings, decoder: OpenedModel) -> None:
+    def __init__(self, given: ServeSettings, opened: OpenedModel) -> None:
         check_installed()
         from afterword.endpoint.server import Endpoint, is_loopback
 
-        given = decoder.with_prompting(given)
+        given = opened.with_prompting(given)
         key = given.api_key or os.environ.get("AFTERWORD_API_KEY") or None
         if key is None and not is_loopback(given.host):
             raise UsageError(
                 f"Other machines can reach the host {given.host!r}, so it needs a key: give "
                 "--api-key, or set AFTERWORD_API_KEY."
             )
-        check_one_guidance(given)
-        ((_, self._sampling),) = decoder.samplings(given)
-        self._sampler, codec = PolicySampler(decoder.policy), decoder.policy.codec
-        self._seeds = ((given.seed, number) for number in itertools.count(1))
+        check_one_guidance(given.guided)
+        ((_, self._sampling),) = opened.samplings(given.sampling, given.guided)
+        self._sampler, codec = PolicySampler(opened.policy), opened.policy.codec
+        self._seeds = ((given.policy.seed, number) for number in itertools.count(1))
         with ExitStack() as stack:
             if not (template := codec.tokenizer.chat_template):
                 log.warning("The model has no chat template, so it continues the messages' text.")
                 stack.callback(setattr, codec.tokenizer, "chat_template", template)
                 codec.tokenizer.chat_template = _PLAIN_TEMPLATE
-            renderer = Renderer(codec, given.chat_template_kwargs)
-            self._answerer = RequestHandler(renderer, system_prompt=given.system_prompt)
-            name = given.model if isinstance(given.model, str) else "model"
+            renderer = Renderer(codec, given.inputs.chat_template_kwargs)
+            self._handler = RequestHandler(renderer, system_prompt=given.inputs.system_prompt)
+            name = given.policy.model if isinstance(given.policy.model, str) else "model"
             endpoint = Endpoint(name, given.host, given.port)
             stack.callback(endpoint.close)
             endpoint.admit(key, self._answer)
@@ -68,7 +68,7 @@ class Server:
 
     async def _answer(self, call: Call) -> Deliver:
         seed = next(self._seeds) if call.seed is None else (call.seed,)
-        builder = TurnBuilder(self._answerer.renderer)
+        builder = TurnBuilder(self._handler.renderer)
         context, sampling = await asyncio.to_thread(self._prepared, call, builder)
         future = self._sampler.submit(SampleRequest(context.ids, seed), sampling)
         await asyncio.wrap_future(future)
@@ -77,9 +77,9 @@ class Server:
     def _prepared(self, call: Call, builder: TurnBuilder) -> tuple[TurnContext, SamplingParams]:
         """Encode a call, and put what it asks of sampling in place of the defaults."""
         largest = max(call.penalties.logit_bias, default=0)
-        if largest >= self._answerer.renderer.codec.vocabulary:
+        if largest >= self._handler.renderer.codec.vocabulary:
             raise UsageError(f"logit_bias has the id {largest}, which is not a token.")
-        context, sampling = self._answerer.context(call, builder), self._sampling
+        context, sampling = self._handler.context(call, builder), self._sampling
         sampling = replace(
             sampling,
             max_new_tokens=call.max_tokens or sampling.max_new_tokens,
@@ -92,4 +92,4 @@ class Server:
         if names or call.penalties != Penalties():
             adjust = Adjustment(call.penalties, context.ids, sampling.temperature, names)
             sampling = replace(sampling, adjust=adjust)
-        return context, self._answerer.sampling(call, builder, context, sampling)
+        return context, self._handler.sampling(call, builder, context, sampling)

@@ -5,15 +5,19 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, Json, PositiveInt
 
-from afterword.settings.base import NonEmpty, OneOrMore, Settings, Source, needs
+from afterword.settings.base import Settings, needs
 from afterword.settings.data import DataSettings
+from afterword.settings.episodes import EpisodeSettings
 from afterword.settings.model import ModelSettings, SavePrecision
-from afterword.settings.reward import TaskSettings
-from afterword.settings.sampling import DrawSettings, LengthSettings, SamplingSettings
+from afterword.settings.reward import RewardSettings
+from afterword.settings.sampling import SamplingSettings, ThinkingSettings
+from afterword.settings.types import NonEmpty, OneOrMore, Source
 
 
-class GuidanceSettings(DrawSettings):
-    """Decoding"""
+class GuidanceSettings(Settings):
+    """What steers sampling, besides the model's own distribution."""
+
+    title = "Decoding"
 
     guidance: Annotated[list[float], OneOrMore] | None = None
     """For an ILQL run: the weight of the advantage, by default 1, with top_k 20. 0 is the cloned
@@ -22,16 +26,22 @@ class GuidanceSettings(DrawSettings):
     """Pairs of token ids, [[previous, next], ...], that are never sampled."""
 
 
-class DecodingSettings(GuidanceSettings):
-    """Decoding"""
+class EvalSettings(Settings):
+    """The settings of `eval`."""
+
+    title = "Evaluation"
+    required, without = ("data",), ("think_unclosed",)
+
+    policy: ModelSettings
+    inputs: DataSettings
+    sampling: SamplingSettings
+    guided: GuidanceSettings
+    thinking: ThinkingSettings
+    rewards: RewardSettings
+    episodes: EpisodeSettings
 
     samples: PositiveInt = 1
     """Completions for each prompt. `eval` then adds pass@K for each K up to this."""
-
-
-class EvalSettings(DecodingSettings, TaskSettings, SamplingSettings, DataSettings, ModelSettings):
-    """Evaluation"""
-
     against: Source = None
     """Score this model too, in the same way, and add the difference from it, paired by prompt."""
     save_samples: Path | None = None
@@ -43,27 +53,44 @@ class EvalSettings(DecodingSettings, TaskSettings, SamplingSettings, DataSetting
     it another episode's."""
 
     def unused(self) -> dict[str, str]:
-        counts_passes = "samples" in self.model_fields_set
-        return super().unused() | needs(counts_passes, "samples", "pass_reward")
+        return (
+            self.inputs.unused_header()
+            | self.episodes.unused_beside(self.rewards)
+            | needs(self.was_given("samples"), "samples", "pass_reward")
+        )
 
 
-class GenerateSettings(DecodingSettings, SamplingSettings, DataSettings, ModelSettings):
-    """Prompts"""
+class GenerateSettings(Settings):
+    """The settings of `generate`."""
 
-    data: Source = None
-    """A file or Hub data set of prompts."""
+    title = "Prompts"
+
+    policy: ModelSettings
+    inputs: DataSettings
+    sampling: SamplingSettings
+    guided: GuidanceSettings
+
     prompt: Annotated[list[Any], OneOrMore] | None = None
     """A prompt, in place of data. Repeat it for several."""
+    samples: PositiveInt = 1
+    """Completions for each prompt. `eval` then adds pass@K for each K up to this."""
 
     def unused(self) -> dict[str, str]:
-        return super().unused() | needs(self.data is not None, "data", "header", "prompt_column")
+        of_data = needs(self.inputs.data is not None, "data", "header", "prompt_column")
+        return self.inputs.unused_header() | of_data
 
 
-class ServeSettings(GuidanceSettings, LengthSettings, ModelSettings):
-    """Serving"""
+class ServeSettings(Settings):
+    """The settings of `serve`."""
 
-    system_prompt: str | None = None
-    """A system message for calls that have none. By default that of the model's run."""
+    title = "Serving"
+    without = ("data", "header", "prompt_column", "chat", "max_prompt_tokens", "long_prompts")
+
+    policy: ModelSettings
+    inputs: DataSettings
+    sampling: SamplingSettings
+    guided: GuidanceSettings
+
     host: NonEmpty = "127.0.0.1"
     """The address to listen on. Any but loopback needs api_key."""
     port: int = Field(8000, ge=0, le=65535)
@@ -73,7 +100,9 @@ class ServeSettings(GuidanceSettings, LengthSettings, ModelSettings):
 
 
 class ExportSettings(Settings):
-    """Export"""
+    """The settings of `export`."""
+
+    title = "Export"
 
     model: Source
     """A run, its `best`, any of its checkpoints, or a model."""

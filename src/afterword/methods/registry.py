@@ -11,13 +11,13 @@ from afterword.methods.memory.settings import MemorySettings
 from afterword.methods.offline.settings import ILQLSettings, SupervisedSettings
 from afterword.methods.policy_gradient.settings import PolicyGradientSettings
 from afterword.methods.preferences.settings import DPOSettings, RewardModelSettings
-from afterword.settings.run import TrainSettings
+from afterword.settings.training import TrainSettings
 
 
 class Algorithm(NamedTuple):
     """A registry entry: an algorithm's settings class, and the function that builds it."""
 
-    settings: type[TrainSettings]  # its `title` is the algorithm's line in `afterword algorithms`
+    settings: type[TrainSettings]  # its `summary` is the algorithm's line in `afterword algorithms`
     builder: str  # MODULE:FUNCTION, from settings and a Context to a Method; imported on use
 
 
@@ -55,7 +55,7 @@ def train_settings(
 ) -> TrainSettings:
     """Check the values against their algorithm's settings. `stored` are a run's own."""
     algorithm, values = algorithm_name(values), {k: x for k, x in values.items() if k != "memory"}
-    for name in values.keys() - ALGORITHMS[algorithm].settings.model_fields.keys():
+    for name in values.keys() - ALGORITHMS[algorithm].settings.fields().keys():
         if name in ("top_p", "top_k"):
             raise UsageError(
                 f"{name} is for eval and generate only: training must sample from the "
@@ -66,7 +66,7 @@ def train_settings(
                 "memory reads and writes inside the model's layers, which a server cannot do. "
                 "Leave server out, and use more devices with torchrun."
             )
-        if users := [key for key, x in ALGORITHMS.items() if name in x.settings.model_fields]:
+        if users := [key for key, x in ALGORITHMS.items() if name in x.settings.fields()]:
             raise UsageError(
                 f"{name} would be ignored by the algorithm {algorithm}. "
                 f"Leave it out, or use --algorithm {users[0]}."

@@ -18,7 +18,7 @@ from afterword.settings.config_file import (
 )
 from afterword.settings.run import overridden
 from afterword.training.lifecycle import resuming
-from afterword.training.lifecycle.resuming import RunSpec
+from afterword.training.run_spec import RunSpec
 
 # A run of format 1 may have chosen these by its model or its length, which its config cannot show.
 _PERHAPS_DERIVED = "value_lr record correction budget target_alpha head_width"
@@ -54,7 +54,7 @@ def read_request(
 
 def _carried(given: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of prompts that a new run takes from its store, or its model's run."""
-    left_open = ALGORITHMS[algorithm_name(given)].settings.model_fields.keys() - given.keys()
+    left_open = ALGORITHMS[algorithm_name(given)].settings.fields().keys() - given.keys()
     model, prompting = given.get("model"), prompting_of_store(given.get("rollouts"))
     if prompting is None:
         prompting = prompting_of(os.fspath(model) if isinstance(model, os.PathLike) else model)
@@ -69,8 +69,10 @@ def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
     values, algorithm = config.given, config.given.get("algorithm")
     if not config.is_mixed or algorithm not in ALGORITHMS:
         return values
-    fields, rank = ALGORITHMS[algorithm].settings.model_fields, values.get("lora_rank", 0)
-    defaults = {n: f.default for n, f in fields.items() if not f.is_required()}
+    fields, rank = ALGORITHMS[algorithm].settings.fields(), values.get("lora_rank", 0)
+    defaults = {name: setting.default for name, setting in fields.items()}
+    if algorithm == "memory":  # whose stages may give it another length
+        del defaults["steps"]
     usual = storable({name: x for name, x in defaults.items() if x is not None})
     former_lr = 1e-3 if algorithm == "memory" else 1e-4 if rank else 1e-5  # format 1's defaults
     usual |= {"lr": former_lr, "lora_alpha": 2 * rank}

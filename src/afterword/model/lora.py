@@ -11,16 +11,20 @@ from torch import nn
 
 from afterword.errors import UsageError, suggestion
 from afterword.model.blocks import towers_of
+from afterword.settings.optimizer import LoraSettings
 
 # peft refuses their `out_proj`, whose weight Mamba's fused kernels read without calling the layer.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
-def lora_options(rank: int, alpha: float | None, targets: list[str]) -> dict[str, Any]:
-    """Turn the LoRA settings into arguments of peft's LoraConfig."""
+def lora_options(settings: LoraSettings) -> dict[str, Any] | None:
+    """Turn the LoRA settings into arguments of peft's LoraConfig; None if all weights train."""
+    rank, targets = settings.lora_rank, settings.lora_targets
+    if not rank:
+        return None
     return {
         "r": rank,
-        "lora_alpha": alpha or 2.0 * rank,
+        "lora_alpha": settings.lora_alpha or 2.0 * rank,
         "target_modules": "all-linear" if targets == ["all-linear"] else targets,
     }
 

@@ -111,7 +111,7 @@ def score_actions(
     entropy: bool = False,
     hook: LayerHook | None = None,
 ) -> Scores:
-    """Compute each action's log-prob, at the temperature that it was sampled at."""
+    """Compute each action's log-prob, at the temperature that it was sampled at, or 1 if greedy."""
     (temperature,) = {trajectory.temperature for trajectory in trajectories}
     ids = upload([token for x in trajectories for token in x.action_ids], path.device)
-    return path.outputs(rows_of(trajectories), hook).score(ids, temperature, entropy)
+    return path.outputs(rows_of(trajectories), hook).score(ids, temperature or 1.0, entropy)

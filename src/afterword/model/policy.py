@@ -113,7 +113,7 @@ class Policy(nn.Module):
             return self.path.outputs(rows_of(trajectories))
 
     def shard(self, device: torch.device, processes: ProcessGroup, gather: bool | None) -> None:
-        from afterword.distributed.sharding import Shards
+        from afterword.model.sharding import Shards
 
         self.shards = Shards(self.model, self.network, device, processes, gather)
         self.path.backend = backend_for(device)
@@ -127,6 +127,11 @@ class Policy(nn.Module):
         longest = max((len(x.prompt_ids) for x in trajectories), default=0)
         tokens = self.max_batch_tokens or max(self.path.backend.batch_tokens, 2 * longest)
         return micro_batches(trajectories, tokens, self.path.shares_prompts and not self.layer_hook)
+
+    def identity(self) -> dict[str, int | str]:
+        """Return checksums of what a checkpoint does not hold: frozen weights and tokenizer."""
+        tokenizer = self.codec.identity()["tokenizer"]
+        return {"frozen weights": self.origin.checksum, "tokenizer": tokenizer}
 
     def frozen_copy(self) -> "Policy":
         """Copy the policy as it is. Weights that do not train, as under LoRA, are shared."""

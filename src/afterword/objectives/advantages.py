@@ -5,6 +5,7 @@ from torch import Tensor
 
 from afterword.errors import UsageError
 from afterword.objectives._tensors import check_rows, check_tokens, masked
+from afterword.objectives.objective import Objective
 
 
 def group_advantages(
@@ -115,3 +116,35 @@ def _centre(rewards: Tensor, group_ids: Tensor) -> tuple[Tensor, Tensor, Tensor]
 
 def _group_sums(values: Tensor, index: Tensor) -> Tensor:
     return torch.zeros_like(values).index_add(0, index, values)[index]
+
+
+def token_advantages(
+    objective: Objective,
+    rewards: Tensor,
+    group_ids: Tensor,
+    mask: Tensor,
+    penalties: Tensor,
+    values: Tensor | None,
+) -> tuple[Tensor, Tensor | None]:
+    """Compute advantages and the critic's targets. `penalties` is each token's KL penalty."""
+    returns, normalize = None, objective.normalize_advantages
+    totals = rewards + penalties.sum(1)
+    match objective.advantage:
+        case "group":
+            scalars = group_advantages(totals, group_ids, normalize=normalize)
+            return broadcast_to_tokens(scalars, mask), None
+        case "rloo":
+            scalars = rloo_advantages(totals, group_ids)
+            advantages = broadcast_to_tokens(scalars, mask)
+        case "gae":
+            assert values is not None
+            token_rewards = terminal_rewards(rewards, mask) + penalties
+            advantages, returns = gae(
+                token_rewards, values, mask, gamma=objective.gamma, lam=objective.lam
+            )
+        case _:
+            if objective.advantage == "reinforce_pp_group":
+                rewards = group_advantages(rewards, group_ids, normalize=False)
+            to_go = reward_to_go(terminal_rewards(rewards, mask) + penalties, mask)
+            return whiten(to_go, mask, scale=normalize), None
+    return whiten(advantages, mask) if normalize else advantages, returns

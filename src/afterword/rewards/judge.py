@@ -46,14 +46,14 @@ _FAULTS = {
 def judge_reward(file: Path, table: Table, settings: RewardSettings) -> Reward:
     """Build the reward, having checked all that can be checked without a request."""
     rubric = Rubric(file, table)
-    if settings.judge_url is None or settings.judge_model is None:
+    if settings.judge.judge_url is None or settings.judge.judge_model is None:
         raise UsageError(
             f"The reward judge:{file} needs --judge-url, the base URL of an OpenAI-compatible API, "
             "and --judge-model, the judge's name there. `afterword serve` gives such a URL."
         )
     if not find_spec("openai"):
         raise UsageError("A judge needs a client: pip install 'afterword[agents]'.")
-    judge = Judge(rubric, settings.judge_url, settings, note=f"verdict/{file.stem}")
+    judge = Judge(rubric, settings.judge.judge_url, settings, note=f"verdict/{file.stem}")
     return Reward("judge", judge, per_completion=True, is_async=True, is_local=True)
 
 
@@ -64,8 +64,8 @@ class Judge:
         self.rubric, self.url, self.settings, self.note = rubric, url, settings, note
         self._key = api_key(url)
         hide(self._key)
-        hide_within(settings.judge_kwargs)
-        fields = {"temperature": 0} | settings.judge_kwargs
+        hide_within(settings.judge.judge_kwargs)
+        fields = {"temperature": 0} | settings.judge.judge_kwargs
         self._fields = {name: value for name, value in fields.items() if value is not None}
         self._has_answered = False
         self._warned: set[str] = set()
@@ -101,7 +101,7 @@ class Judge:
 
         try:
             async with client, asyncio.TaskGroup() as tasks:
-                for _ in range(min(self.settings.judge_concurrency, len(chats))):
+                for _ in range(min(self.settings.judge.judge_concurrency, len(chats))):
                     tasks.create_task(work())
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -114,7 +114,7 @@ class Judge:
         fields = self._fields
         try:
             response = await client.chat.completions.with_raw_response.create(
-                model=self.settings.judge_model, messages=messages, extra_body=fields
+                model=self.settings.judge.judge_model, messages=messages, extra_body=fields
             )
         except openai.APITimeoutError:
             return JudgeResult(None, "It timed out. Raise reward_timeout.", "failed")
@@ -122,7 +122,7 @@ class Judge:
             raise self._error("cannot be reached. Start it, or correct judge_url.") from None
         except openai.APIStatusError as error:
             status, body = error.status_code, error.response.text
-            is_our_choice = "temperature" in fields.keys() - self.settings.judge_kwargs.keys()
+            is_our_choice = "temperature" in fields.keys() - self.settings.judge.judge_kwargs.keys()
             if is_our_choice and status in (400, 422) and "temperature" in body.lower():
                 self._drop_temperature()
                 return await self._ask(client, messages)

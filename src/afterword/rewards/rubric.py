@@ -14,7 +14,7 @@ from afterword.errors import UsageError
 from afterword.rewards.functions import as_reply
 from afterword.rewards.reward import Completion
 from afterword.rewards.scale import UNBOUNDED, Scale, rubric_scale
-from afterword.settings.reward import THINK_TAGS
+from afterword.settings.sampling import THINK_TAGS
 
 log = logging.getLogger(__name__)
 

@@ -137,8 +137,11 @@ class Scorer:
 class Rewards:
     """The rewards that the settings name, from which each table gets its `Scorer`."""
 
-    def __init__(self, settings: RewardSettings, device: Any) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: RewardSettings, device: torch.device, is_needed: bool = True
+    ) -> None:
+        """Unless `is_needed`, there may be none, as where an environment pays."""
+        self.settings, self.is_needed = settings, is_needed
         self.weights = settings.reward_weights or [1.0] * len(settings.reward)
         if len(self.weights) != len(settings.reward):
             raise UsageError(
@@ -150,9 +153,7 @@ class Rewards:
 
     def scorer(self, table: Table) -> Scorer:
         """Load the rewards for a table, checked against its columns."""
-        others = (getattr(self.settings, x, None) for x in ("env", "agent", "agent_command"))
-        is_needed = getattr(self.settings, "needs_reward", True)
-        if is_needed and not self.settings.reward and all(other is None for other in others):
+        if self.is_needed and not self.settings.reward:
             hint = advice(table) or "For text that is already scored, give --algorithm ilql."
             raise UsageError(f"reward is missing: give --reward, --env or --agent. {hint.strip()}")
         rewards = [self._reward(source, table) for source in self.settings.reward]
@@ -169,7 +170,7 @@ class Rewards:
         if isinstance(source, str):
             kind, colon, argument = source.partition(":")
             if source in ("math", "exact"):
-                return answer_reward(source, table, getattr(self.settings, "answer_column", None))
+                return answer_reward(source, table, self.settings.answer_column)
             if source == "memory":
                 raise UsageError("The reward 'memory' scores episodes. Give --memory, or its run.")
             if not colon:

@@ -19,6 +19,7 @@ from afterword.rollouts.episodes.environments import Episodes
 from afterword.rollouts.episodes.tools import Tools
 from afterword.rollouts.prompts import Prompt
 from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
+from afterword.settings.online import TaskSettings
 from afterword.trajectory import Trajectory
 
 # Notes that say how an episode went. What a reward logs under such a name must not replace them.
@@ -39,9 +40,9 @@ class EpisodeRunner(Protocol):
         """Play an episode for each request and table row. One that failed has a `failure` note."""
 
 
-def episodes_of(settings: Any, table: PromptTable, codec: Codec) -> EpisodeRunner | None:
+def episodes_of(settings: TaskSettings, table: PromptTable, codec: Codec) -> EpisodeRunner | None:
     """Build the runner that the settings name; return None if samples are single completions."""
-    if settings.has_agent:
+    if settings.episodes.has_agent:
         return Agents(settings, table, codec)
     return Episodes.of(settings, table, codec) or Tools.of(settings, table, codec)
 

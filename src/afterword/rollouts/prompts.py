@@ -9,6 +9,8 @@ from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rollouts.episodes.tools import template_arguments
+from afterword.settings.data import DataSettings
+from afterword.settings.online import TaskSettings
 from afterword.settings.sampling import SamplingSettings
 
 log = logging.getLogger(__name__)
@@ -22,18 +24,30 @@ class Prompt:
     ids: Ids
 
 
-def encode_prompts(table: PromptTable, codec: Codec, settings: SamplingSettings) -> list[Prompt]:
-    """Render and encode a table's prompts; refuse, cut or drop those that are too long."""
-    if getattr(settings, "has_agent", False):  # which writes its own
+def encode_task(table: PromptTable, codec: Codec, settings: TaskSettings) -> list[Prompt]:
+    """Encode a table's prompts for the way that they are played."""
+    if settings.episodes.has_agent:  # which writes its own
         return [Prompt(index, ()) for index in range(len(table.rows))]
-    has_chat = not all(isinstance(content, str) for content in table.contents)
-    if not has_chat and getattr(settings, "env", None) is None:  # whose reset may begin a chat
+    if settings.episodes.env is None:  # whose reset may begin a chat
+        check_plain_prompts(table, settings.inputs)
+    return encode_prompts(table, Renderer(codec, template_arguments(settings)), settings.sampling)
+
+
+def check_plain_prompts(table: PromptTable, settings: DataSettings) -> None:
+    """Refuse what only a chat template could use, if no prompt is a chat."""
+    if all(isinstance(content, str) for content in table.contents):
         settings.refuse_if_set("chat_template_kwargs", "chat prompts or --chat")
         for index in () if settings.is_resumed else range(len(table.rows)):
             table.reader.check_plain(index)
-    renderer = Renderer(codec, template_arguments(settings))
+
+
+def encode_prompts(
+    table: PromptTable, renderer: Renderer, settings: SamplingSettings
+) -> list[Prompt]:
+    """Render and encode a table's prompts; refuse, cut or drop those that are too long."""
     encoded = renderer.encode([renderer.prompt(content) for content in table.contents])
-    return _within_limit([Prompt(*pair) for pair in enumerate(encoded)], table, codec, settings)
+    prompts = [Prompt(*pair) for pair in enumerate(encoded)]
+    return _within_limit(prompts, table, renderer.codec, settings)
 
 
 def _within_limit(

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from afterword._support import atomic
 from afterword.runs.model_files import ModelFiles
 from afterword.runs.stored_models import RECORD_FILE, resolve
-from afterword.settings.model import ModelSettings
-from afterword.settings.sampling import PROMPTING
+from afterword.settings.base import Settings
+from afterword.settings.data import PROMPTING
 
-Given = TypeVar("Given", bound=ModelSettings)
+Given = TypeVar("Given", bound=Settings)
 
 
 def prompting_of(model: object) -> dict[str, Any] | None:
@@ -19,10 +19,10 @@ def prompting_of(model: object) -> dict[str, Any] | None:
     return resolve(model).prompting if isinstance(model, str) else None
 
 
-def save_with_store(settings: ModelSettings, store: Path) -> None:
+def save_with_store(settings: Settings, store: Path) -> None:
     """Record how a new store's prompts are made, for the runs that will train on it."""
     if not (store / RECORD_FILE).exists():
-        prompting = {name: value for name, value in settings if name in PROMPTING and value}
+        prompting = {name: x for name, x in settings.flat().items() if name in PROMPTING and x}
         atomic.write_text(store / RECORD_FILE, json.dumps({"prompting": prompting}, default=str))
 
 
@@ -35,13 +35,13 @@ def prompting_of_store(store: object) -> dict[str, Any] | None:
 
 def with_run_prompting(settings: Given) -> Given:
     """Fill in the settings of prompts that the user left open, from the model's run."""
-    return with_prompting(settings, prompting_of(settings.model))
+    return with_prompting(settings, prompting_of(settings.flat()["model"]))
 
 
 def with_prompting(settings: Given, prompting: Mapping[str, Any] | None) -> Given:
     """Fill in the settings that the user left open. They are not refused if they have no effect."""
     kind = type(settings)
-    given = {name: value for name, value in settings if name in settings.model_fields_set}
-    left_open = kind.model_fields.keys() - given.keys()
+    given = {name: value for name, value in settings.flat().items() if settings.was_given(name)}
+    left_open = kind.fields().keys() - given.keys()
     carried = {name: value for name, value in (prompting or {}).items() if name in left_open}
     return kind.parse(given | carried, stored=carried) if carried else settings

@@ -12,8 +12,8 @@ from afterword.runs.folder import RunFolder, saved_steps
 from afterword.runs.model_files import ModelFiles
 from afterword.runs.stored_checkpoint import StoredCheckpoint, is_checkpoint
 from afterword.settings.config_file import read_config, refuse_placeholders, relocated
+from afterword.settings.data import PROMPTING
 from afterword.settings.model import FrozenPrecision
-from afterword.settings.sampling import PROMPTING
 
 log = logging.getLogger(__name__)
 

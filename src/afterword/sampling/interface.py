@@ -10,6 +10,7 @@ from torch import Tensor
 
 from afterword.chat.codec import Codec, Ids
 from afterword.errors import UsageError
+from afterword.settings.sampling import SamplingSettings
 from afterword.trajectory import SamplerRecord, Trajectory
 
 
@@ -88,12 +89,9 @@ class SamplingParams:
         return stop.applies(codec.completion(prompt_ids, tuple(ids)))
 
     @classmethod
-    def of(cls, settings: Any) -> "SamplingParams":
-        """Read these from a command's settings. Training's have no top_k and top_p."""
-        top_k, top_p = (getattr(settings, name, None) for name in ("top_k", "top_p"))
-        return cls(
-            settings.max_new_tokens, settings.temperature, top_k, top_p, tuple(settings.stop)
-        )
+    def of(cls, settings: SamplingSettings) -> "SamplingParams":
+        limits = settings.top_k, settings.top_p, tuple(settings.stop)
+        return cls(settings.max_new_tokens, settings.temperature, *limits)
 
 
 class Sampler(Protocol):

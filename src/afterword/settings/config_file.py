@@ -13,13 +13,13 @@ import tomli_w
 from afterword._support.formats import VERSIONS, check_version
 from afterword._support.secrets import MASK, masked_values
 from afterword.errors import UsageError
+from afterword.settings import online  # noqa: F401 (for the marks of its sections)
+from afterword.settings.base import Settings, marked
 from afterword.settings.judge import rubric_file
 from afterword.settings.sources import Files, as_source
+from afterword.settings.types import FUNCTION, PATH, PRIVATE
 
 _LIVE = "<passed from Python: "
-_PATHS = ("model", "tokenizer", "data", "eval_data", "out", "rollouts", "teacher")
-_FUNCTIONS = ("reward", "loss", "advantage_function", "env", "tools", "agent")
-_MAY_HOLD_KEYS = ("agent_command", "judge_url", "judge_kwargs", "server")
 _DERIVED_NOTE = (
     "# What the run chose for the settings that were not given. --resume keeps these values, and\n"
     "# --config chooses them anew: to set one, move it to the top of this file.\n"
@@ -90,9 +90,9 @@ def relocated(config: Config, folder: Path, always: bool = False) -> Config:
 
 def stored_file(name: str, value: Any) -> Path | None:
     """Return the file or folder that a stored setting names, if it names one."""
-    if not isinstance(value, str) or name not in _PATHS + _FUNCTIONS:
+    if not isinstance(value, str) or name not in marked(PATH) | marked(FUNCTION):
         return None
-    if name in _FUNCTIONS:
+    if name in marked(FUNCTION):
         value = _reward_model(value) or str(rubric_file(value) or value.rpartition(":")[0])
     return Path(value) if Path(value).is_absolute() else None
 
@@ -105,13 +105,13 @@ def storable(values: Mapping[str, Any]) -> dict[str, Any]:
 def refuse_placeholders(values: Mapping[str, Any]) -> None:
     """Refuse a stored setting that only names a Python object, or whose key was masked."""
     for name, value in values.items():
-        if name in _MAY_HOLD_KEYS and MASK in str(value):
+        if name in marked(PRIVATE) and MASK in str(value):
             raise UsageError(
                 f"That run's {name} held a key, which was not stored. Give {name} again, with the "
                 f"key in place of {MASK}."
             )
         for item in value if isinstance(value, list) else [value]:
-            if isinstance(item, dict) and name not in _PATHS:  # nested settings
+            if isinstance(item, dict) and name not in marked(PATH):  # nested settings
                 refuse_placeholders(item)
             if isinstance(item, str) and item.startswith(_LIVE):
                 raise UsageError(f"That run's {name} was a Python object. Give {name} again.")
@@ -129,17 +129,23 @@ def _holds_null(value: Any) -> bool:
 
 
 def _storable(name: str, value: Any) -> Any:
-    if name in _MAY_HOLD_KEYS:
+    if isinstance(value, list) and value and isinstance(value[0], Settings):
+        value = [section.in_effect() for section in value]
+    if name in marked(PRIVATE):
         value = masked_values(value)
-    if isinstance(value, dict) and name not in _PATHS and _holds_null(value):
+    if isinstance(value, dict) and name not in marked(PATH) and _holds_null(value):
         return json.dumps(value)  # TOML has no null, and such a setting also takes JSON
     if name in ("data", "eval_data"):
         value = as_source(value)  # a stored list of names has lost its type
     if isinstance(value, Files) or (name == "reward" and isinstance(value, list)):
         return [_storable(name, item) for item in value]
-    if isinstance(value, list) and name not in _PATHS and all(isinstance(x, dict) for x in value):
+    if (
+        isinstance(value, list)
+        and name not in marked(PATH)
+        and all(isinstance(x, dict) for x in value)
+    ):
         return [storable(table) for table in value]  # nested settings
-    if name not in _PATHS + _FUNCTIONS:
+    if name not in marked(PATH) | marked(FUNCTION):
         is_list = isinstance(value, list)
         return [list(x) if isinstance(x, tuple) else x for x in value] if is_list else value
     if not isinstance(value, str):
@@ -147,7 +153,7 @@ def _storable(name: str, value: Any) -> Any:
     if name == "reward" and (rubric := rubric_file(value)):
         return f"judge:{rubric.resolve()}"
     file, _, function = value.rpartition(":")
-    if name in _FUNCTIONS:
+    if name in marked(FUNCTION):
         is_file = file.endswith(".py") and Path(file).expanduser().exists()
         return f"{Path(file).expanduser().resolve()}:{function}" if is_file else value
     path = Path(value).expanduser()

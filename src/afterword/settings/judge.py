@@ -9,7 +9,8 @@ from pydantic import AfterValidator, Json, PositiveInt
 
 from afterword._support.secrets import hide
 from afterword.errors import UsageError
-from afterword.settings.base import NonEmpty, Settings
+from afterword.settings.base import Settings
+from afterword.settings.types import MAY_CHANGE, PRIVATE, NonEmpty
 
 KEY_VARIABLE = "AFTERWORD_JUDGE_API_KEY"
 # A part of a URL's path that may be a key: a long run of letters and digits, or a UUID.
@@ -52,20 +53,21 @@ def _checked_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class JudgeSettings(Settings):
-    """Judge"""
+    """The server that judges completions."""
 
-    judge_url: Annotated[str, AfterValidator(_checked_url)] | None = None
+    title = "Judge"
+
+    judge_url: Annotated[
+        Annotated[str, AfterValidator(_checked_url)] | None, MAY_CHANGE, PRIVATE
+    ] = None
     """The base URL of the judge's OpenAI-compatible API, as `afterword serve` prints it. Its key is
     read from AFTERWORD_JUDGE_API_KEY. Only OpenAI's own host is sent OPENAI_API_KEY."""
     judge_model: NonEmpty | None = None
     """The judge's name at that URL."""
-    judge_concurrency: PositiveInt = 16
+    judge_concurrency: Annotated[PositiveInt, MAY_CHANGE] = 16
     """The most requests that each process has open to a judge at once."""
     judge_kwargs: Annotated[
-        dict[str, Any] | Json[dict[str, Any]], AfterValidator(_checked_fields)
+        dict[str, Any] | Json[dict[str, Any]], AfterValidator(_checked_fields), PRIVATE
     ] = {}
     """More fields for each request, as JSON: {"max_tokens": 2000}. temperature is 0 if not here,
     and a field that is null is not sent."""
-
-
-JUDGE_SETTINGS = tuple(JudgeSettings.model_fields)

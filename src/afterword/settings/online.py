@@ -1,77 +1,113 @@
 """The settings of methods that sample and score their own completions."""
 
-from typing import Literal, Self
+from typing import Any, ClassVar, Protocol
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from afterword.errors import UsageError
-from afterword.settings.base import needs
+from afterword.settings.base import Settings, needs
 from afterword.settings.data import DataSettings
-from afterword.settings.reward import RewardSettings, TaskSettings
-from afterword.settings.run import HeldOutScore, TrainSettings
-from afterword.settings.sampling import LimitSettings, SamplingSettings
+from afterword.settings.episodes import EpisodeSettings
+from afterword.settings.model import ModelSettings
+from afterword.settings.reward import RewardSettings
+from afterword.settings.run import RunSettings
+from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.server import MOST_TEMPERATURE, ServerSettings
+from afterword.settings.training import HeldOutScore, TrainSettings
 
 
-class BatchSettings(RewardSettings, LimitSettings):
-    """Online training"""
+class GroupSettings(Settings):
+    """How many completions a prompt gets, and when they are sampled."""
 
-    prompts_per_step: PositiveInt = 8
-    """Prompts in a batch, over all processes. Offline it counts samples, by default 32."""
+    title = "Online training"
+
     group_size: PositiveInt = 8
     """Completions for each prompt."""
-    temperature: float = Field(1.0, ge=0.01)
-    """The temperature of sampling, and of the log-probs that are trained."""
-    think_unclosed: Literal["auto", "inside", "outside"] = "auto"
-    """Whether an unclosed thinking span counts as thinking. `auto`: only if it was cut off."""
-
-
-class RLSettings(BatchSettings, TrainSettings):
-    """Online training"""
-
+    overlong_buffer: NonNegativeInt = 0
+    """DAPO's length penalty: over this many tokens before the limit, the reward falls by 1."""
+    max_lag: NonNegativeInt = 0
+    """Sample up to this many steps ahead, so that training goes on while rollouts wait."""
+    eval_samples: PositiveInt = 1
+    """Completions for each held-out prompt."""
     eval_temperature: NonNegativeFloat | None = None
     """The temperature on held-out prompts. By default that of training; 0 is greedy."""
+
+
+class KLSettings(Settings):
+    """The penalty for leaving the starting model."""
+
+    title = "Online training"
+
     kl_coef: NonNegativeFloat | None = None
     """The weight of the KL penalty from the starting model. By default the algorithm's own."""
     think_kl_weight: NonNegativeFloat = 1.0
     """Multiplies the KL penalty inside thinking spans."""
 
+
+class TaskSettings(Protocol):
+    """The sections that say how rows are played and scored, in any command that does so."""
+
+    @property
+    def policy(self) -> ModelSettings: ...
+    @property
+    def inputs(self) -> DataSettings: ...
+    @property
+    def sampling(self) -> SamplingSettings: ...
+    @property
+    def thinking(self) -> ThinkingSettings: ...
+    @property
+    def rewards(self) -> RewardSettings: ...
+    @property
+    def episodes(self) -> EpisodeSettings: ...
+
+
+class RolloutSettings(TaskSettings, Protocol):
+    """Those sections, in a command that goes through the rows step by step."""
+
+    @property
+    def run(self) -> RunSettings: ...
+    @property
+    def groups(self) -> GroupSettings: ...
+
+
+class OnlineSettings(TrainSettings):
+    """The settings that every online method starts from."""
+
+    samples = True
+    without: ClassVar[tuple[str, ...]] = ("top_k", "top_p")
+
+    sampling: SamplingSettings
+    thinking: ThinkingSettings
+    rewards: RewardSettings
+    episodes: EpisodeSettings
+    groups: GroupSettings
+    kl: KLSettings
+    servers: ServerSettings
+
     @property
     def held_out_score(self) -> HeldOutScore:
         return HeldOutScore("reward/mean", higher_is_better=True)
 
-    def unused(self) -> dict[str, str]:
-        evaluates = self.eval_data is not None
-        return super().unused() | needs(evaluates, "eval_data", "eval_samples", "eval_temperature")
+    @property
+    def is_scored(self) -> bool:
+        """Whether anything gives samples a reward."""
+        return bool(self.rewards.reward) or self.episodes.pays
 
+    def implied(self) -> dict[str, Any]:
+        # Timing matters under a lag anyway, and only so do an episode's calls share a thread.
+        is_free = self.groups.max_lag and not self.was_given("lock_step")
+        return {"lock_step": False} if is_free else {}
 
-class PromptSettings(BatchSettings, TaskSettings, SamplingSettings, DataSettings):
-    """Online training"""
-
-    overlong_buffer: NonNegativeInt = 0
-    """DAPO's length penalty: over this many tokens before the limit, the reward falls by 1."""
-
-
-class OnlineSettings(ServerSettings, PromptSettings, RLSettings):
-    """Online training"""
-
-    eval_samples: PositiveInt = 1
-    """Completions for each held-out prompt."""
-    max_lag: NonNegativeInt = 0
-    """Sample up to this many steps ahead, so that training goes on while rollouts wait."""
-
-    @model_validator(mode="after")
-    def _own_pace_under_a_lag(self) -> Self:
-        # Timing matters then anyway, and only so do all of an episode's calls share a thread.
-        if self.max_lag and "lock_step" not in self.model_fields_set:
-            self.lock_step = False
-        return self
-
-    def check_together(self) -> None:
-        super().check_together()
-        if self.server and max(self.temperature, self.eval_temperature or 0) > MOST_TEMPERATURE:
+    def check(self) -> None:
+        self.sampling.check_can_train()
+        hottest = max(self.sampling.temperature, self.groups.eval_temperature or 0)
+        if self.servers.server and hottest > MOST_TEMPERATURE:
             raise UsageError(f"A server takes a temperature of at most {MOST_TEMPERATURE:g}.")
 
     def unused(self) -> dict[str, str]:
         own = "sampling in this process, with no server", "kv_cache_gb", "gather_for_sampling"
-        return super().unused() | needs(not self.server, *own)
+        return (
+            super().unused()
+            | self.episodes.unused_beside(self.rewards)
+            | needs(not self.servers.server, *own)
+        )

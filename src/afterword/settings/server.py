@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, PositiveFloat
 
 from afterword.errors import UsageError
-from afterword.settings.base import OneOrMore, Settings, needs
+from afterword.settings.base import Settings, needs
+from afterword.settings.types import MAY_CHANGE, PRIVATE, OneOrMore
 
 KEY_VARIABLE = "VLLM_API_KEY"  # which vLLM reads too
 MOST_TEMPERATURE = 2.0  # vLLM's limit
@@ -31,14 +32,16 @@ def _checked_urls(urls: list[str]) -> list[str]:
 
 
 class ServerSettings(Settings):
-    """Server"""
+    """The vLLM servers that sample for a run."""
 
-    server: Annotated[list[str], OneOrMore, AfterValidator(_checked_urls)] = []
+    title = "Server"
+
+    server: Annotated[list[str], OneOrMore, AfterValidator(_checked_urls), MAY_CHANGE, PRIVATE] = []
     """Sample from these vLLM servers, which must see `out` at the same path. `none` samples in
     this process, also where a config or a resumed run names servers."""
-    server_timeout: PositiveFloat = 300
+    server_timeout: Annotated[PositiveFloat, MAY_CHANGE] = 300
     """Seconds that a server may take to load weights or to show that it is up, and that the run
     waits when no server is."""
 
     def unused(self) -> dict[str, str]:
-        return super().unused() | needs(self.server, "a server", "server_timeout")
+        return needs(self.server, "a server", "server_timeout")

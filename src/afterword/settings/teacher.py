@@ -1,15 +1,20 @@
 """The settings of learning from a teacher."""
 
+from typing import Annotated
+
 from pydantic import PositiveFloat
 
 from afterword.errors import UsageError
-from afterword.settings.base import Settings, Source, needs
+from afterword.settings.base import Settings, needs
+from afterword.settings.types import PATH, Source
 
 
 class TeacherSettings(Settings):
-    """Teacher"""
+    """Another model, whose distribution the policy learns."""
 
-    teacher: Source = None
+    title = "Teacher"
+
+    teacher: Annotated[Source, PATH] = None
     """A model with the same tokenizer, which grades each token that the policy samples."""
     teacher_coef: PositiveFloat = 1.0
     """Beside a reward, the weight of the KL from the teacher."""
@@ -21,4 +26,4 @@ class TeacherSettings(Settings):
             )
 
     def unused(self) -> dict[str, str]:
-        return super().unused() | needs(self.teacher is not None, "a teacher", "teacher_coef")
+        return needs(self.teacher is not None, "a teacher", "teacher_coef")

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 from afterword.rollouts.evaluation import mostly_unscored, outscores
 from afterword.rollouts.summary import Metrics
 from afterword.runs.folder import RunFolder
-from afterword.settings.run import HeldOutScore
+from afterword.settings.training import HeldOutScore
 
 log = logging.getLogger(__name__)
 

@@ -13,11 +13,11 @@ from afterword.rollouts.summary import Metrics, mean, sample_line
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.folder import RunFolder
-from afterword.settings.run import TrainSettings
+from afterword.settings.training import TrainSettings
 from afterword.training.best import Best
-from afterword.training.lifecycle.interrupts import Interrupts
-from afterword.training.lifecycle.snapshot import Snapshot
+from afterword.training.interrupts import Interrupts
 from afterword.training.method import Context, Method, StepBatch
+from afterword.training.snapshot import Snapshot
 from afterword.training.stall_monitor import StallMonitor
 
 _ALWAYS_LOGGED = ("reward/mean", "entropy", "tokens/sampled", "mismatch/max")
@@ -36,7 +36,7 @@ class Loop:
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
     model_identity: dict[str, Any]
-    vitals: StallMonitor = field(default_factory=StallMonitor)
+    monitor: StallMonitor = field(default_factory=StallMonitor)
     updates: int = 0  # that reached the weights
     saved_step: int = 0
     logged_step: int = 0
@@ -45,7 +45,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         settings = self.settings
-        self.best = Best(settings.held_out_score if settings.keep_best else None, self.folder)
+        self.best = Best(settings.held_out_score if settings.run.keep_best else None, self.folder)
         self.engine = self.context.engine
         self.optimizer, self.auto_lr = self.engine.optimizer, self.engine.auto_lr
         self.engine.hooks.on_gradient = partial(self._notify, "on_gradient")
@@ -62,28 +62,30 @@ class Loop:
         run.best = self.best.link()
         self._raise_callback_error()
         run.stopping = self.context.processes.any(run.stopping or self.method.source.is_done)
-        while run.step < settings.steps and not run.stopping:
+        while run.step < settings.run.steps and not run.stopping:
             self._end_step(self._step(run.step + 1))
             self._raise_callback_error()
             run.stopping = self.context.processes.any(run.stopping)
-            is_last = run.stopping or run.step == settings.steps
+            is_last = run.stopping or run.step == settings.run.steps
             if self._is_checkpoint_due(is_last):
                 self.save()
             if interrupts.agreed(self.context.processes) and not is_last:
                 raise interrupts.exception()
-            self.vitals.check_step()
-        self.vitals.check_end(self.updates)
+            self.monitor.check_step()
+        self.monitor.check_end(self.updates)
 
     def _is_checkpoint_due(self, is_last: bool) -> bool:
-        step, every = self.run.step, self.settings.checkpoint_every
-        if self.settings.keep_best and (is_last or step == self.best.step):
+        step, every = self.run.step, self.settings.run.checkpoint_every
+        if self.settings.run.keep_best and (is_last or step == self.best.step):
             return True  # the last too, or a resume would go back to the best
         return bool(every) and (is_last or step % every == 0)
 
     def _step(self, step: int) -> Metrics:
         """Sample a batch and learn from it."""
         run, stopwatch = self.run, self.context.stopwatch
-        seed_globals(self.settings.seed, self.context.device, step, self.context.processes.rank)
+        seed_globals(
+            self.settings.policy.seed, self.context.device, step, self.context.processes.rank
+        )
         stopwatch.read()
         with stopwatch("step"):
             batch = self.method.source.batch(step)
@@ -106,19 +108,19 @@ class Loop:
             metrics |= self.method.learner.learn(batch.trajectories, step)
         metrics, norms = metrics | record.metrics, record.norms
         finite = [norm for norm in norms if math.isfinite(norm)]
-        self.vitals.note(step, batch.trajectories, len(norms), len(finite))
+        self.monitor.note(step, batch.trajectories, len(norms), len(finite))
         self.updates += len(finite)
         return metrics | {
             "grad_norm": mean(finite),
-            "lr": next(iter(self.optimizer.lrs.values())) * self.optimizer.lr_factor(step),
+            "lr": self.optimizer.lr_at(step),
             "updates": len(finite),
         }
 
     def _end_step(self, metrics: Metrics) -> None:
         """Evaluate and log. A run that was saved before this was done resumes here."""
-        run, source, every = self.run, self.method.source, self.settings.eval_every
+        run, source, every = self.run, self.method.source, self.settings.run.eval_every
         run.stopping = self.context.processes.any(run.stopping or self.method.learner.is_done)
-        is_last = run.step == self.settings.steps or run.stopping
+        is_last = run.step == self.settings.run.steps or run.stopping
         if is_last or source.ends_epoch or (every and run.step % every == 0):
             metrics |= self._evaluate()
         self._log(metrics)
@@ -130,7 +132,9 @@ class Loop:
 
     def _evaluate(self) -> Metrics:
         context = self.context
-        seed_globals(self.settings.seed, context.device, self.run.step, context.processes.rank, 1)
+        seed_globals(
+            self.settings.policy.seed, context.device, self.run.step, context.processes.rank, 1
+        )
         with context.stopwatch("eval"):
             result = self.method.evaluate() if self.method.evaluate else None
         if result is None:
@@ -162,7 +166,7 @@ class Loop:
         self.folder.sync_logs()
         state = self.snapshot.state | {"best": self.best.evaluation}
         state |= {"digests": self.method.source.digests, "model": self.model_identity}
-        keep, add_files = self.settings.keep_checkpoints, self.method.learner.save_files
+        keep, add_files = self.settings.run.keep_checkpoints, self.method.learner.save_files
         spare = [self.best.step] if self.best.step else []
         self.checkpoints.save(state, self._tensors(), add_files, keep, spare)
         self.saved_step, self.run.best = self.snapshot.step, self.best.link()
@@ -171,7 +175,7 @@ class Loop:
         """Resume from the newest checkpoint, whose JSON part is `state`."""
         self.run.step = self.saved_step = self.method.policy.version = state["step"]
         self.updates, self.optimizer.failures = state["updates"], state["failures"]
-        self.vitals.idle_steps = state.get("idle_steps", 0)
+        self.monitor.idle_steps = state.get("idle_steps", 0)
         self.best.restore(state)
         if self.auto_lr:
             self.auto_lr.restore(state["auto_lr"])
@@ -182,7 +186,7 @@ class Loop:
 
     def _take_snapshot(self, unevaluated: Metrics | None = None) -> None:
         counts: dict[str, Any] = {"step": self.run.step, "updates": self.updates}
-        counts["idle_steps"] = self.vitals.idle_steps
+        counts["idle_steps"] = self.monitor.idle_steps
         if self.auto_lr:
             counts["auto_lr"] = self.auto_lr.state()
         self.snapshot = Snapshot(self.method, self.optimizer, counts, unevaluated or {})

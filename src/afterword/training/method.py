@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from afterword.rollouts.summary import Metrics
 from afterword.trajectory import Trajectory
 
 
-def _no_other_model(source: Any) -> Policy:
+def _no_other_model(source: object) -> Policy:
     raise NotImplementedError("Only a training run loads models besides its policy.")
 
 
@@ -28,20 +27,23 @@ class Context:
 
     device: torch.device
     processes: ProcessGroup
-    load: Callable[[], Policy]
-    load_frozen: Callable[[Any], Policy] = _no_other_model  # such as a teacher, by name or live
+    load: Callable[..., Policy]  # takes any changes to the model's settings
+    load_frozen: Callable[[object], Policy] = _no_other_model  # such as a teacher, by name or live
     stopwatch: Stopwatch = field(init=False)
+    _engine: Engine | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self.stopwatch = Stopwatch(self.device)
 
-    @cached_property
+    @property
     def engine(self) -> Engine:
-        """The engine. Its first use loads the model, so check files and functions before it."""
-        return Engine.around(self.load(), self.processes)
+        assert self._engine, "call load_policy first"
+        return self._engine
 
-    def load_policy(self) -> Policy:
-        return self.engine.policy
+    def load_policy(self, **changes: object) -> Policy:
+        """Load the model into the engine. That is slow, so check files and functions first."""
+        self._engine = Engine.around(self.load(**changes), self.processes)
+        return self._engine.policy
 
     @property
     def is_dry_run(self) -> bool:
@@ -88,6 +90,7 @@ class Stateful:
 class Source(Stateful):
     """The part of a method that supplies each step's batch."""
 
+    steps: int  # the length of the run
     description: str  # one line for the user
     digests: dict[str, str]  # of the data, by setting; a resume refuses others
     workload: Workload | None = None

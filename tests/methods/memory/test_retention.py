@@ -7,9 +7,9 @@ import pytest
 import small_runs
 import tiny
 import torch
-from afterword.training.optimizer import Optimizer
 from test_memory import BASE, plain_reading
 
+from afterword.engine.optimizer import Optimizer
 from afterword.methods.memory.networks import FILE_NAME, Memory
 from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.retention import Retention

@@ -7,7 +7,7 @@ import torch
 import afterword
 from afterword import objectives as ops
 from afterword.conformance import SoftmaxBandit
-from afterword.methods.policy_gradient.advantages import token_advantages
+from afterword.objectives.advantages import token_advantages
 
 
 @pytest.mark.parametrize("name", ops.PRESETS)

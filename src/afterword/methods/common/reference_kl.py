@@ -12,11 +12,11 @@ from afterword.errors import UsageError
 from afterword.model.policy import Policy
 from afterword.objectives import kl_estimate
 from afterword.rollouts.summary import Metrics
-from afterword.settings.online import RLSettings
+from afterword.settings.online import KLSettings
 from afterword.trajectory import padded
 
 
-def check_thinking_has_kl(settings: RLSettings, kl_coef: float) -> None:
+def check_thinking_has_kl(settings: KLSettings, kl_coef: float) -> None:
     """Refuse a think_kl_weight where there is no KL penalty for it to weight."""
     if settings.think_kl_weight != 1 and not kl_coef:
         raise UsageError("think_kl_weight would be ignored: it needs a kl_coef above 0.")

@@ -14,26 +14,28 @@ from afterword.model.policy import Policy
 from afterword.model.precision.frozen import frozen_checksum
 from afterword.rollouts.summary import Metrics
 from afterword.settings.online import OnlineSettings
-from afterword.training.lifecycle.models import merged_policy
-from afterword.training.lifecycle.resuming import model_identity
 from afterword.training.method import Context
+from afterword.training.models import merged_policy
 from afterword.trajectory import Trajectory, rows_of
 
 
 class Teacher:
     """A frozen model that reads the policy's own ids. Each process holds all of it."""
 
-    def __init__(self, source: Any, prompting: RolloutSetup, context: Context) -> None:
+    def __init__(
+        self, source: object, settings: OnlineSettings, setup: RolloutSetup, context: Context
+    ) -> None:
         self.name = source if isinstance(source, str) else type(source).__name__
-        self.engine, self.stopwatch, student = context.engine, context.stopwatch, prompting.policy
-        self._source, self._settings = source, prompting.settings
+        self.engine, self.stopwatch, student = context.engine, context.stopwatch, setup.policy
+        self._source, self._settings = source, settings
         if isinstance(source, nn.Module):
             source = _frozen_view(source, student)
         self.policy = context.load_frozen(source).requires_grad_(False)
         self._check_vocabulary(student.codec)
-        settings: OnlineSettings = prompting.settings
-        prompts = (x.ids for collector in prompting.collectors.values() for x in collector.prompts)
-        self._check_length(max(map(len, prompts), default=-math.inf) + settings.max_new_tokens)
+        prompts = (x.ids for collector in setup.collectors.values() for x in collector.prompts)
+        self._check_length(
+            max(map(len, prompts), default=-math.inf) + settings.sampling.max_new_tokens
+        )
         self._identity = None if context.is_dry_run else _identity(self.policy)
 
     def logprobs(self, batch: TrainBatch) -> Tensor:
@@ -100,7 +102,7 @@ def tokens_read(trajectories: list[Trajectory]) -> Metrics:
 def _identity(policy: Policy) -> dict[str, Any]:
     """Checksum the weights too, which loading does only for a model that trains."""
     checksum = frozen_checksum(policy.model, policy.origin.precision)
-    return model_identity(policy) | {"frozen weights": checksum}
+    return policy.identity() | {"frozen weights": checksum}
 
 
 def _frozen_view(model: nn.Module, student: Policy) -> nn.Module:

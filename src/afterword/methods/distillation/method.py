@@ -71,7 +71,10 @@ class Distillation(Learner):
 
         def loss(_: list[int], both: tuple[Outputs, Outputs]) -> Tensor:
             logits = partial(teacher_logits, both[1])
-            value = summed_kl(self.policy, both[0], logits, self.settings.temperature) / actions
+            value = (
+                summed_kl(self.policy, both[0], logits, self.settings.sampling.temperature)
+                / actions
+            )
             total.add_(value.detach())
             return value
 
@@ -102,15 +105,10 @@ def _measured(metrics: Metrics, settings: DistillSettings) -> Metrics:
 
 
 def build(settings: DistillSettings, context: Context) -> Method:
-    prompting = RolloutSetup(settings, context)
-    teacher = Teacher(settings.teacher, prompting, context)
-    source = DistillSource(settings, prompting)
+    setup = RolloutSetup(settings, context, needs_reward=False)
+    teacher = Teacher(settings.teaching.teacher, settings, setup, context)
+    source = DistillSource(settings, setup)
     if settings.is_scored:
         source.description += " The reward is only measured: the loss is the KL from the teacher."
-    learner, sample = (
-        Distillation(context.engine, teacher, settings),
-        prompting.evaluation(),
-    )
-    return Method(
-        prompting.policy, source, learner, sample and partial(learner.evaluate, sample), {}
-    )
+    learner, sample = Distillation(context.engine, teacher, settings), setup.evaluation()
+    return Method(setup.policy, source, learner, sample and partial(learner.evaluate, sample), {})

@@ -1,31 +1,19 @@
 """The settings of on-policy distillation."""
 
-from typing import ClassVar
-
-from pydantic import PositiveInt
-
-from afterword.settings.base import Source, needs
+from afterword.settings.base import needs
 from afterword.settings.online import OnlineSettings
-from afterword.settings.run import HeldOutScore
+from afterword.settings.teacher import TeacherSettings
+from afterword.settings.training import HeldOutScore
 
 
 class DistillSettings(OnlineSettings):
-    """Teacher"""
+    """The settings of on-policy distillation. A reward is only measured."""
 
-    title = "On-policy distillation: learn a --teacher's distribution, on the model's own samples"
-    needs_reward: ClassVar[bool] = False
+    summary = "On-policy distillation: learn a --teacher's distribution, on the model's own samples"
+    required, without = ("data", "teacher"), (*OnlineSettings.without, "teacher_coef")
+    defaults = {"prompts_per_step": 32, "group_size": 1}
 
-    teacher: Source
-    """A model with the same tokenizer, which grades each token that the policy samples."""
-    prompts_per_step: PositiveInt = 32
-    """Prompts in a batch, over all processes."""
-    group_size: PositiveInt = 1
-    """Completions for each prompt."""
-
-    @property
-    def is_scored(self) -> bool:
-        """Whether samples get a reward. It is only measured: the loss is the teacher's alone."""
-        return bool(self.reward) or self.env is not None or self.has_agent
+    teaching: TeacherSettings
 
     @property
     def held_out_score(self) -> HeldOutScore:
@@ -35,6 +23,12 @@ class DistillSettings(OnlineSettings):
         learns_reward = "an algorithm that learns from a reward, such as dapo with --teacher"
         return (
             super().unused()
-            | needs(self.reward, "a reward", "reward_weights", "reward_timeout", "reward_workers")
+            | needs(
+                self.rewards.reward,
+                "a reward",
+                "reward_weights",
+                "reward_timeout",
+                "reward_workers",
+            )
             | needs(False, learns_reward, "kl_coef", "think_kl_weight", "overlong_buffer")
         )

@@ -4,7 +4,7 @@ import logging
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 from afterword._support import atomic
 from afterword._support.generators import kept_generators
@@ -12,12 +12,13 @@ from afterword._support.progress import Progress
 from afterword._support.terminal import messages
 from afterword.distributed.torchrun import joined
 from afterword.errors import RunError, UsageError, explained_failures
+from afterword.keywords import CollectKeywords
 from afterword.methods.common.online import RolloutSetup
 from afterword.methods.klpo.records import Recording, has_plain_head
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.klpo.store import Store
-from afterword.model.backends.choose import choose_device
-from afterword.model.io.loading import load_policy, load_tokenizer
+from afterword.model.backends.choose import backend_for, choose_device
+from afterword.model.io.loading import load_policy
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.summary import mean
 from afterword.runs.prompting import save_with_store, with_run_prompting
@@ -30,10 +31,10 @@ _MOST_UNSCORED = 5  # batches at the start
 
 @kept_generators()
 @closing_workers()
-def collect(**settings: Any) -> Path:
+def collect(**settings: Unpack[CollectKeywords]) -> Path:
     """Add `steps` batches of rollouts to the store `out`, which is created if need be."""
     given = with_run_prompting(CollectSettings.parse(settings))
-    path, device = Path(given.out).expanduser().absolute(), choose_device(given.device)
+    path, device = Path(given.run.out).expanduser().absolute(), choose_device(given.policy.device)
     is_new = not (path / "store.json").exists()
     if is_new and path.exists() and (path.is_file() or any(path.glob("[!.]*"))):
         raise UsageError(f"{path} is neither a store nor an empty folder. Choose a new --out.")
@@ -42,14 +43,17 @@ def collect(**settings: Any) -> Path:
     def after_full_disk() -> str:
         added = _count_shards(path) - earlier
         return (
-            f"{added} of the {given.steps} batches are in the store. Free some space, then run the "
-            f"same command with --steps {given.steps - added} to add the rest."
+            f"{added} of the {given.run.steps} batches are in the store. Free some space, then "
+            f"run the same command with --steps {given.run.steps - added} to add the rest."
         )
 
-    with joined(device) as processes, explained_failures(next_step=after_full_disk):
-        level = logging.INFO if processes.is_first and not given.quiet else logging.WARNING
+    with (
+        joined(backend_for(device).join_processes) as processes,
+        explained_failures(next_step=after_full_disk),
+    ):
+        level = logging.INFO if processes.is_first and not given.run.quiet else logging.WARNING
         with messages(level):
-            context = Context(device, processes, lambda: load_policy(given, load_tokenizer(given)))
+            context = Context(device, processes, lambda: load_policy(given.policy))
             _fill(path, given, context)
     return path
 
@@ -59,21 +63,28 @@ def _count_shards(path: Path) -> int:
 
 
 def _fill(path: Path, given: CollectSettings, context: Context) -> None:
-    prompting, writes = RolloutSetup(given, context), context.processes.is_first
-    policy, batches, size = prompting.policy, prompting.batches(), given.prompts_per_step
-    will_be_frozen = given.lora_rank > 0 or "moment" in (given.record, given.correction)
-    recording = Recording(policy, given, will_be_frozen and has_plain_head(policy), reused=True)
+    setup, writes = RolloutSetup(given, context), context.processes.is_first
+    policy, batches, size = setup.policy, setup.batches(), given.run.prompts_per_step
+    will_be_frozen = given.lora.lora_rank > 0 or "moment" in (
+        given.records.record,
+        given.records.correction,
+    )
+    recording = Recording(
+        policy, given.records, will_be_frozen and has_plain_head(policy), reused=True
+    )
     recorder, estimator = recording.recorder(), recording.estimator
-    if recording.kind != "sparse" and (given.budget or given.head_size is not None):
+    if recording.kind != "sparse" and (given.records.budget or given.records.head_size is not None):
         raise UsageError("budget and head_size would be ignored: they need --record sparse.")
     batches.collector.sampling = replace(batches.collector.sampling, recorder=recorder)
     form = f"sparse {estimator.correction} {estimator.budget}/{estimator.draws}"
     about = {
-        "temperature": given.temperature,
+        "temperature": given.sampling.temperature,
         "record": form if recording.kind == "sparse" else recording.kind,
     }
     context.processes.wait()
-    display = Progress("collecting", given.steps) if writes and not given.quiet else nullcontext()
+    display = (
+        Progress("collecting", given.run.steps) if writes and not given.run.quiet else nullcontext()
+    )
     with atomic.locked(path, writes), display as progress:
         store, written = None, 0
         if writes:
@@ -85,10 +96,14 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         written = context.processes.gather([written])[0]
         rewards: list[float | None] = []
         # Numbered on from the store's last shard, so that adding to it repeats no sample.
-        for step in range(written + 1, written + given.steps + 1):
+        for step in range(written + 1, written + given.run.steps + 1):
             groups = batches.groups(step, (step - 1) * size, size)
             rollouts = [x for group in groups for x in group if x.reward is not None]
-            if not rollouts and not rewards and step - written == min(given.steps, _MOST_UNSCORED):
+            if (
+                not rollouts
+                and not rewards
+                and step - written == min(given.run.steps, _MOST_UNSCORED)
+            ):
                 raise RunError(
                     f"No completion of {step - written} batches was scored. See why the reward "
                     "returns None or fails."
@@ -98,7 +113,7 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
             rewards += [rollout.reward for rollout in rollouts]
             if progress:
                 progress.finish_step(step - written, f"{len(rewards):,} rollouts")
-    if unscored := given.steps * size * given.group_size - len(rewards):
+    if unscored := given.run.steps * size * given.groups.group_size - len(rewards):
         log.warning(
             "Left out %d completions that failed, or that no reward scored.",
             unscored,

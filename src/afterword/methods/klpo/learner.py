@@ -51,8 +51,10 @@ class KLPO(Learner):
         self.engine, self.policy, self.settings = engine, engine.policy, settings
         self.thinking, self.estimator = thinking, estimator
         self.layers, self.load_layer = layers, load_layer
-        self.reference = self.policy.frozen_copy() if settings.kl_coef else None
-        self.buffer = Buffer(settings.buffer_size, settings.max_age, settings.max_reuse)
+        self.reference = self.policy.frozen_copy() if settings.kl.kl_coef else None
+        self.buffer = Buffer(
+            settings.klpo.buffer_size, settings.klpo.max_age, settings.klpo.max_reuse
+        )
         self.running_mean: float | None = None
         self.teacher: Teacher | None = None
 
@@ -60,25 +62,28 @@ class KLPO(Learner):
         settings, history = self.settings, []
         metrics: Metrics = dict.fromkeys(["loss", "kl", "mismatch/mean", "replay/kl", "replay/ess"])
         entries = self._entries([x for x in trajectories if x.reward is not None])
-        if settings.updates_per_batch > 1:
+        if settings.klpo.updates_per_batch > 1:
             self.buffer.add(entries, self.policy.version)
-        generator, size = np.random.default_rng((settings.seed, seeds.REPLAY, step)), len(entries)
-        for number in range(settings.updates_per_batch):
+        generator, size = (
+            np.random.default_rng((settings.policy.seed, seeds.REPLAY, step)),
+            len(entries),
+        )
+        for number in range(settings.klpo.updates_per_batch):
             entries = self.buffer.sample(size, generator) if number else entries
             if not entries:
                 break
-            loss = self._loss(entries, (settings.seed, seeds.SUPPORT, step, number))
+            loss = self._loss(entries, (settings.policy.seed, seeds.SUPPORT, step, number))
             loss.backward()
             self.engine.optim_step()
-            is_online = settings.rollouts is None and not settings.max_lag
+            is_online = settings.klpo.rollouts is None and not settings.groups.max_lag
             history.append(loss.metrics(is_fresh=number == 0 and is_online))
             if self.teacher and loss.teacher_logprobs is not None:
                 history[-1] |= self.teacher.metrics(loss.teacher_logprobs, loss.batch)
             for entry in entries:
                 entry.uses += 1
             kls = zip(entries, loss.rollout_kls(), strict=True)
-            self.buffer.discard([entry for entry, kl in kls if kl > settings.max_sampler_kl])
-            if history[-1]["replay/kl"] > settings.max_sampler_kl:
+            self.buffer.discard([entry for entry, kl in kls if kl > settings.klpo.max_sampler_kl])
+            if history[-1]["replay/kl"] > settings.klpo.max_sampler_kl:
                 self._note_drift(step)
                 break
         if history:
@@ -137,22 +142,22 @@ class KLPO(Learner):
             return []
         rewards = torch.tensor([rollout.reward for rollout in rollouts], dtype=torch.float64)
         baselines = torch.zeros_like(rewards)
-        if self.settings.baseline == "leave_one_out":
+        if self.settings.klpo.baseline == "leave_one_out":
             baselines = leave_one_out_baselines(rewards, torch.tensor([x.group for x in rollouts]))
-        elif self.settings.baseline == "running":
+        elif self.settings.klpo.baseline == "running":
             baselines += self.running_mean or 0.0
             latest = float(rewards.mean())
             earlier = latest if self.running_mean is None else self.running_mean
             self.running_mean = _RUNNING_DECAY * earlier + (1 - _RUNNING_DECAY) * latest
         scale = 1.0
-        if self.settings.normalize_advantages:
+        if self.settings.klpo.normalize_advantages:
             scale = float((rewards - baselines).square().mean().sqrt()) + _SMALLEST_SCALE
         pairs = zip(rollouts, baselines.tolist(), strict=True)
         return [Entry(rollout, baseline, scale=scale) for rollout, baseline in pairs]
 
     def _loss(self, entries: list[Entry], seed: tuple[int, ...]) -> KLPOLoss:
         batch = TrainBatch([entry.rollout for entry in entries], self.policy)
-        weight = self.settings.think_kl_weight
+        weight = self.settings.kl.think_kl_weight
         kl = None
         if self.reference:
             kl = ReferenceKL(self.engine, self.reference, batch, self.thinking, weight)
@@ -180,7 +185,7 @@ class KLPO(Learner):
             del self.layers[fingerprint]
 
     def _note_drift(self, step: int) -> None:
-        if self.settings.rollouts is not None:
+        if self.settings.klpo.rollouts is not None:
             self.is_done = True
             log.warning(
                 "Stopping at step %d: the policy is further than max_sampler_kl from the store's "

@@ -91,14 +91,14 @@ class KLPOLoss:
 
     def _beta(self, entry: Entry) -> float:
         """Return a rollout's β. n steps that each aim at q · exp(A / β) reach q · exp(n A / β)."""
-        steps = 1 + self._age(entry) if self.settings.klpo_beta_decay else 1
+        steps = 1 + self._age(entry) if self.settings.klpo.klpo_beta_decay else 1
         return self._fresh_beta / steps
 
     @cached_property
     def _fresh_beta(self) -> float:
         """Return β at age 0. One that keeps a confident policy stable stalls an uncertain one."""
-        if self.settings.klpo_beta != "auto":
-            return self.settings.klpo_beta
+        if self.settings.klpo.klpo_beta != "auto":
+            return self.settings.klpo.klpo_beta
         entropy = -fmean(sum(entry.rollout.sampler_logprobs) for entry in self.entries)
         return (_ENTROPY_AT_BETA_1 / max(entropy, _ENTROPY_AT_BETA_1)) ** 2
 
@@ -124,10 +124,10 @@ class KLPOLoss:
             if kl := self.reference_kl:
                 reference, weights = kl.logprobs[part], kl.weights[part]
                 penalty = kl_estimate(logprobs, reference, mask, "k2", weights=weights, check=False)
-                loss = loss + (self.settings.kl_coef or 0.0) * penalty.sum()
+                loss = loss + (self.settings.kl.kl_coef or 0.0) * penalty.sum()
             if (teacher := self.teacher_logprobs) is not None:
                 penalty = kl_estimate(logprobs, teacher[part], mask, "k2", check=False)
-                loss = loss + self.settings.teacher_coef * penalty.sum()
+                loss = loss + self.settings.teaching.teacher_coef * penalty.sum()
         self.total += loss.detach() / len(self.entries)
         return loss / len(self.entries)
 

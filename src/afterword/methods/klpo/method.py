@@ -19,49 +19,53 @@ from afterword.training.method import Context, Method
 
 
 def build(settings: KLPOSettings, context: Context) -> Method:
-    check_thinking_has_kl(settings, settings.kl_coef or 0.0)
-    if settings.rollouts is None and settings.data is None:
+    check_thinking_has_kl(settings.kl, settings.kl.kl_coef or 0.0)
+    if settings.klpo.rollouts is None and settings.inputs.data is None:
         raise UsageError("data is missing: give --data, or a store as --rollouts.")
 
-    if settings.rollouts is None:
+    if settings.klpo.rollouts is None:
         return _online(settings, context)
     return _from_store(settings, context)
 
 
 def _online(settings: KLPOSettings, context: Context) -> Method:
-    settings.check_has_reward(bool(settings.reward or settings.env or settings.has_agent))
-    prompting = RolloutSetup(settings, context)
-    policy, reused = prompting.policy, settings.updates_per_batch > 1
-    recording = records.Recording(policy, settings, records.has_frozen_head(policy), reused)
-    if settings.max_lag and recording.kind == "hidden" and not recording.head_is_frozen:
+    settings.teaching.check_has_reward(settings.is_scored)
+    setup = RolloutSetup(settings, context)
+    policy, reused = setup.policy, settings.klpo.updates_per_batch > 1
+    recording = records.Recording(policy, settings.records, records.has_frozen_head(policy), reused)
+    if settings.groups.max_lag and recording.kind == "hidden" and not recording.head_is_frozen:
         raise UsageError(
             "A hidden record needs the output head that sampled it, which under max_lag may change "
             "within an episode. Give --record sparse, or --lora-rank."
         )
-    recorder = recording.top_recorder if settings.server else recording.recorder
-    source = OnlineSource(settings, prompting, recorder=recorder)
-    learner = KLPO(
-        context.engine, settings, prompting.thinking, recording.estimator, recording.layers
+    recorder = recording.top_recorder if settings.servers.server else recording.recorder
+    source = OnlineSource(settings, setup, recorder=recorder)
+    learner = KLPO(context.engine, settings, setup.thinking, recording.estimator, recording.layers)
+    _add_teacher(learner, setup, context)
+    tokens = (
+        settings.run.prompts_per_step
+        * settings.groups.group_size
+        * settings.sampling.max_new_tokens
     )
-    _add_teacher(learner, prompting, context)
-    tokens = settings.prompts_per_step * settings.group_size * settings.max_new_tokens
-    learner.held_bytes = recording.held_bytes(tokens, 2 + reused * settings.max_age)
+    learner.held_bytes = recording.held_bytes(tokens, 2 + reused * settings.klpo.max_age)
     resolved = {"record": recording.kind, **_resolved(recording.estimator)}
-    return Method(policy, source, learner, prompting.evaluation(), resolved)
+    return Method(policy, source, learner, setup.evaluation(), resolved)
 
 
 def _from_store(settings: KLPOSettings, context: Context) -> Method:
-    store = Store(Path(settings.rollouts).expanduser().absolute())  # users' code may chdir
+    store = Store(Path(settings.klpo.rollouts).expanduser().absolute())  # users' code may chdir
     source = StoreSource(store, settings)
-    settings.temperature = store.about["temperature"]  # for evaluation
-    prompting = RolloutSetup(settings, context)
-    policy, first = prompting.policy, source.rollout(0)
+    settings = settings.replace(steps=source.steps, temperature=store.about["temperature"])
+    setup = RolloutSetup(settings, context)
+    policy, first = setup.policy, source.rollout(0)
     assert first.record is not None
     store.check_shares(policy.codec.identity())
     default = made_for(first.record, "stratified_safe")
-    estimator = records.choose_estimator(settings, default, records.has_frozen_head(policy))
+    estimator = records.choose_estimator(settings.records, default, records.has_frozen_head(policy))
     estimator.check_can_read(first.record, f"The store {store.path}")
-    if first.record.kind == "sparse" and (settings.budget or settings.head_size is not None):
+    if first.record.kind == "sparse" and (
+        settings.records.budget or settings.records.head_size is not None
+    ):
         raise UsageError(
             "budget and head_size would be ignored: the store's ids are already drawn."
         )
@@ -78,18 +82,19 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
                     "Train the model that it was collected from."
                 )
     load = partial(store.head, device=context.device)
-    learner = KLPO(context.engine, settings, prompting.thinking, estimator, layers, load)
-    _add_teacher(learner, prompting, context)
-    source.digests |= prompting.digests
+    learner = KLPO(context.engine, settings, setup.thinking, estimator, layers, load)
+    _add_teacher(learner, setup, context)
+    source.digests |= setup.digests
     resolved = _resolved(estimator)
     if first.record.kind == "sparse":  # its ids are already drawn
         resolved.pop("budget", None)
-    return Method(policy, source, learner, prompting.evaluation(), resolved)
+    return Method(policy, source, learner, setup.evaluation(), resolved)
 
 
-def _add_teacher(learner: KLPO, prompting: RolloutSetup, context: Context) -> None:
-    if learner.settings.teacher is not None:
-        learner.teacher = Teacher(learner.settings.teacher, prompting, context)
+def _add_teacher(learner: KLPO, setup: RolloutSetup, context: Context) -> None:
+    settings = learner.settings
+    if settings.teaching.teacher is not None:
+        learner.teacher = Teacher(settings.teaching.teacher, settings, setup, context)
         learner.models = [learner.teacher.policy]
 
 

@@ -1,15 +1,22 @@
 """The settings of KLPO, and of collecting rollouts for it."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword._support import choices
 from afterword.errors import UsageError
-from afterword.settings.base import Settings, Source, needs
+from afterword.settings.base import Settings, all_but, needs
+from afterword.settings.data import DataSettings
+from afterword.settings.episodes import EpisodeSettings
 from afterword.settings.model import ModelSettings
-from afterword.settings.online import OnlineSettings, PromptSettings
+from afterword.settings.online import GroupSettings, OnlineSettings
+from afterword.settings.optimizer import LoraSettings
+from afterword.settings.reward import RewardSettings
+from afterword.settings.run import RunSettings
+from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.teacher import TeacherSettings
+from afterword.settings.types import PATH, Source
 
 # The defaults where `updates_per_batch` is above 1.
 _REPLAY_DEFAULTS = {
@@ -19,10 +26,16 @@ _REPLAY_DEFAULTS = {
     "klpo_beta": "auto",
     "klpo_beta_decay": True,
 }
+_SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature max_lag"
+_PROMPTING = """env reward reward_weights reward_timeout reward_workers header prompt_column chat
+system_prompt stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts tools
+agent agent_command server kv_cache_gb gather_for_sampling"""
 
 
 class RecordSettings(Settings):
-    """KLPO"""
+    """What is kept of the sampler's distribution, and how the loss uses it."""
+
+    title = "KLPO"
 
     klpo_route: choices.Route = "token"
     """Whether the loss weights each token by its own log-ratio, or each whole completion. With
@@ -38,17 +51,11 @@ class RecordSettings(Settings):
     """What is kept of the sampler's distribution. By default the smallest that stays unbiased."""
 
 
-class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
-    """KLPO"""
+class RegressionSettings(Settings):
+    """KLPO's loss, and its replay."""
 
-    title = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
-    steers_lr, lr_share = True, 0.1
-    former: ClassVar[dict[str, Any]] = {"normalize_advantages": False, "klpo_beta_decay": False}
+    title = "KLPO"
 
-    data: Source = None
-
-    rollouts: Source = None
-    """Train from this store, made by `afterword collect`, and sample nothing."""
     klpo_beta: PositiveFloat | Literal["auto"] = 0.1
     """The weight of the KL penalty towards each rollout's own sampler. With replay, the default is
     `auto`, which is lower the more entropy a completion has."""
@@ -71,25 +78,36 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
     """The most updates that one rollout takes part in."""
     max_sampler_kl: PositiveFloat = 0.5
     """Replay stops where KL(sampler || policy), per token, passes this."""
+    rollouts: Annotated[Source, PATH] = None
+    """Train from this store, made by `afterword collect`, and sample nothing."""
 
-    @model_validator(mode="after")
-    def _fill_in_for_replay(self) -> Self:
-        if self.updates_per_batch > 1:
-            left_open = _REPLAY_DEFAULTS.keys() - self.model_fields_set
-            if (self.correction, self.budget) == ("mc", 1):  # too few draws for the sequence route
-                left_open.discard("klpo_route")
-            for name in left_open:
-                setattr(self, name, _REPLAY_DEFAULTS[name])
-        return self
+
+class KLPOSettings(OnlineSettings):
+    """The settings of KLPO."""
+
+    summary = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
+    steers_lr, lr_share, required = True, 0.1, ()
+    former = {"normalize_advantages": False, "klpo_beta_decay": False}
+
+    records: RecordSettings
+    klpo: RegressionSettings
+    teaching: TeacherSettings
 
     @property
     def updates_per_step(self) -> int:
-        return self.updates_per_batch
+        return self.klpo.updates_per_batch
 
-    def check_together(self) -> None:
-        super().check_together()
-        is_servable = self.correction in ("topk", "binary") and self.record in (None, "sparse")
-        if self.server and self.rollouts is None and not is_servable:
+    def implied(self) -> dict[str, Any]:
+        replay = dict(_REPLAY_DEFAULTS) if self.klpo.updates_per_batch > 1 else {}
+        if (self.records.correction, self.records.budget) == ("mc", 1):
+            replay.pop("klpo_route", None)  # too few draws for the sequence route
+        return super().implied() | {k: x for k, x in replay.items() if not self.was_given(k)}
+
+    def check(self) -> None:
+        super().check()
+        correction, record = self.records.correction, self.records.record
+        is_servable = correction in ("topk", "binary") and record in (None, "sparse")
+        if self.servers.server and self.klpo.rollouts is None and not is_servable:
             raise UsageError(
                 "KLPO's unbiased corrections need the sampler's whole distribution, and a server "
                 "gives only its likeliest tokens. Give --correction topk, with no other record, or "
@@ -97,8 +115,8 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
             )
 
     def unused(self) -> dict[str, str]:
-        online, evaluates = self.rollouts is None, self.eval_data is not None
-        replays = self.updates_per_batch > 1
+        online, evaluates = self.klpo.rollouts is None, self.run.eval_data is not None
+        replays = self.klpo.updates_per_batch > 1
         return (
             super().unused()
             | needs(online and replays, "updates_per_batch above 1", "buffer_size", "max_age")
@@ -108,24 +126,33 @@ class KLPOSettings(TeacherSettings, RecordSettings, OnlineSettings):
         )
 
 
-_SAMPLING_ONLY = "data record updates_per_batch overlong_buffer temperature max_lag"
-_PROMPTING = """env reward reward_weights reward_timeout reward_workers header prompt_column chat
-system_prompt stop chat_template_kwargs max_new_tokens max_prompt_tokens long_prompts tools
-agent agent_command server kv_cache_gb gather_for_sampling"""
+class CollectSettings(Settings):
+    """The settings of `collect`."""
 
+    required, defaults = ("data",), {"algorithm": "klpo"}
+    without = (
+        *all_but(RunSettings, "out", "algorithm", "steps", "prompts_per_step", "shuffle", "quiet"),
+        *all_but(GroupSettings, "group_size", "overlong_buffer"),
+        *all_but(LoraSettings, "lora_rank"),
+        "top_k",
+        "top_p",
+    )
 
-class CollectSettings(RecordSettings, PromptSettings, ModelSettings):
-    """Run"""
+    policy: ModelSettings
+    inputs: DataSettings
+    run: RunSettings
+    sampling: SamplingSettings
+    thinking: ThinkingSettings
+    rewards: RewardSettings
+    episodes: EpisodeSettings
+    groups: GroupSettings
+    records: RecordSettings
+    lora: LoraSettings
 
-    out: Source
-    """The store. One that exists is added to."""
-    steps: PositiveInt = 100
-    """Batches to collect."""
-    algorithm: Literal["klpo"] = "klpo"
-    """The algorithm that will train on the store."""
-    lora_rank: NonNegativeInt = 0
-    """The later training's LoRA rank. Above 0 the head stays frozen, so the record is `moment`."""
-    shuffle: bool = True
-    """Go through the data in a new order each time."""
-    quiet: bool = False
-    """Print warnings only."""
+    def unused(self) -> dict[str, str]:
+        return self.inputs.unused_header() | self.episodes.unused_beside(self.rewards)
+
+    def check(self) -> None:
+        self.sampling.check_can_train()
+        if self.run.algorithm != "klpo":
+            raise UsageError(f"algorithm cannot be {self.run.algorithm!r}: a store is for 'klpo'.")

@@ -31,20 +31,20 @@ class StoreSource(Source):
         self.total = sum(self.counts)
         if not self.total:
             raise UsageError(f"The store {store.path} has no rollouts.")
-        self.size = min(settings.prompts_per_step * settings.group_size, self.total)
-        settings.count_steps(self.total, self.size)
+        self.size = min(settings.run.prompts_per_step * settings.groups.group_size, self.total)
+        self.steps = settings.run.count_steps(self.total, self.size)
         self.workload = Workload(lengths, self.size)
-        passes = settings.steps * self.size / self.total
-        if passes > settings.max_reuse:
+        passes = self.steps * self.size / self.total
+        if passes > settings.klpo.max_reuse:
             raise UsageError(
-                f"{settings.steps} steps would use each of the {self.total} rollouts {passes:.0f} "
-                f"times, and max_reuse is {settings.max_reuse}. Give --steps "
-                f"{settings.max_reuse * self.total // self.size} or fewer, or collect more."
+                f"{self.steps} steps would use each of the {self.total} rollouts {passes:.0f} "
+                f"times, and max_reuse is {settings.klpo.max_reuse}. Give --steps "
+                f"{settings.klpo.max_reuse * self.total // self.size} or fewer, or collect more."
             )
-        self.order = Order(len(self.shards), settings.seed, settings.shuffle)
+        self.order = Order(len(self.shards), settings.policy.seed, settings.run.shuffle)
         self.digests = {"rollouts": digest.hexdigest()}
         self.description = (
-            f"{settings.steps} steps of {self.size} rollouts: {passes:.2g} passes over the "
+            f"{self.steps} steps of {self.size} rollouts: {passes:.2g} passes over the "
             f"{self.total:,} in {store.path}."
         )
         self._read, self._pass = lru_cache(2)(store.read), lru_cache(1)(self._plan)

@@ -18,9 +18,11 @@ from afterword.errors import UsageError
 from afterword.methods.memory.networks import Memory
 from afterword.methods.memory.policy import MemoryPolicy
 from afterword.methods.memory.settings import ChatSettings
-from afterword.model.io.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy
 from afterword.runs.prompting import with_run_prompting
 from afterword.sampling.interface import SampleRequest, SamplingParams
+from afterword.settings.data import DataSettings
+from afterword.settings.model import ModelSettings
 
 # A pass puts hooks on its model, and patches code that all models of a family share.
 _ONE_PASS = threading.Lock()
@@ -39,20 +41,20 @@ class MemoryModel:
             ChatSettings.parse({"model": model, **settings})
         )
         with _ONE_PASS:
-            self._memory_policy = load_memory_policy(given)
-        self._sampling = SamplingParams.of(given)
+            self._memory_policy = load_memory_policy(given.policy, given.inputs)
+        self._sampling = SamplingParams.of(given.sampling)
 
     @torch.no_grad()
     def reset(self) -> Tensor:
         """Return an empty memory: [banks, slots, width]."""
-        return self._memory_policy.memory.reset((self._settings.seed,))
+        return self._memory_policy.memory.reset((self._settings.policy.seed,))
 
     def reply(self, query: str, state: Tensor) -> tuple[str, Tensor]:
         """Return the answer, and the state with this turn written to it."""
         # From the state too, so that turns differ, and a saved conversation goes on as it would.
-        seed = (self._settings.seed, int(_digest({"state": self._checked(state)})[:8], 16))
+        seed = (self._settings.policy.seed, int(_digest({"state": self._checked(state)})[:8], 16))
         with _ONE_PASS, self._memory_policy.policy.fixed_weights(sampling=True):
-            ids = self._ids(query, None, self._settings.max_new_tokens)
+            ids = self._ids(query, None, self._settings.sampling.max_new_tokens)
             requests = [SampleRequest(ids, seed)]
             (answer,) = self._memory_policy.answer(requests, self._sampling, state[None])
             return answer.completion.strip(), self._write(ids + answer.response_ids, state)
@@ -92,7 +94,7 @@ class MemoryModel:
     def _ids(self, query: str, answer: str | None, room: int) -> Ids:
         """Encode a turn, which must leave `room` tokens of the context for a sampled answer."""
         checked_text(f"{query}{answer}", "This turn")
-        system = self._settings.system_prompt
+        system = self._settings.inputs.system_prompt
         turn = self._memory_policy.exchange(query, answer, system, "This turn", {})
         ((ids, answer_ids),) = self._memory_policy.ids([turn])
         room += len(answer_ids)
@@ -109,11 +111,11 @@ class MemoryModel:
         return self._memory_policy.write(state[None], [0], [ids])[0]
 
 
-def load_memory_policy(settings: Any) -> MemoryPolicy:
+def load_memory_policy(settings: ModelSettings, inputs: DataSettings) -> MemoryPolicy:
     if (path := Memory.saved_with(settings.model)) is None:
         raise UsageError(f"{settings.model} has no memory. Give the folder of a `train --memory`.")
-    policy = load_policy(settings, load_tokenizer(settings))
-    return MemoryPolicy(policy, Memory.load(path), settings.chat_template_kwargs)
+    policy = load_policy(settings)
+    return MemoryPolicy(policy, Memory.load(path), inputs.chat_template_kwargs)
 
 
 def _digest(tensors: dict[str, Tensor]) -> str:

@@ -56,8 +56,10 @@ class Curriculum(Source):
         self, stages: list[Stage], settings: MemorySettings, digests: dict[str, str]
     ) -> None:
         self.stages, self.settings, self.digests = stages, settings, digests
-        self.orders = [Order(len(x.scripts), settings.seed, settings.shuffle) for x in stages]
-        self.progress = _Progress()
+        self.orders = [
+            Order(len(x.scripts), settings.policy.seed, settings.run.shuffle) for x in stages
+        ]
+        self.steps, self.progress = settings.run.steps, _Progress()
         self.description = "\n".join(map(self._describe, range(len(stages))))
 
     @property
@@ -79,7 +81,7 @@ class Curriculum(Source):
         start, size = number * stage.batch_size, len(stage.scripts)
         count = min(stage.batch_size, size - start)  # an epoch's last batch may be short
         indices = self.orders[progress.stage].take(epoch * size + start, count)
-        members = settings.group_size if stage.settings.method == "rl" else 1
+        members = settings.groups.group_size if stage.settings.method == "rl" else 1
         episodes = [
             self._episode(index, epoch, member, place * members + member)
             for place, index in enumerate(indices)
@@ -96,7 +98,7 @@ class Curriculum(Source):
     def evaluate(self) -> tuple[Metrics, list[Trajectory]] | None:
         if (stage := self.stage).eval_collector is None:
             return None
-        metrics, answers = stage.eval_collector.evaluate(stage.held_out, self.settings.seed)
+        metrics, answers = stage.eval_collector.evaluate(stage.held_out, self.settings.policy.seed)
         return metrics | {"stage": self.progress.stage + 1}, answers
 
     def end_step(self, metrics: Metrics) -> int | None:
@@ -125,10 +127,10 @@ class Curriculum(Source):
     def _episode(self, index: int, epoch: int, member: int, group: int) -> Episode:
         """Set up an episode. Its random numbers depend on its index in the data, not its batch."""
         scripts, place = self.stage.scripts, (self.progress.stage, epoch, index)
-        coin = np.random.default_rng((self.settings.seed, seeds.RESETS, *place)).random()
+        coin = np.random.default_rng((self.settings.policy.seed, seeds.RESETS, *place)).random()
         # What the row before it leaves: its own old memory would give its answers away.
         is_carried = coin >= self.stage.settings.reset_ratio and len(scripts) > 1
-        seed = (self.settings.seed, seeds.TRAINING, *place, member)
+        seed = (self.settings.policy.seed, seeds.TRAINING, *place, member)
         return Episode(scripts[index], seed, group, scripts[index - 1] if is_carried else [])
 
     def _describe(self, index: int) -> str:

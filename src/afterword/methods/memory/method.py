@@ -26,42 +26,50 @@ from afterword.rewards.scorer import Rewards
 from afterword.sampling.interface import SamplingParams
 from afterword.training.method import Context, Method, Workload
 
-_DEFAULT_STEPS, _TYPICAL_TOKENS = 100, 4096
+_TYPICAL_TOKENS = 4096
 # Once nearly every answer is right, normalised advantages are mostly the critic's noise.
 OBJECTIVE = replace(preset("ppo").objective, normalize_advantages=False, aggregation="row_mean")
 
 
 def build(settings: MemorySettings, context: Context) -> Method:
-    if settings.epochs:
-        _count_steps(settings)
-    settings.stages = settings.stages or _default_stages(settings)
+    if settings.run.epochs:
+        settings = settings.replace(steps=_count_steps(settings))
+    settings = settings.replace(stages=settings.stages or _default_stages(settings))
     for number, given in enumerate(settings.stages[:-1], 1):
         if not (given.epochs or given.steps or given.patience or given.stop_at is not None):
             raise UsageError(f"Stage {number} would never end. Give it epochs or steps.")
     objective, resolved = pg_method.resolve_objective(settings, OBJECTIVE)
     own_loss = pg_method.own_loss(settings, objective)
-    sources, memory_reward = with_memory_reward(settings.reward)
-    rewards = Rewards(settings.model_copy(update={"reward": sources}), context.device)
+    sources, memory_reward = with_memory_reward(settings.rewards.reward)
+    rewards = Rewards(settings.rewards.replace(reward=sources), context.device)
     files = StageData(settings, rewards)
 
     policy = context.load_policy()
     if memory_reward and not context.is_dry_run:
         memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
-    memory_policy = MemoryPolicy(policy, _memory(settings, policy), settings.chat_template_kwargs)
-    thinking = Thinking(policy.codec.tokenizer, settings.think_tags, settings.think_unclosed)
+    memory_policy = MemoryPolicy(
+        policy, _memory(settings, policy), settings.inputs.chat_template_kwargs
+    )
+    thinking = Thinking(
+        policy.codec.tokenizer, settings.thinking.think_tags, settings.thinking.think_unclosed
+    )
     stages = [_build_stage(x, files, memory_policy, thinking, context) for x in settings.stages]
-    if not (Memory.saved_with(settings.model) or context.is_dry_run):
+    if not (Memory.saved_with(settings.policy.model) or context.is_dry_run):
         memory_policy.centre_on(_typical_turns(stages[-1].scripts))
     length = sum(stage.steps for stage in stages)
-    settings.steps = settings.steps or (_DEFAULT_STEPS if length == math.inf else int(length))
+    if not (settings.was_given("steps") or settings.run.epochs or length == math.inf):
+        settings = settings.replace(steps=int(length))
     for stage in stages:
         for collector in filter(None, (stage.collector, stage.eval_collector)):
-            collector.steps, collector.epochs = settings.steps, settings.steps / stage.epoch_steps
+            collector.steps, collector.epochs = (
+                settings.run.steps,
+                settings.run.steps / stage.epoch_steps,
+            )
     if not any("model" in stage.lrs for stage in stages):
-        if settings.lora_rank:
+        if settings.lora.lora_rank:
             raise UsageError("lora_rank would be ignored: no stage's lr names the model.")
         policy.requires_grad_(False)
-        if not (settings.shard or context.is_dry_run):
+        if not (settings.planning.shard or context.is_dry_run):
             scripts = (script for x in stages for script in (*x.scripts, *x.held_out))
             memory_policy.keep(line.ids for script in scripts for line in script)
     curriculum = Curriculum(stages, settings, files.digests)
@@ -69,41 +77,40 @@ def build(settings: MemorySettings, context: Context) -> Method:
     ppo = TurnPPO(context.engine, objective, settings, thinking, own_loss)
     shape = {f"memory_{name}": value for name, value in asdict(memory_policy.memory.shape).items()}
     del shape["memory_model_width"], resolved["advantage"]
-    resolved |= shape | {"stages": [stage.in_effect() for stage in settings.stages]}
-    retention = _retention(settings, stages, memory_policy, context)
+    coef = _retain_coef(settings, stages, policy)
+    resolved |= shape | {"stages": settings.stages, "retain_coef": coef}
+    retention = Retention(memory_policy, coef, settings, context.engine) if coef else None
     learner = MemoryLearner(memory_policy, curriculum, ppo, retention)
     return Method(policy, curriculum, learner, curriculum.evaluate, resolved)
 
 
-def _retention(
-    settings: MemorySettings, stages: list[Stage], memory_policy: MemoryPolicy, context: Context
-) -> Retention | None:
-    if settings.retain_coef is None:  # a model that trains in full is meant to change
-        is_kept = settings.lora_rank or not any("model" in stage.lrs for stage in stages)
-        is_chat = memory_policy.policy.codec.tokenizer.chat_template
-        settings.retain_coef = 1.0 if is_chat and is_kept else 0.0
-    return Retention(memory_policy, settings, context.engine) if settings.retain_coef else None
+def _retain_coef(settings: MemorySettings, stages: list[Stage], policy: Policy) -> float:
+    if settings.retain_coef is not None:
+        return settings.retain_coef
+    # A model that trains in full is meant to change.
+    is_kept = settings.lora.lora_rank or not any("model" in stage.lrs for stage in stages)
+    return 1.0 if policy.codec.tokenizer.chat_template and is_kept else 0.0
 
 
-def _count_steps(settings: MemorySettings) -> None:
+def _count_steps(settings: MemorySettings) -> int:
     """Turn the run's epochs into steps. An epoch is whole steps, as its last batch may be short."""
-    if settings.data is None:
+    if settings.inputs.data is None:
         raise UsageError("epochs counts passes over data. Give --data, or epochs in each stage.")
-    dialogues, _ = read_dialogues(read_table(settings.data, settings.header, "data"))
-    settings.count_steps(math.ceil(len(dialogues) / settings.prompts_per_step), 1)
+    dialogues, _ = read_dialogues(read_table(settings.inputs.data, settings.inputs.header, "data"))
+    return settings.run.count_steps(math.ceil(len(dialogues) / settings.run.prompts_per_step), 1)
 
 
 def _workload(stages: list[Stage], settings: MemorySettings) -> Workload:
-    room = settings.max_new_tokens if any(x.settings.method == "rl" for x in stages) else 0
+    room = settings.sampling.max_new_tokens if any(x.settings.method == "rl" for x in stages) else 0
     scripts = [script for stage in stages for script in stage.scripts]
     lengths = [sum(max(len(x.ids), len(x.prompt_ids) + room) for x in script) for script in scripts]
-    return Workload(lengths, settings.prompts_per_step * settings.group_size)
+    return Workload(lengths, settings.run.prompts_per_step * settings.groups.group_size)
 
 
 def _default_stages(settings: MemorySettings) -> list[StageSettings]:
-    half = (settings.steps or _DEFAULT_STEPS) // 2
+    half = settings.run.steps // 2
     supervised = [StageSettings(method="supervised", steps=half)] if half else []
-    return [*supervised, StageSettings(lr=settings.lr / 10 or None)]
+    return [*supervised, StageSettings(lr=settings.fixed_lr / 10 or None)]
 
 
 def _build_stage(
@@ -114,17 +121,17 @@ def _build_stage(
     context: Context,
 ) -> Stage:
     settings = files.settings
-    sampling = SamplingParams.of(settings)
+    sampling = SamplingParams.of(settings.sampling)
     scripts, scorer = files.of(stage, "data", memory_policy)
     held_out, eval_scorer = files.of(stage, "eval_data", memory_policy)
     collector = MemoryCollector(memory_policy, sampling, thinking, scorer, stage.teacher_forcing)
     collector.processes, collector.stopwatch = context.processes, context.stopwatch
-    if settings.eval_temperature is not None:
-        sampling = replace(sampling, temperature=settings.eval_temperature)
+    if settings.groups.eval_temperature is not None:
+        sampling = replace(sampling, temperature=settings.groups.eval_temperature)
     eval_collector = eval_scorer and replace(
         collector, sampling=sampling, scorer=eval_scorer, teacher_forcing=False
     )
-    lrs, batch_size = _lrs(stage, settings), settings.prompts_per_step
+    lrs, batch_size = _lrs(stage, settings), settings.run.prompts_per_step
     return Stage(stage, lrs, scripts, collector, held_out, eval_collector, batch_size)
 
 
@@ -132,8 +139,8 @@ def _lrs(stage: StageSettings, settings: MemorySettings) -> dict[str, float]:
     if isinstance(stage.lr, dict):
         lrs = {str(part): lr for part, lr in stage.lr.items()}
     else:
-        parts = ["reader", "writer", *(["model"] if settings.lora_rank else [])]
-        lrs = dict.fromkeys(parts, stage.lr or settings.lr)
+        parts = ["reader", "writer", *(["model"] if settings.lora.lora_rank else [])]
+        lrs = dict.fromkeys(parts, stage.lr or settings.fixed_lr)
     if stage.method == "rl":
         lrs.setdefault("critic", max(lrs.values()))
     return lrs
@@ -141,12 +148,11 @@ def _lrs(stage: StageSettings, settings: MemorySettings) -> dict[str, float]:
 
 def _memory(settings: MemorySettings, policy: Policy) -> Memory:
     """Load the memory of the run that `model` names, or else make a new one."""
-    names = ("banks", "slots", "width", "gate", "reset")
-    given = {name: x for name in names if (x := getattr(settings, f"memory_{name}")) is not None}
-    if path := Memory.saved_with(settings.model):
+    given = {name.removeprefix("memory_"): x for name, x in settings.shape.in_effect().items()}
+    if path := Memory.saved_with(settings.policy.model):
         memory = Memory.load(path)
         for name, value in given.items():
-            if value != (own := getattr(memory.shape, name)):
+            if value != (own := asdict(memory.shape)[name]):
                 raise UsageError(f"{path} has memory_{name} {own!r}. Leave that setting out.")
         return memory
     layers = len(blocks_of(policy.network, "memory"))

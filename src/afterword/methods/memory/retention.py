@@ -33,13 +33,14 @@ class Retention(Stateful):
     """Samples ordinary chats with no memory, and holds the model to their replies with one."""
 
     def __init__(
-        self, memory_policy: MemoryPolicy, settings: MemorySettings, engine: Engine
+        self, memory_policy: MemoryPolicy, coef: float, settings: MemorySettings, engine: Engine
     ) -> None:
         self.policy, self.renderer = memory_policy.policy, memory_policy.renderer
-        assert settings.retain_coef
-        self.coef, self.seed, self.engine = settings.retain_coef, settings.seed, engine
-        self.count = -(-settings.prompts_per_step // _EPISODES_PER_REPLY)
-        turn = memory_policy.exchange(_MARK, None, settings.system_prompt, "The system prompt", {})
+        self.coef, self.seed, self.engine = coef, settings.policy.seed, engine
+        self.count = -(-settings.run.prompts_per_step // _EPISODES_PER_REPLY)
+        turn = memory_policy.exchange(
+            _MARK, None, settings.inputs.system_prompt, "The system prompt", {}
+        )
         self.opening, _, self.closing = turn.prompt.partition(_MARK)
         self._chats: list[dict[str, Any]] = []
 

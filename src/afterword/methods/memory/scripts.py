@@ -1,12 +1,12 @@
 """Dialogues as ids. Every turn is encoded, and checked for length, before anything is sampled."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from afterword.chat.codec import Ids
 from afterword.errors import UsageError
 from afterword.methods.memory.dialogues import Dialogue, DialogueTurn
 from afterword.methods.memory.policy import MemoryPolicy
+from afterword.settings.sampling import SamplingSettings
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,10 @@ Script = list[Line]
 
 
 def encode_scripts(
-    dialogues: list[Dialogue], memory_policy: MemoryPolicy, settings: Any, long_range: bool = False
+    dialogues: list[Dialogue],
+    memory_policy: MemoryPolicy,
+    settings: SamplingSettings,
+    long_range: bool = False,
 ) -> list[Script]:
     """Encode each dialogue, and refuse any turn that is too long."""
     exchanges = [
@@ -47,7 +50,7 @@ def encode_scripts(
     return scripts
 
 
-def _check_length(line: Line, context: int, settings: Any) -> None:
+def _check_length(line: Line, context: int, settings: SamplingSettings) -> None:
     query, where = len(line.prompt_ids), line.turn.where
     if query > (settings.max_prompt_tokens or query):
         raise UsageError(f"{where} has a query of {query} tokens. Raise max_prompt_tokens.")

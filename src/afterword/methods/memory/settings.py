@@ -3,21 +3,37 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from afterword.errors import UsageError
-from afterword.methods.policy_gradient.settings import UpdateSettings
-from afterword.settings.base import OneOrMore, Settings, Source, needs
+from afterword.methods.policy_gradient.settings import ObjectiveSettings, UpdateSettings
+from afterword.settings.base import Settings, all_but, needs
+from afterword.settings.data import DataSettings
 from afterword.settings.model import ModelSettings
-from afterword.settings.run import HeldOutScore
-from afterword.settings.sampling import DrawSettings, LengthSettings
+from afterword.settings.online import GroupSettings, KLSettings
+from afterword.settings.reward import RewardSettings
+from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.sources import DataSource, names_in
+from afterword.settings.training import HeldOutScore, TrainSettings
+from afterword.settings.types import (
+    OneOrMore,
+)
 
 Part = Literal["reader", "writer", "critic", "model"]
 
+_LR = 1e-3  # what trains is a new memory, whatever the model
+
 
 class StageSettings(Settings):
-    """A stage of Memory RL (keys of `[[stages]]`)"""
+    """One stage of the curriculum."""
+
+    title = "A stage of Memory RL (keys of `[[stages]]`)"
 
     method: Literal["supervised", "rl"] = "rl"
     """Learn the data's answers, or learn from the reward by PPO."""
@@ -69,21 +85,11 @@ def _stages(values: list[Any]) -> list[StageSettings]:
     return stages
 
 
-class MemorySettings(UpdateSettings):
-    """Memory RL"""
+class ShapeSettings(Settings):
+    """The size and kind of a new memory."""
 
-    title = "Memory RL: PPO over turns, through a fixed-size memory (arXiv 2510.03561)"
-    former: ClassVar[dict[str, Any]] = {"retain_coef": 0.0}
+    title = "Memory RL"
 
-    data: Source = None
-    steps: PositiveInt | None = None  # type: ignore[assignment]
-    eval_every: PositiveInt | None = None  # type: ignore[assignment]
-    group_size: PositiveInt = 1
-    update_epochs: PositiveInt = 2
-    lr: NonNegativeFloat = 1e-3
-
-    memory: bool = True
-    """Train on episodes that the model sees only through a fixed-size memory."""
     memory_banks: PositiveInt | None = None
     """Layers that have a memory. By default 4, or all of a smaller model's."""
     memory_slots: PositiveInt | None = None
@@ -94,6 +100,34 @@ class MemorySettings(UpdateSettings):
     """How a write is mixed in: by default `sigmoid`, a gate for each number."""
     memory_reset: Literal["learned", "normal", "standard", "uniform", "ones", "zeros"] | None = None
     """What an empty memory holds. By default `learned`."""
+
+
+class MemorySettings(TrainSettings):
+    """The settings of Memory RL."""
+
+    title = "Memory RL"
+    summary = "Memory RL: PPO over turns, through a fixed-size memory (arXiv 2510.03561)"
+    samples, required, former = True, (), {"retain_coef": 0.0}
+    defaults = {"eval_every": None, "group_size": 1, "update_epochs": 2}
+    without = (
+        *all_but(GroupSettings, "group_size", "eval_temperature"),
+        *all_but(
+            UpdateSettings, "minibatches", "update_epochs", "mask_truncated", "kl_target", "loss"
+        ),
+        *("prompt_column", "chat", "answer_column", "long_prompts", "top_k", "top_p"),
+    )
+
+    sampling: SamplingSettings
+    thinking: ThinkingSettings
+    rewards: RewardSettings
+    groups: GroupSettings
+    kl: KLSettings
+    objective: ObjectiveSettings
+    updates: UpdateSettings
+    shape: ShapeSettings
+
+    memory: bool = True
+    """Train on episodes that the model sees only through a fixed-size memory."""
     stages: Annotated[list[StageSettings], BeforeValidator(_stages), OneOrMore] = []
     """The curriculum: `[[stages]]` in a config, or each as JSON. By default half of the steps are
     supervised, and the rest RL at a tenth of the lr."""
@@ -101,35 +135,52 @@ class MemorySettings(UpdateSettings):
     """The weight of a KL term that keeps the model's replies to other queries as they are without
     a memory. By default 1 for a chat model that is frozen or under LoRA, and otherwise 0."""
 
-    def unused(self) -> dict[str, str]:
-        unused = super().unused()
-        if any(stage.eval_data is not None for stage in self.stages):
-            unused = {name: need for name, need in unused.items() if need != "eval_data"}
-        return unused
+    centres: ClassVar[bool] = False  # its samples are never stale
 
     @property
-    def sources(self) -> list[Any]:
-        own = (source for stage in self.stages for source in (stage.data, stage.eval_data))
-        return [*super().sources, *own]
+    def fixed_lr(self) -> float:
+        """The learning rate of a stage that has none of its own."""
+        return _LR if self.optimizer.lr == "auto" else self.optimizer.lr
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates.minibatches * self.updates.update_epochs
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        sources = {
+            f"stage {number}'s {role}": source
+            for number, stage in enumerate(self.stages, 1)
+            for role, source in self.sources_of(stage).items()
+        }
+        return super().tables | {name: x for name, x in sources.items() if x is not None}
 
     @property
     def held_out_score(self) -> HeldOutScore:
         tests = {
-            (source_key(self.source_of(x, "eval_data")), x.turns, x.strategy) for x in self.stages
+            (source_key(self.sources_of(x)["eval_data"]), x.turns, x.strategy) for x in self.stages
         }
         return HeldOutScore("reward/mean", higher_is_better=True, by_stage=len(tests) > 1)
 
-    def source_of(self, stage: StageSettings, role: str) -> Any:
-        """Return a stage's own `data` or `eval_data`, or else the run's."""
-        return getattr(self if getattr(stage, role) is None else stage, role)
+    def sources_of(self, stage: StageSettings) -> dict[str, Any]:
+        """Return a stage's own `data` and `eval_data`, or else the run's."""
+        return {
+            "data": self.inputs.data if stage.data is None else stage.data,
+            "eval_data": self.run.eval_data if stage.eval_data is None else stage.eval_data,
+        }
 
-    def table_source(self, name: str) -> Any:
-        _, number, role = name.replace("'s", "").split()  # as in "stage 2's data"
-        return self.source_of(self.stages[int(number) - 1], role)
+    def implied(self) -> dict[str, Any]:
+        return {"lr": self.fixed_lr}
+
+    def check(self) -> None:
+        self.sampling.check_can_train()
 
 
-class ChatSettings(DrawSettings, LengthSettings, ModelSettings):
-    """Prompts"""
+class ChatSettings(Settings):
+    """The settings of `chat`."""
 
-    system_prompt: str | None = None
-    """A system message for every turn."""
+    without = ("data", "header", "prompt_column", "chat", "max_prompt_tokens", "long_prompts")
+
+    policy: ModelSettings
+    inputs: DataSettings
+    sampling: SamplingSettings

@@ -18,13 +18,13 @@ class StageData:
         self.settings, self.digests = settings, dict[str, str]()
         self._read: dict[Any, tuple[list[Dialogue], Scorer, str]] = {}
         for number, stage in enumerate(settings.stages, 1):
-            sources = {role: settings.source_of(stage, role) for role in ("data", "eval_data")}
+            sources = settings.sources_of(stage)
             for role, source in sources.items():
                 if source is None:
                     continue
                 if (key := source_key(source)) not in self._read:
-                    table = read_table(source, settings.header, role, settings.is_resumed)
-                    dialogues, turns = read_dialogues(table, settings.system_prompt)
+                    table = read_table(source, settings.inputs.header, role, settings.is_resumed)
+                    dialogues, turns = read_dialogues(table, settings.inputs.system_prompt)
                     self._read[key] = dialogues, rewards.scorer(turns), table.digest()
                 self.digests[f"stage {number}'s {role}"] = self._read[key][2]
             _check(stage, number, **sources)
@@ -33,13 +33,13 @@ class StageData:
         self, stage: StageSettings, role: str, memory_policy: MemoryPolicy
     ) -> tuple[list[Script], Any]:
         """Return a stage's scripts for `data` or `eval_data`, and their scorer."""
-        if (source := self.settings.source_of(stage, role)) is None:
+        if (source := self.settings.sources_of(stage)[role]) is None:
             return [], None
         dialogues, scorer, _ = self._read[source_key(source)]
         turns, long_range = stage.turns, stage.strategy == "long-range"
         turns = 1 if stage.strategy == "single-step" else turns
         dialogues = [dialogue.shortened(turns, long_range) for dialogue in dialogues]
-        return encode_scripts(dialogues, memory_policy, self.settings, long_range), scorer
+        return encode_scripts(dialogues, memory_policy, self.settings.sampling, long_range), scorer
 
 
 def _check(stage: StageSettings, number: int, data: Any, eval_data: Any) -> None:

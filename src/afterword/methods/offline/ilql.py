@@ -13,7 +13,7 @@ from afterword.engine.engine import Engine
 from afterword.methods.offline.experience import Experiences
 from afterword.methods.offline.learners import Supervised, Tally
 from afterword.methods.offline.q_heads import EmbeddingQHeads, QHeads
-from afterword.methods.offline.settings import PAPER_ONLY, ILQLSettings
+from afterword.methods.offline.settings import PAPER_ONLY, ILQLSettings, QSettings
 from afterword.methods.offline.source import OfflineSource
 from afterword.model.paths import Scores
 from afterword.model.policy import Policy
@@ -35,14 +35,14 @@ class ILQL(Supervised):
     names = ("loss", "entropy", "loss/q", "loss/value", "loss/cql", "loss/cloning", "value/mean")
     heads: QHeads
 
-    def __init__(self, engine: Engine, settings: ILQLSettings, heads: QHeads) -> None:
+    def __init__(self, engine: Engine, settings: QSettings, heads: QHeads, steps: int) -> None:
         super().__init__(engine)
         self.settings, self.heads, self.head_lr = settings, heads, settings.value_lr
         self.gamma, self.tau, self.cql_scale = settings.gamma, settings.tau, settings.cql_scale
 
-        needed = _TARGET_TURNOVER / max(settings.steps // settings.target_every, 1)
+        needed = _TARGET_TURNOVER / max(steps // settings.target_every, 1)
         self.alpha = settings.target_alpha or min(max(0.1, needed), 1.0)
-        if self.alpha < min(needed, 1) or settings.target_every > settings.steps:
+        if self.alpha < min(needed, 1) or settings.target_every > steps:
             log.warning(
                 "The target heads, which guide decoding, will keep much of their random start. "
                 "Raise target_alpha or steps, or lower target_every."
@@ -129,8 +129,10 @@ class EmbeddingILQL(ILQL):
 
     heads: EmbeddingQHeads
 
-    def __init__(self, engine: Engine, settings: ILQLSettings, heads: EmbeddingQHeads) -> None:
-        super().__init__(engine, settings, heads)
+    def __init__(
+        self, engine: Engine, settings: QSettings, heads: EmbeddingQHeads, steps: int
+    ) -> None:
+        super().__init__(engine, settings, heads, steps)
         self.tau, self.cql_scale = 0.5, 0.0
 
     def _update(self, trajectories: list[Trajectory], step: int) -> Metrics:
@@ -165,39 +167,39 @@ def build(settings: ILQLSettings, context: Context) -> Method:
 
     source = OfflineSource(settings, context, needs_reward=True, holds_out=holds_out)
     source.experiences.warn_if_flat()
-    policy, settings.ilql_variant = source.policy, _variant(settings, source.policy)
-    if settings.ilql_variant == "paper":
-        inner = settings.head_width or 2 * policy.width
+    policy, variant = source.policy, _variant(settings, source.policy)
+    if variant == "paper":
+        inner = settings.ilql.head_width or 2 * policy.width
         with context.new_weights():
-            heads = QHeads(policy.width, inner, policy.codec.vocabulary, settings.q_heads)
-        learner = ILQL(context.engine, settings, heads)
+            heads = QHeads(policy.width, inner, policy.codec.vocabulary, settings.ilql.q_heads)
+        learner = ILQL(context.engine, settings.ilql, heads, source.steps)
     else:
         heads = _embedding_heads(settings, source, context)
-        learner = EmbeddingILQL(context.engine, settings, heads)
-        if settings.lr == 0 and not (settings.lora_rank or settings.shard):
+        learner = EmbeddingILQL(context.engine, settings.ilql, heads, source.steps)
+        if settings.optimizer.lr == 0 and not (settings.lora.lora_rank or settings.planning.shard):
             policy.requires_grad_(False)
     source.description += f"\nThe Q heads and their loss are the `{heads.variant}` variant."
     evaluate = partial(learner.evaluate_q, source.held_out) if source.held_out else None
     resolved = {"target_alpha": learner.alpha, "head_width": heads.sizes["inner"]}
-    return Method(policy, source, learner, evaluate, resolved)
+    return Method(policy, source, learner, evaluate, {"ilql_variant": variant, **resolved})
 
 
 def _variant(settings: ILQLSettings, policy: Policy) -> Literal["embedding", "paper"]:
     """Choose the variant. A run from before there were two has stored the paper's settings."""
-    if settings.ilql_variant:
-        return settings.ilql_variant
+    if settings.ilql.ilql_variant:
+        return settings.ilql.ilql_variant
     # So few tokens have independent embeddings, and each can learn a row of its own.
     is_small = policy.codec.vocabulary <= policy.width
-    return "paper" if is_small or settings.model_fields_set & {*PAPER_ONLY} else "embedding"
+    return "paper" if is_small or any(map(settings.was_given, PAPER_ONLY)) else "embedding"
 
 
 def _embedding_heads(
     settings: ILQLSettings, source: OfflineSource, context: Context
 ) -> EmbeddingQHeads:
-    policy, inner = source.policy, settings.head_width or _EMBEDDING_HEAD_WIDTH
+    policy, inner = source.policy, settings.ilql.head_width or _EMBEDDING_HEAD_WIDTH
     vocabulary = policy.codec.vocabulary
     with context.new_weights():
-        heads = EmbeddingQHeads(policy.width, inner, vocabulary, settings.q_heads)
+        heads = EmbeddingQHeads(policy.width, inner, vocabulary, settings.ilql.q_heads)
     if not context.is_dry_run:
         weight = policy.network.get_output_embeddings().weight
         heads.copy_embeddings(weight, source.experiences.action_counts(vocabulary))

@@ -78,7 +78,7 @@ class Supervised(Learner):
 
 
 def build_supervised(settings: SupervisedSettings, context: Context) -> Method:
-    reads_scores = settings.best_fraction < 1 or settings.reward_column is not None
+    reads_scores = settings.best_fraction < 1 or settings.columns.reward_column is not None
     source = OfflineSource(settings, context, reads_scores, settings.best_fraction)
     learner = Supervised(context.engine)
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None

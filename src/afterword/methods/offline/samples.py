@@ -9,7 +9,7 @@ from afterword.data.scored import scored_samples
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.methods.offline.experience import Experience, Experiences, SampleFormat
-from afterword.settings.data import ScoredDataSettings
+from afterword.settings.data import DataSettings, ScoredColumns
 
 
 def as_rows(samples: Sequence[Any], rewards: Sequence[float] | None) -> list[dict[str, Any]]:
@@ -40,7 +40,7 @@ def make_experience(
     if truncate not in ("right", "left"):
         raise UsageError(f"truncate must be 'right' or 'left'; found {truncate!r}.")
     table = Table("samples", as_rows(samples, rewards))
-    scored = list(scored_samples(table, ScoredDataSettings(data=None), needs_reward=True))
+    scored = list(scored_samples(table, DataSettings(), ScoredColumns(), needs_reward=True))
     encoding = SampleFormat(Renderer(Codec(tokenizer, None)), max_length, truncate, split_token)
     experiences = Experiences(scored, encoding, table.where)
     experiences.warn_if_flat()

@@ -4,46 +4,42 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
-from afterword.settings.base import NonEmpty, needs
-from afterword.settings.data import ScoredDataSettings
-from afterword.settings.run import TrainSettings
-from afterword.settings.sampling import TemplateSettings
+from afterword.settings.base import Settings, needs
+from afterword.settings.data import ScoredColumns
+from afterword.settings.lengths import LengthSettings
+from afterword.settings.training import TrainSettings
+from afterword.settings.types import NonEmpty
 
 PAPER_ONLY = ("gamma", "tau", "cql_scale")
 
 
-class OfflineSettings(ScoredDataSettings, TemplateSettings, TrainSettings):
-    """Offline training (ilql, sft)"""
+class OfflineSettings(TrainSettings):
+    """The settings that ILQL and supervised training share."""
 
-    prompts_per_step: PositiveInt = 32
-    """Samples in a batch, over all processes."""
+    title = "Offline training (ilql, sft)"
+    defaults = {"prompts_per_step": 32}
+
+    columns: ScoredColumns
+    lengths: LengthSettings
+
     split_token: NonEmpty | None = None
     """Text up to and including this is the prompt, and is not trained on."""
-    max_length: int | None = Field(None, ge=2)
-    """The most tokens in a sample. By default the model's context."""
-    truncate: Literal["right", "left"] = "right"
-    """The side on which a longer sample is cut. For ilql and reward_model, by default `left`."""
-
-    def unused(self) -> dict[str, str]:
-        samples = "an algorithm that samples", "kv_cache_gb", "gather_for_sampling"
-        return super().unused() | needs(False, *samples)
 
 
 class SupervisedSettings(OfflineSettings):
-    """Offline training (ilql, sft)"""
+    """The settings of supervised training."""
 
-    title = "Supervised training on written samples, or on the best of them"
+    summary = "Supervised training on written samples, or on the best of them"
 
     best_fraction: float = Field(1.0, gt=0, le=1)
     """sft: train on this share of the rows, the best scored, and on any that tie with them."""
 
 
-class ILQLSettings(OfflineSettings):
-    """ILQL"""
+class QSettings(Settings):
+    """ILQL's heads and their loss."""
 
-    title = "Implicit Language Q-Learning, from scored text (arXiv 2206.11871)"
+    title = "ILQL"
 
-    truncate: Literal["right", "left"] = "left"
     ilql_variant: Literal["embedding", "paper"] | None = None
     """The Q heads and their loss. By default `embedding`, which learns from a few hundred rows; or
     `paper` if gamma, tau or cql_scale is given, or the vocabulary is within the model's width."""
@@ -69,5 +65,13 @@ class ILQLSettings(OfflineSettings):
     """The learning rate of the heads."""
 
     def unused(self) -> dict[str, str]:
-        paper = needs(self.ilql_variant != "embedding", "the ilql_variant 'paper'", *PAPER_ONLY)
-        return super().unused() | paper
+        return needs(self.ilql_variant != "embedding", "the ilql_variant 'paper'", *PAPER_ONLY)
+
+
+class ILQLSettings(OfflineSettings):
+    """The settings of ILQL."""
+
+    summary = "Implicit Language Q-Learning, from scored text (arXiv 2206.11871)"
+    defaults = {**OfflineSettings.defaults, "truncate": "left"}
+
+    ilql: QSettings

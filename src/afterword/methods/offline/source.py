@@ -40,31 +40,28 @@ class OfflineSource(Source):
         holds_out: Callable[[Policy], bool] = lambda _: False,
     ) -> None:
         """Read and encode the data. With `holds_out` and no eval_data, set some of it aside."""
-        self.size = settings.prompts_per_step
+        self.size = settings.run.prompts_per_step
         self.digests, read = {}, {}
-        for role, source in (("data", settings.data), ("eval_data", settings.eval_data)):
-            if source is not None:
-                table = read_data(settings, role)
-                samples = list(scored_samples(table, settings, needs_reward))
-                self.digests[role] = table.digest()
-                table.rows = []  # only its name is needed from here on
-                read[role] = _best(samples, best_fraction) if needs_reward else samples, table.where
+        for role, source in settings.tables.items():
+            table = read_data(source, role, settings.inputs)
+            samples = list(scored_samples(table, settings.inputs, settings.columns, needs_reward))
+            self.digests[role] = table.digest()
+            table.rows = []  # only its name is needed from here on
+            read[role] = _best(samples, best_fraction) if needs_reward else samples, table.where
         _check_used(settings, [sample for samples, _ in read.values() for sample in samples])
         self.policy = context.load_policy()
         codec = self.policy.codec
         samples, where = read["data"]
         if "eval_data" not in read and holds_out(self.policy):
-            samples, held_out = _split(samples, settings.seed)
+            samples, held_out = _split(samples, settings.policy.seed)
             read |= {"eval_data": (held_out, where)} if held_out else {}
         if settings.split_token is None and any(map(_is_bare, samples)):
             codec.always_open_with_bos()
-        if (settings.max_length or 0) > (codec.context_length or math.inf):
-            raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
-        renderer = Renderer(codec, settings.chat_template_kwargs)
-        limit = settings.max_length or codec.context_length
-        encoding = SampleFormat(renderer, limit, settings.truncate, settings.split_token)
+        renderer = Renderer(codec, settings.inputs.chat_template_kwargs)
+        limit = settings.lengths.limit(codec.context_length)
+        encoding = SampleFormat(renderer, limit, settings.lengths.truncate, settings.split_token)
         self.experiences = Experiences(samples, encoding, where)
-        settings.count_steps(len(self.experiences), self.size)
+        self.steps = settings.run.count_steps(len(self.experiences), self.size)
         lengths, actions = self.experiences.lengths(), self.experiences.action_lengths()
         self.workload = Workload(lengths, self.size, actions=actions)
         self.held_out = None
@@ -72,10 +69,10 @@ class OfflineSource(Source):
             samples, where = read["eval_data"]
             self.held_out = Experiences(samples, encoding, where, scale=self.experiences)
         codec.save_stops()
-        self.order = Order(len(self.experiences), settings.seed, settings.shuffle)
-        self.description = _description(self.experiences, settings)
+        self.order = Order(len(self.experiences), settings.policy.seed, settings.run.shuffle)
+        self.description = _description(self.experiences, self.steps, self.size)
         if cut := sum(self.experiences.cut):
-            lost = "ending" if settings.truncate == "right" else "start"
+            lost = "ending" if settings.lengths.truncate == "right" else "start"
             log.warning("%d samples were cut to %d tokens and lost their %s.", cut, limit, lost)
 
     def batch(self, step: int) -> StepBatch:
@@ -128,15 +125,15 @@ def _split(samples: list[Sample], seed: int) -> tuple[list[Sample], list[Sample]
     return [x for x in samples if x.row not in aside], [x for x in samples if x.row in aside]
 
 
-def _description(experiences: Experiences, settings: OfflineSettings) -> str:
+def _description(experiences: Experiences, steps: int, size: int) -> str:
     count, lengths = len(experiences), experiences.lengths()
-    passes = settings.steps * settings.prompts_per_step / count
+    passes = steps * size / count
     ids, is_output = next(experiences.tokens(0))
     runs = groupby(zip(ids, is_output, strict=True), key=lambda pair: pair[1])
     texts = [(flag, experiences.codec.decode([t for t, _ in run])) for flag, run in runs]
     shown = "".join(f"⟦{one_line(x, 200)}⟧" if flag else one_line(x, 200) for flag, x in texts[:6])
     lines = [
-        f"{settings.steps} steps of {settings.prompts_per_step} samples: {passes:.2g} passes "
+        f"{steps} steps of {size} samples: {passes:.2g} passes "
         f"over {count:,} samples, of which {sum(experiences.cut):,} were cut.",
         f"Length in tokens: mean {fmean(lengths):.1f}, std {pstdev(lengths):.1f}.",
     ]

@@ -14,12 +14,13 @@ from afterword.chat.thinking import Thinking
 from afterword.engine.engine import Engine
 from afterword.methods.common.reference_kl import ReferenceKL
 from afterword.methods.common.teacher import Teacher
-from afterword.methods.policy_gradient.advantages import own_advantages, token_advantages
+from afterword.methods.policy_gradient.advantages import own_advantages
 from afterword.methods.policy_gradient.batch import BatchTables
 from afterword.methods.policy_gradient.centring import CentredLoss
 from afterword.methods.policy_gradient.loss import PolicyLoss
-from afterword.methods.policy_gradient.settings import UpdateSettings
+from afterword.methods.policy_gradient.settings import LearnerSettings
 from afterword.objectives import Objective
+from afterword.objectives.advantages import token_advantages
 from afterword.rollouts.summary import Metrics, mean
 from afterword.training.method import Learner
 from afterword.trajectory import Trajectory
@@ -45,7 +46,7 @@ class PolicyGradient(Learner):
         self,
         engine: Engine,
         objective: Objective,
-        settings: UpdateSettings,
+        settings: LearnerSettings,
         thinking: Thinking,
         own_loss: Callable[..., Tensor] | None = None,
         own_advantages: Callable[..., Tensor] | None = None,
@@ -76,15 +77,17 @@ class PolicyGradient(Learner):
             self.engine.optim_step()
         metrics |= {name: mean(each[name] for each in history) for name in history[0]}
         metrics |= {"tokens/trained": sum(x["tokens/trained"] for x in history)} | batch.metrics()
-        if self.settings.kl_target:
+        if self.settings.updates.kl_target:
             metrics["kl/coef"] = coef = self.objective.kl_coef
-            coef = ops.adapted_kl_coef(coef, metrics["kl/sequence"], self.settings.kl_target)
+            coef = ops.adapted_kl_coef(
+                coef, metrics["kl/sequence"], self.settings.updates.kl_target
+            )
             self.objective = replace(self.objective, kl_coef=coef)
         return metrics
 
     def _prepare(self, batch: BatchTables, minibatches: list[list[int]]) -> BatchTables:
         """Compute the reference's and the old log-probs, where needed, and the advantages."""
-        objective, weight = self.objective, self.settings.think_kl_weight
+        objective, weight = self.objective, self.settings.kl.think_kl_weight
         reference_kl = None
         if self.reference:
             reference_kl = ReferenceKL(self.engine, self.reference, batch, self.thinking, weight)
@@ -150,11 +153,11 @@ class PolicyGradient(Learner):
         Groups are shuffled but stay together, so that their prompt is computed once.
         """
         settings = self.settings
-        keeps_truncated = not settings.mask_truncated
+        keeps_truncated = not settings.updates.mask_truncated
         kept = [i for i, x in enumerate(trajectories) if x.finish == "eos" or keeps_truncated]
-        generator = np.random.default_rng((settings.seed, seeds.MINIBATCHES, step))
-        for _ in range(settings.update_epochs if kept else 0):
+        generator = np.random.default_rng((settings.policy.seed, seeds.MINIBATCHES, step))
+        for _ in range(settings.updates.update_epochs if kept else 0):
             places = generator.permutation(max(trajectory.group for trajectory in trajectories) + 1)
             order = sorted(kept, key=lambda index: places[trajectories[index].group])
-            for part in np.array_split(order, min(settings.minibatches, len(order))):
+            for part in np.array_split(order, min(settings.updates.minibatches, len(order))):
                 yield sorted(part.tolist())

@@ -12,9 +12,8 @@ from afterword.methods.policy_gradient.advantages import ADVANTAGE_ARGUMENTS
 from afterword.methods.policy_gradient.critic import Critic
 from afterword.methods.policy_gradient.learner import LOSS_ARGUMENTS, PolicyGradient
 from afterword.methods.policy_gradient.settings import (
-    ObjectiveSettings,
+    LearnerSettings,
     PolicyGradientSettings,
-    UpdateSettings,
 )
 from afterword.objectives import Objective
 from afterword.objectives.centring import HEAD_SIZE
@@ -31,40 +30,41 @@ _REPLACED_BY = {
 
 
 def build(settings: PolicyGradientSettings, context: Context) -> Method:
-    objective, resolved = resolve_objective(settings, preset(settings.algorithm).objective)
+    objective, resolved = resolve_objective(settings, preset(settings.run.algorithm).objective)
     _check(settings, objective)
-    settings.check_has_reward(bool(settings.reward or settings.env or settings.has_agent))
+    settings.teaching.check_has_reward(settings.is_scored)
     loss = own_loss(settings, objective)
-    advantages = _load_own(settings.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS)
-    prompting = RolloutSetup(settings, context)
-    recorder = partial(TopTokens, HEAD_SIZE) if settings.centres else None
-    source = OnlineSource(settings, prompting, settings.resample_tied, recorder)
-    if settings.max_lag:
-        resolved["off_policy"] = "centring" if settings.centres else "none"
-    learner = PolicyGradient(
-        context.engine, objective, settings, prompting.thinking, loss, advantages
+    advantages = _load_own(
+        settings.updates.advantage_function, "advantage function", ADVANTAGE_ARGUMENTS
     )
-    if settings.teacher is not None:
-        learner.learn_from(Teacher(settings.teacher, prompting, context), settings.teacher_coef)
+    setup = RolloutSetup(settings, context)
+    recorder = partial(TopTokens, HEAD_SIZE) if settings.centres else None
+    source = OnlineSource(settings, setup, settings.updates.resample_tied, recorder)
+    if settings.groups.max_lag:
+        resolved["off_policy"] = "centring" if settings.centres else "none"
+    learner = PolicyGradient(context.engine, objective, settings, setup.thinking, loss, advantages)
+    if settings.teaching.teacher is not None:
+        teacher = Teacher(settings.teaching.teacher, settings, setup, context)
+        learner.learn_from(teacher, settings.teaching.teacher_coef)
     if objective.advantage == "gae":
-        learner.heads = learner.critic = Critic(width := prompting.policy.width)
+        learner.heads = learner.critic = Critic(width := setup.policy.width)
         # Adam moves every weight by about lr, and so the value by about lr x width.
-        lr = 3e-4 * 768 / width if settings.value_lr is None else settings.value_lr
+        lr = 3e-4 * 768 / width if settings.updates.value_lr is None else settings.updates.value_lr
         learner.head_lr = resolved["value_lr"] = lr
-    return Method(prompting.policy, source, learner, prompting.evaluation(), resolved)
+    return Method(setup.policy, source, learner, setup.evaluation(), resolved)
 
 
 def resolve_objective(
-    settings: UpdateSettings, start: Objective
+    settings: LearnerSettings, start: Objective
 ) -> tuple[Objective, dict[str, Any]]:
     """Apply the user's changes to a preset and check them. Return it, and its choices in effect."""
-    names = {*ObjectiveSettings.model_fields, "advantage", "kl_coef"}
-    given = {name: value for name, value in settings if name in names}
+    given = settings.objective.flat()
+    given |= {"advantage": settings.updates.advantage, "kl_coef": settings.kl.kl_coef}
     changes = {name: None if x == "none" else x for name, x in given.items() if x is not None}
     replaced = {
         name: function
         for function, names in _REPLACED_BY.items()
-        if getattr(settings, function, None) is not None
+        if settings.updates.flat().get(function) is not None
         for name in names.split()
     }
     for name in changes.keys() & replaced.keys():
@@ -80,17 +80,17 @@ def resolve_objective(
         changes["advantage"] = "group"  # any that needs no critic
     objective = start.override(**changes)
     if objective.aggregation == "fixed_length" and objective.norm_len is None:
-        objective = objective.override(norm_len=settings.max_new_tokens)
-    check_thinking_has_kl(settings, objective.kl_coef)
-    if settings.kl_target and not objective.kl_coef:
+        objective = objective.override(norm_len=settings.sampling.max_new_tokens)
+    check_thinking_has_kl(settings.kl, objective.kl_coef)
+    if settings.updates.kl_target and not objective.kl_coef:
         raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")
     choices = objective.choices().items()
     return objective, {k: "none" if x is None else x for k, x in choices if k not in replaced}
 
 
-def own_loss(settings: UpdateSettings, objective: Objective) -> Callable[..., Any] | None:
+def own_loss(settings: LearnerSettings, objective: Objective) -> Callable[..., Any] | None:
     """Load the user's loss, if any, and refuse a kl_coef that it would ignore."""
-    loss = _load_own(settings.loss, "loss", LOSS_ARGUMENTS)
+    loss = _load_own(settings.updates.loss, "loss", LOSS_ARGUMENTS)
     in_loss = objective.kl_coef and objective.kl_placement == "loss"
     if loss and in_loss and not ((own := Signature(loss)).takes_any or "kl_coef" in own.names):
         raise UsageError(
@@ -101,18 +101,20 @@ def own_loss(settings: UpdateSettings, objective: Objective) -> Callable[..., An
 
 
 def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
-    if settings.centres and settings.loss is not None:
+    if settings.centres and settings.updates.loss is not None:
         raise UsageError("off_policy would be ignored: your own loss takes its place.")
-    if settings.value_lr is not None and objective.advantage != "gae":
+    if settings.updates.value_lr is not None and objective.advantage != "gae":
         raise UsageError("value_lr would be ignored: it needs advantage 'gae'.")
     needs_group = objective.advantage not in ("gae", "reinforce_pp")
-    compares = needs_group and not settings.advantage_function
-    if settings.group_size == 1 and (compares or settings.resample_tied):
+    compares = needs_group and not settings.updates.advantage_function
+    if settings.groups.group_size == 1 and (compares or settings.updates.resample_tied):
         raise UsageError(
             "group_size 1 leaves a completion nothing to be compared with. Raise group_size, or "
             "use an algorithm that needs no group, such as ppo or reinforce_pp."
         )
-    if settings.minibatches > (size := settings.prompts_per_step * settings.group_size):
+    if settings.updates.minibatches > (
+        size := settings.run.prompts_per_step * settings.groups.group_size
+    ):
         raise UsageError(f"minibatches cannot be more than a step's {size} completions.")
 
 

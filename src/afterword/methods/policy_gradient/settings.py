@@ -1,19 +1,24 @@
 """The settings of the policy-gradient family."""
 
-from typing import Literal
+from typing import Annotated, Literal, Protocol
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword._support import choices
-from afterword.settings.base import Settings, Source
-from afterword.settings.online import OnlineSettings, RLSettings
+from afterword.settings.base import Settings
+from afterword.settings.model import ModelSettings
+from afterword.settings.online import KLSettings, OnlineSettings
+from afterword.settings.sampling import SamplingSettings
 from afterword.settings.teacher import TeacherSettings
+from afterword.settings.types import FUNCTION, Source
 
 Bound = PositiveFloat | Literal["none"] | None  # "none" switches off what the preset has on
 
 
 class ObjectiveSettings(Settings):
-    """Changes to the algorithm's objective (`afterword algorithms NAME` shows its values)"""
+    """The user's changes to a preset's objective."""
+
+    title = "Changes to the algorithm's objective (`afterword algorithms NAME` shows its values)"
 
     normalize_advantages: bool | None = None
     """Divide by the group's std (advantage `group`), or whiten over tokens (the others). KLPO
@@ -52,8 +57,10 @@ class ObjectiveSettings(Settings):
     """The weight of the entropy bonus."""
 
 
-class UpdateSettings(ObjectiveSettings, RLSettings):
-    """Policy gradient"""
+class UpdateSettings(Settings):
+    """How a batch is turned into updates."""
+
+    title = "Policy gradient"
 
     minibatches: PositiveInt = 1
     """Optimiser updates that a batch is split into."""
@@ -63,36 +70,53 @@ class UpdateSettings(ObjectiveSettings, RLSettings):
     """Leave completions that hit the token limit out of the loss."""
     kl_target: PositiveFloat | None = None
     """Adapt kl_coef so that the KL per completion approaches this."""
-    loss: Source = None
+    loss: Annotated[Source, FUNCTION] = None
     """Your own policy loss, as FILE.py:FUNCTION."""
-
-    @property
-    def updates_per_step(self) -> int:
-        return self.minibatches * self.update_epochs
-
-    @property
-    def centres(self) -> bool:
-        return False
-
-
-class PolicyGradientSettings(TeacherSettings, UpdateSettings, OnlineSettings):
-    """Policy gradient"""
-
-    steers_lr, lr_share = True, 0.1
-
     advantage: choices.Advantage | None = None
     """How rewards become advantages."""
     resample_tied: NonNegativeInt = 0
     """DAPO's dynamic sampling: up to this many more rounds replace groups whose rewards tie."""
     value_lr: NonNegativeFloat | None = None
     """The learning rate of value heads, by default 3e-4; in PPO, that times 768 / the width."""
-    advantage_function: Source = None
+    advantage_function: Annotated[Source, FUNCTION] = None
     """Your own advantages, as FILE.py:FUNCTION."""
     off_policy: choices.OffPolicy | None = None
     """The correction for stale samples. With max_lag it is by default score centring."""
 
+
+class LearnerSettings(Protocol):
+    """The sections that a policy-gradient learner reads, which Memory RL has too."""
+
+    @property
+    def policy(self) -> ModelSettings: ...
+    @property
+    def sampling(self) -> SamplingSettings: ...
+    @property
+    def kl(self) -> KLSettings: ...
+    @property
+    def objective(self) -> ObjectiveSettings: ...
+    @property
+    def updates(self) -> UpdateSettings: ...
+    @property
+    def centres(self) -> bool: ...
+
+
+class PolicyGradientSettings(OnlineSettings):
+    """The settings of the policy-gradient family."""
+
+    steers_lr, lr_share = True, 0.1
+
+    objective: ObjectiveSettings
+    updates: UpdateSettings
+    teaching: TeacherSettings
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates.minibatches * self.updates.update_epochs
+
     @property
     def centres(self) -> bool:
         """Whether the centred score takes the place of the ratio, the clip and the surrogate."""
-        by_default = self.off_policy is None and self.max_lag > 0 and self.loss is None
-        return by_default or self.off_policy == "centring"
+        updates = self.updates
+        by_default = updates.off_policy is None and self.groups.max_lag > 0 and updates.loss is None
+        return by_default or updates.off_policy == "centring"

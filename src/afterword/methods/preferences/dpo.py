@@ -13,7 +13,7 @@ from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import ReplyEncoder
 from afterword.methods.preferences.learner import PairLearner, pairs_of
 from afterword.methods.preferences.settings import DPOSettings
-from afterword.methods.preferences.source import PairSource, length_limit, read_files
+from afterword.methods.preferences.source import PairSource, read_files
 from afterword.model.paths import Scores
 from afterword.model.policy import Policy
 from afterword.objectives import dpo_losses
@@ -95,7 +95,9 @@ def build(settings: DPOSettings, context: Context) -> Method:
         )
     files = read_files(settings, with_margins=False)
     policy = context.load_policy()
-    encoder = ReplyEncoder(policy.codec, settings, length_limit(settings, policy.codec))
+    encoder = ReplyEncoder(
+        policy.codec, settings, settings.lengths.limit(policy.codec.context_length)
+    )
     source = PairSource(settings, files, encoder, policy.codec)
     policy.codec.save_stops()
     learner = DPO(context.engine, settings, source)

@@ -35,8 +35,8 @@ class ReplyEncoder:
     """DPO's encoder: the prompt as it is when sampling, and then each reply as actions."""
 
     def __init__(self, codec: Codec, settings: PairSettings, limit: int | None) -> None:
-        self.renderer = Renderer(codec, settings.chat_template_kwargs)
-        self.limit, self.truncate = limit or math.inf, settings.truncate
+        self.renderer = Renderer(codec, settings.inputs.chat_template_kwargs)
+        self.limit, self.truncate = limit or math.inf, settings.lengths.truncate
 
     def __call__(self, pairs: Sequence[Pair]) -> Iterator[Encoded]:
         samples = (side for pair in pairs for side in (pair.chosen, pair.rejected))
@@ -76,7 +76,7 @@ class ScoreEncoder:
         self, codec: Codec, settings: PairSettings, limit: int | None, pairs: Sequence[Pair]
     ) -> None:
         forms = {form_of(pair.chosen.content) for pair in pairs}
-        options = limit, settings.truncate, settings.chat_template_kwargs, forms
+        options = limit, settings.lengths.truncate, settings.inputs.chat_template_kwargs, forms
         codec.tokenizer = reward_tokenizer(codec.tokenizer, *options)
         self.codec, self.tokens = codec, ClassifierTokens(codec.tokenizer, codec.context_length)
 

@@ -14,7 +14,7 @@ from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import ScoreEncoder
 from afterword.methods.preferences.learner import PairLearner, pairs_of
 from afterword.methods.preferences.settings import RewardModelSettings
-from afterword.methods.preferences.source import PairSource, length_limit, read_files
+from afterword.methods.preferences.source import PairSource, read_files
 from afterword.model.io.loading import load_tokenizer
 from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
@@ -57,11 +57,14 @@ def build(settings: RewardModelSettings, context: Context) -> Method:
     files = read_files(settings, with_margins=True)
     policy, earlier_head = _load(settings, context)
     codec, head = policy.codec, earlier_head or ScoreHead(policy.width)
-    encoder = ScoreEncoder(codec, settings, length_limit(settings, codec), files["data"].pairs)
+    encoder = ScoreEncoder(
+        codec, settings, settings.lengths.limit(codec.context_length), files["data"].pairs
+    )
     _prepare(policy.network, head, codec.tokenizer)
     source = PairSource(settings, files, encoder, codec)
     learner = RewardModel(context.engine, head, settings.center_coef)
-    learner.head_lr = None if earlier_head else _NEW_HEAD_LR * first_lr(settings, policy)
+    if earlier_head is None:
+        learner.head_lr = _NEW_HEAD_LR * first_lr(settings.optimizer, policy, settings.lr_share)
     evaluate = partial(learner.evaluate, source.held_out) if source.held_out else None
     return Method(policy, source, learner, evaluate, {})
 
@@ -78,12 +81,9 @@ def _prepare(network: Any, head: ScoreHead, tokenizer: Any) -> None:
 
 def _load(settings: RewardModelSettings, context: Context) -> tuple[Policy, ScoreHead | None]:
     """Load the policy; and its head too, if the model is a reward model already."""
-    if not type(settings.model).__name__.endswith("ForSequenceClassification"):
+    if not type(settings.policy.model).__name__.endswith("ForSequenceClassification"):
         policy = context.load_policy()
         return policy, policy.origin.head
-    given, tokenizer = (settings.model, settings.tokenizer), load_tokenizer(settings)
-    (settings.model, head), settings.tokenizer = as_language_model(settings.model), tokenizer
-    try:
-        return context.load_policy(), head
-    finally:
-        settings.model, settings.tokenizer = given
+    tokenizer = load_tokenizer(settings.policy)
+    model, head = as_language_model(settings.policy.model)
+    return context.load_policy(model=model, tokenizer=tokenizer), head

@@ -1,7 +1,6 @@
 """Preference pairs as a source of trajectories: each pair's chosen side, then its rejected."""
 
 import logging
-import math
 import zlib
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,7 +12,6 @@ from afterword.chat.messages import Chat
 from afterword.data.order import Order
 from afterword.data.pairs import EQUAL, LeftOut, Pair, read_pairs
 from afterword.data.table import read_data
-from afterword.errors import UsageError
 from afterword.methods.preferences.encoding import Encoded, Side
 from afterword.methods.preferences.settings import PairSettings
 from afterword.training.method import Source, StepBatch, Workload
@@ -28,26 +26,20 @@ class PairFile:
     """A table's pairs, read and checked before any model is loaded."""
 
     def __init__(self, settings: PairSettings, role: str, with_margins: bool) -> None:
-        table = read_data(settings, role)
+        table = read_data(settings.tables[role], role, settings.inputs)
         self.digest, self.left_out = table.digest(), LeftOut(table)
-        self.pairs = list(read_pairs(table, settings, self.left_out, with_margins))
+        pairs = read_pairs(table, settings.inputs, settings.columns, self.left_out, with_margins)
+        self.pairs = list(pairs)
         if not self.pairs:
             self.left_out.report()
 
 
 def read_files(settings: PairSettings, with_margins: bool) -> dict[str, PairFile]:
     """Read `data`, and `eval_data` if it is given."""
-    roles = [role for role in ("data", "eval_data") if getattr(settings, role) is not None]
-    files = {role: PairFile(settings, role, with_margins) for role in roles}
+    files = {role: PairFile(settings, role, with_margins) for role in settings.tables}
     if not any(isinstance(x.chosen.content, Chat) for file in files.values() for x in file.pairs):
         settings.refuse_if_set("chat_template_kwargs", "chats or --chat")
     return files
-
-
-def length_limit(settings: PairSettings, codec: Codec) -> int | None:
-    if (settings.max_length or 0) > (codec.context_length or math.inf):
-        raise UsageError(f"max_length cannot be over the context, {codec.context_length}.")
-    return settings.max_length or codec.context_length
 
 
 class EncodedPairs:
@@ -126,15 +118,18 @@ class PairSource(Source):
     def __init__(
         self, settings: PairSettings, files: dict[str, PairFile], encoder: Encoder, codec: Codec
     ) -> None:
-        self.size, self.digests = settings.prompts_per_step, {k: x.digest for k, x in files.items()}
-        encoded = {k: EncodedPairs(x, encoder, settings.truncate) for k, x in files.items()}
+        self.size, self.digests = (
+            settings.run.prompts_per_step,
+            {k: x.digest for k, x in files.items()},
+        )
+        encoded = {k: EncodedPairs(x, encoder, settings.lengths.truncate) for k, x in files.items()}
         self.pairs, self.held_out = encoded["data"], encoded.get("eval_data")
-        self.order = Order(len(self.pairs), settings.seed, settings.shuffle)
-        settings.count_steps(len(self.pairs), self.size)
+        self.order = Order(len(self.pairs), settings.policy.seed, settings.run.shuffle)
+        self.steps = settings.run.count_steps(len(self.pairs), self.size)
         self.workload = Workload(self.pairs.lengths(), self.size, actions=self.pairs.actions())
-        passes = settings.steps * self.size / len(self.pairs)
+        passes = self.steps * self.size / len(self.pairs)
         self.description = (
-            f"{settings.steps} steps of {self.size} pairs: {passes:.2g} passes over "
+            f"{self.steps} steps of {self.size} pairs: {passes:.2g} passes over "
             f"{len(self.pairs):,} pairs. {len(files['data'].left_out):,} more were left out.\n"
             f"The first pair: {_shown(self.pairs.trajectories([0]), codec)}"
         )

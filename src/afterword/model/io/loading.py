@@ -16,23 +16,19 @@ from afterword.model.blocks import network_of, towers_of
 from afterword.model.io import pretrained
 from afterword.model.io.merging import sampled
 from afterword.model.io.sources import Opened, open_model, open_shape
-from afterword.model.io.warm_start import resolve_model, starting_point
+from afterword.model.io.training_spec import TrainingSpec, resolve_start
+from afterword.model.io.warm_start import starting_point
 from afterword.model.lora import check_targets, with_lora
 from afterword.model.origin import Origin
 from afterword.model.policy import Policy
 from afterword.model.precision import nf4, storage
 from afterword.model.precision.frozen import frozen_checksum, hold, paged_out, twin_of
 from afterword.runs.model_files import ModelFiles
-from afterword.runs.prompting import prompting_of_store
 from afterword.runs.stored_models import resolve
 from afterword.settings.model import FrozenPrecision, ModelSettings, narrowest
-from afterword.settings.run import TrainSettings
-from afterword.settings.sampling import PROMPTING
-
-Lora = dict[str, Any] | None  # arguments of peft's LoraConfig
 
 
-def load_tokenizer(settings: ModelSettings) -> Any:
+def load_tokenizer(settings: ModelSettings, training: TrainingSpec | None = None) -> Any:
     source = settings.tokenizer or settings.model
     if isinstance(source, nn.Module):
         source = getattr(source, "name_or_path", "")
@@ -40,14 +36,16 @@ def load_tokenizer(settings: ModelSettings) -> Any:
             raise UsageError("This model was not loaded by name, so pass tokenizer= with it.")
     if not isinstance(source, str):
         return source
-    stored = resolve_model(settings) if source == settings.model else resolve(source)
+    stored = resolve_start(source, training if source == settings.model else None)
     tokenizer = stored.tokenizer_files().load_tokenizer()
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
         raise UsageError(f"{source} has no tokenizer files. Name a model that has, as --tokenizer.")
     return tokenizer
 
 
-def choose_frozen_precision(settings: ModelSettings, device: torch.device) -> FrozenPrecision:
+def choose_frozen_precision(
+    settings: ModelSettings, device: torch.device, training: TrainingSpec | None = None
+) -> FrozenPrecision:
     """Resolve `auto`: bfloat16 off the CPU if matmuls are, or if a live base is so already.
 
     LoRA on an earlier adapter holds the base as that adapter's run did.
@@ -55,42 +53,34 @@ def choose_frozen_precision(settings: ModelSettings, device: torch.device) -> Fr
     if settings.frozen_precision != "auto":
         return settings.frozen_precision
     if isinstance(settings.model, nn.Module):
-        is_all_frozen = not isinstance(settings, TrainSettings) or settings.lora_rank
+        is_all_frozen = training is None or training.lora
         frozen = (x for x in settings.model.parameters() if is_all_frozen or not x.requires_grad)
         if any(weight.dtype == torch.bfloat16 for weight in frozen):
             return "bf16"
-    elif (
-        isinstance(settings, TrainSettings)
-        and settings.lora_rank
-        and isinstance(settings.model, str)
-    ):
-        stored = resolve_model(settings)
+    elif training and training.lora and isinstance(settings.model, str):
+        stored = resolve_start(settings.model, training)
         if stored.has_adapter and stored.frozen_precision != "fp32":
             return stored.frozen_precision
     is_bfloat16 = device.type != "cpu" and choose_precision(settings.precision, device) == "bf16"
     return "bf16" if is_bfloat16 else "fp32"
 
 
-def load_policy(
-    settings: ModelSettings, tokenizer: Any, lora: Lora = None, is_resume: bool = False
-) -> Policy:
-    """Load the policy: to be trained if these are a run's settings, and otherwise all frozen.
+def load_policy(settings: ModelSettings, training: TrainingSpec | None = None) -> Policy:
+    """Load a model with its tokenizer: ready for `training`, or else all frozen.
 
     Under `shard` a named model's layers stay in their files, until they are sharded.
     """
-    device = choose_device(settings.device)
-    precision = choose_frozen_precision(settings, device)
+    tokenizer, device = load_tokenizer(settings, training), choose_device(settings.device)
+    precision = choose_frozen_precision(settings, device, training)
     if precision == "nf4":
         nf4.library()
-    lazily = (
-        isinstance(settings, TrainSettings) and settings.shard and isinstance(settings.model, str)
-    )
+    lazily = training is not None and training.shard and isinstance(settings.model, str)
     matmuls = choose_precision(settings.precision, device)
     is_exact = precision == matmuls == "fp32"  # so that merging an adapter rounds nothing
     sharers = ProcessGroup.joined() if lazily else ProcessGroup()
     with pretrained.experts_on_disk(sharers) if lazily or precision == "nf4" else nullcontext():
-        if isinstance(settings, TrainSettings):
-            model, origin = _for_training(settings, precision, lora, is_resume, is_exact)
+        if training:
+            model, origin = _for_training(settings.model, training, precision, is_exact)
         else:
             model, origin = _for_inference(settings, precision, is_exact)
     hold(model, origin.precision, device, lazily)
@@ -108,20 +98,21 @@ def load_policy(
             kv_cache_bytes=settings.kv_cache_gb and settings.kv_cache_gb * 1e9,
         )
     policy.origin = origin
-    if isinstance(settings, TrainSettings):
+    if training:
         policy.codec.save_stops()
     return policy
 
 
-def meta_model(settings: ModelSettings, lora: Lora = None) -> Any:
+def meta_model(settings: ModelSettings, training: TrainingSpec | None = None) -> Any:
     """Build the model on the meta device, as `load_policy` would hold it. It reads no weights.
 
     `frozen_precision` must be resolved. A base that comes quantised is counted as nf4.
     """
     precision, meta = settings.frozen_precision, torch.device("meta")
     if isinstance(settings.model, str):
-        stored = resolve_model(settings)
-        model = _checked_kind(open_shape(stored if lora else stored.flat()), settings).model
+        stored = resolve_start(settings.model, training)
+        opened = open_shape(stored if training and training.lora else stored.flat())
+        model = _checked_kind(opened, settings.model, training).model
     else:
         model = copy.deepcopy(settings.model, _meta_weights(settings.model))
         for module in model.modules():
@@ -131,11 +122,11 @@ def meta_model(settings: ModelSettings, lora: Lora = None) -> Any:
     method = dict(quantiser or {}).get("quant_method")
     if method in ("bitsandbytes", "torchao"):
         precision = "nf4"
-    if not isinstance(settings, TrainSettings):
+    if training is None:
         model.requires_grad_(False)
     else:
         with meta:
-            model = _made_trainable(model, precision, lora, is_resume=False)
+            model = _made_trainable(model, precision, training)
     hold(model, precision, meta)
     return model
 
@@ -160,7 +151,7 @@ def _for_inference(
     if settings.frozen_precision == "auto" and stored.has_adapter:
         is_exact = is_exact and stored.frozen_precision == "fp32"
     opened = open_model(stored.flat() if is_exact else stored, as_stored=precision != "fp32")
-    _checked_kind(opened, settings)
+    _checked_kind(opened, model, None)
     if opened.has_adapter and not is_exact:  # it stays apart, as merging would round it
         return opened.model.requires_grad_(False), Origin(narrowest(precision, opened.precision))
     if _is_compact(opened.model, precision):
@@ -169,62 +160,50 @@ def _for_inference(
 
 
 def _for_training(
-    settings: TrainSettings, precision: FrozenPrecision, lora: Lora, is_resume: bool, is_exact: bool
+    source: Any, training: TrainingSpec, precision: FrozenPrecision, is_exact: bool
 ) -> tuple[Any, Origin]:
-    if isinstance(settings.model, str):
-        opened = _checked_kind(starting_point(settings, precision, lora, is_exact), settings)
+    lora = training.lora
+    if isinstance(source, str):
+        opened = starting_point(source, training, precision, is_exact)
+        _checked_kind(opened, source, training)
         model = opened.model if opened.has_adapter else _unfrozen(opened.model)
         base = opened.base if opened.base and opened.has_adapter else opened.source
         continues = opened.source.name if opened.has_adapter else None
         origin = origin_of(model, opened.processor)
         origin = replace(origin, revision=base.revision, continues=continues, head=opened.head)
     else:
-        model = settings.model
+        model = source
         pretrained.check_quantisation(model)
         name = getattr(model, "name_or_path", "")
         has_processor = name and towers_of(network_of(model))
         origin = origin_of(model, resolve(name).files if has_processor else None)
-    if settings.shard and any(map(storage.is_foreign, model.parameters())):
+    if training.shard and any(map(storage.is_foreign, model.parameters())):
         raise UsageError(
             "shard cannot divide a model that comes quantised. Give its unquantised form, with "
             "--frozen-precision nf4."
         )
     if not origin.continues:
-        model = _made_trainable(model, precision, lora, is_resume)
-    elif lora and not is_resume:
+        model = _made_trainable(model, precision, training)
+    elif lora and not training.resumes:
         check_targets(model, lora["target_modules"])
     if lora:
         model.active_peft_config.revision = origin.revision
-    checksum, prompting = frozen_checksum(model, precision), _prompting(settings)
-    origin = replace(origin, precision=precision, checksum=checksum, prompting=prompting)
-    if settings.save_precision == "bf16" and model is network_of(model):
+    origin = replace(origin, precision=precision, checksum=frozen_checksum(model, precision))
+    if training.saves_bfloat16 and model is network_of(model):
         start = {name: sampled(x) for name, x in model.named_parameters() if x.requires_grad}
         origin = replace(origin, start=start)
     is_frozen = any(not weight.requires_grad for weight in model.parameters())
-    if not isinstance(settings.model, str) and is_frozen and _is_compact(model, precision):
+    if not isinstance(source, str) and is_frozen and _is_compact(model, precision):
         return twin_of(model, trains=True), replace(origin, live=model)
     return model, origin
 
 
-def _prompting(settings: TrainSettings) -> dict[str, Any]:
-    """Return the run's settings of prompts, and those that it inherits but has no use for."""
-    inherited = prompting_of_store(dict(settings).get("rollouts"))
-    if inherited is None and isinstance(settings.model, str):
-        inherited = resolve_model(settings).prompting
-    inherited = inherited or {}
-    unused = settings.unused()
-    own = {name: value for name, value in settings if name in PROMPTING and name not in unused}
-    if "chat" in own and own.get("system_prompt") not in (None, "", inherited.get("system_prompt")):
-        own["chat"] = True  # one that the user gave is refused unless the data are chats
-    return {name: value for name, value in (inherited | own).items() if value}
-
-
-def _made_trainable(model: Any, precision: FrozenPrecision, lora: Lora, is_resume: bool) -> Any:
+def _made_trainable(model: Any, precision: FrozenPrecision, training: TrainingSpec) -> Any:
     """Add the adapters, or freeze the towers."""
-    if lora:
-        if not is_resume:  # a run that has begun goes on as it began
-            check_targets(model, lora["target_modules"])
-        return with_lora(model, lora)
+    if training.lora:
+        if not training.resumes:  # a run that has begun goes on as it began
+            check_targets(model, training.lora["target_modules"])
+        return with_lora(model, training.lora)
     if model is network_of(model):
         if precision == "nf4" or any(map(storage.is_foreign, model.parameters())):
             raise UsageError("Quantised weights cannot train. Give --lora-rank, to add adapters.")
@@ -233,11 +212,9 @@ def _made_trainable(model: Any, precision: FrozenPrecision, lora: Lora, is_resum
     return model
 
 
-def _checked_kind(opened: Opened, settings: ModelSettings) -> Opened:
+def _checked_kind(opened: Opened, name: str, training: TrainingSpec | None) -> Opened:
     """Refuse a reward model, unless it is to be trained further as one."""
-    trains_one = isinstance(settings, TrainSettings) and settings.algorithm == "reward_model"
-    if opened.head is not None and not trains_one:
-        name = settings.model
+    if opened.head is not None and not (training and training.is_reward_model):
         raise UsageError(f"{name} is a reward model. Use it as --reward model:{name}.")
     return opened
 

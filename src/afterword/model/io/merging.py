@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword._support import mapped
 from afterword.model.blocks import ends_of, network_of
-from afterword.model.precision import storage
+from afterword.model.precision import mapped, storage
 
 _SAMPLED = 4096  # weights of each tensor that stand for the rest
 

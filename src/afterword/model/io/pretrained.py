@@ -9,10 +9,9 @@ import transformers
 from torch import nn
 from transformers.initialization import no_init_weights
 
-from afterword._support import mapped
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
-from afterword.model.precision import storage
+from afterword.model.precision import mapped, storage
 from afterword.runs.classifier import ScoreHead, as_language_model
 from afterword.runs.model_files import ModelFiles
 

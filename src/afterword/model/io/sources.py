@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import transformers
 
-from afterword._support import mapped
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
 from afterword.model.blocks import network_of, towers_of
@@ -15,12 +14,14 @@ from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding, flattened
 from afterword.model.io.peft_files import SCORE, adapter_weights, with_adapter
 from afterword.model.lora import lora_options, with_lora
+from afterword.model.precision import mapped
 from afterword.model.precision.frozen import frozen_checksum, hold
 from afterword.runs.classifier import ScoreHead
 from afterword.runs.model_files import ModelFiles
 from afterword.runs.stored_checkpoint import StoredCheckpoint
 from afterword.runs.stored_models import StoredModel, resolve
 from afterword.settings.model import FrozenPrecision
+from afterword.settings.optimizer import LoraSettings
 
 log = logging.getLogger(__name__)
 
@@ -207,8 +208,8 @@ def _on_its_base(stored: StoredModel, checkpoint: StoredCheckpoint, as_stored: b
         raise UsageError(
             f"{checkpoint.path} does not describe its adapter. Give the run's adapter/."
         )
-    targets = settings.get("lora_targets", ["all-linear"])
-    options = lora_options(settings["lora_rank"], settings.get("lora_alpha"), targets)
+    options = lora_options(LoraSettings.parse({x: settings.get(x) for x in LoraSettings.fields()}))
+    assert options is not None
     return replace(base, model=with_lora(base.model, options))
 
 

@@ -1,7 +1,6 @@
 """Open the named model that a run starts from, so that it begins as that model was trained."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,42 +10,27 @@ from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding
 from afterword.model.io.saving import MUCH_LOST
 from afterword.model.io.sources import Opened, open_model
+from afterword.model.io.training_spec import TrainingSpec, resolve_start
 from afterword.model.lora import with_lora
 from afterword.model.precision.frozen import hold, twin_of
-from afterword.runs.folder import saved_steps
-from afterword.runs.stored_models import StoredModel, resolve
-from afterword.settings.model import FrozenPrecision, ModelSettings, narrowest
-from afterword.settings.run import TrainSettings
-
-
-def resumed_checkpoint(settings: ModelSettings) -> StoredModel | None:
-    """Return the checkpoint that these settings resume from, if there is one."""
-    if not (isinstance(settings, TrainSettings) and settings.resume and settings.out):
-        return None
-    newest = next(reversed(saved_steps(Path(settings.out).expanduser())), None)
-    return resolve(str(newest)) if newest else None
-
-
-def resolve_model(settings: ModelSettings) -> StoredModel:
-    """Resolve the settings' model. For a resumed run, that is the one which it began with."""
-    begun = resumed_checkpoint(settings)
-    return begun.starting_model(settings.model) if begun else resolve(settings.model)
+from afterword.runs.stored_models import StoredModel
+from afterword.settings.model import FrozenPrecision, narrowest
 
 
 def starting_point(
-    settings: TrainSettings, precision: FrozenPrecision, lora: dict[str, Any] | None, is_exact: bool
+    name: str, training: TrainingSpec, precision: FrozenPrecision, is_exact: bool
 ) -> Opened:
     """Open the model to train. It has an adapter only if that adapter goes on training.
 
     An earlier adapter is merged where that loses nothing: if all weights train, or if `is_exact`
     says that weights and matmuls are float32. Elsewhere the new adapter starts as a copy of it.
     """
-    stored, begun = resolve_model(settings), resumed_checkpoint(settings)
+    stored, begun, lora = resolve_start(name, training), training.checkpoint, training.lora
     stored.warn_if_unfinished()
     # Earlier releases left some models' towers out, and such a run goes on without them.
     checkpoint = begun.checkpoint if begun else None
     text_only = checkpoint is not None and pretrained.is_text_only(checkpoint.weight_names)
-    as_stored = precision != "fp32" or settings.shard
+    as_stored = precision != "fp32" or training.shard
     if begun:
         continues = bool(begun.record.get("continues"))
     else:

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from afterword._support import mapped
 from afterword.model.blocks import blocks_of, ends_of, network_of, towers_of
-from afterword.model.precision import storage
+from afterword.model.precision import mapped, storage
 from afterword.settings.model import FrozenPrecision
 
 _PENDING = "afterword_pending"  # the precision that a layer is to get when it is sharded

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from afterword._support import mapped
-from afterword.model.precision import nf4
+from afterword.model.precision import mapped, nf4
 from afterword.settings.model import FrozenPrecision
 
 _SCALES = "_absmax"  # ends the name of a packed matrix's scales

@@ -21,6 +21,7 @@ from afterword.rollouts.agents.program import Outcome, Program, Running
 from afterword.rollouts.agents.session import Session
 from afterword.rollouts.episodes.failures import warn_of_failures
 from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
+from afterword.settings.online import TaskSettings
 from afterword.trajectory import Trajectory
 from afterword.user_code.containment import contained
 from afterword.user_code.signals import Termination
@@ -37,20 +38,22 @@ class _Rollout(NamedTuple):
 class Agents:
     """The rollouts of a table's rows by an agent, and the endpoint that it calls."""
 
-    def __init__(self, settings: Any, table: Table, codec: Codec) -> None:
+    def __init__(self, settings: TaskSettings, table: Table, codec: Codec) -> None:
         check_installed()
         from afterword.endpoint.server import Endpoint
 
         self.settings, self.table = settings, table
-        command = settings.agent_command
+        command = settings.episodes.agent_command
         self.program: Program = (
-            Command(command) if command else FunctionProgram(settings.agent, table)
+            Command(command) if command else FunctionProgram(settings.episodes.agent, table)
         )
-        renderer = Renderer(codec, settings.chat_template_kwargs)
+        renderer = Renderer(codec, settings.inputs.chat_template_kwargs)
         self.answerer = RequestHandler(
-            renderer, settings.max_episode_tokens, settings.system_prompt
+            renderer, settings.episodes.max_episode_tokens, settings.inputs.system_prompt
         )
-        self.endpoint = Endpoint(settings.model if isinstance(settings.model, str) else "model")
+        self.endpoint = Endpoint(
+            settings.policy.model if isinstance(settings.policy.model, str) else "model"
+        )
         close_with_workers(self.endpoint.close)
 
     def play(
@@ -64,8 +67,8 @@ class Agents:
         waiting = deque(enumerate(zip(requests, indices, strict=True)))
         running: dict[int, _Rollout] = {}
         ended: dict[int, Trajectory] = {}
-        at_once = self.settings.max_agents or self.program.at_once
-        seconds = self.settings.agent_timeout
+        at_once = self.settings.episodes.max_agents or self.program.at_once
+        seconds = self.settings.episodes.agent_timeout
         termination = Termination()
         with sampler.serving(), contained(), termination.raised():
             try:
@@ -92,7 +95,9 @@ class Agents:
     def _begin(
         self, sampler: Sampler, sampling: SamplingParams, request: SampleRequest, row: int
     ) -> _Rollout:
-        session = Session(self.answerer, sampler, sampling, request, self.settings.max_turns)
+        session = Session(
+            self.answerer, sampler, sampling, request, self.settings.episodes.max_turns
+        )
         key = f"sk-{secrets.token_hex(16)}"
         self.endpoint.admit(key, session.answer)
         agent = self.program.start(self.endpoint.url, key, self.table.rows[row])
@@ -110,7 +115,7 @@ class Agents:
         trajectory.messages = without_known(trajectory.messages)
         if not failure and not trajectory.turns:
             failure = "never had a reply from the model"
-        if not failure and reward is None and not self.settings.reward:
+        if not failure and reward is None and not self.settings.rewards.reward:
             failure = "gave no reward, and the run has no other"
         if not failure:
             parts: dict[str, float | None] = {} if reward is None else {name: reward}
@@ -124,7 +129,7 @@ class Agents:
         return replace(trajectory, prompt=prompt, notes=trajectory.notes | notes)
 
     def _late(self, session: Session) -> Outcome:
-        limit = f"{self.settings.agent_timeout:g} seconds (agent_timeout)"
+        limit = f"{self.settings.episodes.agent_timeout:g} seconds (agent_timeout)"
         if session.refusal:
             refused = f'was refused ("{session.refusal}")'
             return Outcome(failure=f"{refused}, and did not end within {limit} of its last reply")

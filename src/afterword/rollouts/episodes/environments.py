@@ -19,6 +19,7 @@ from afterword.rollouts.episodes.environment import Environments, Step, Truncate
 from afterword.rollouts.episodes.failures import warn_of_failures
 from afterword.rollouts.episodes.pacing import Play, at_own_pace, in_lock_step
 from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
+from afterword.settings.online import TaskSettings
 from afterword.trajectory import Trajectory
 
 
@@ -61,16 +62,22 @@ class Episodes:
         self._size_limit = SizeLimit(self.renderer.codec, self.max_tokens)
 
     @classmethod
-    def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Episodes | None":
+    def of(cls, settings: TaskSettings, table: PromptTable, codec: Codec) -> "Episodes | None":
         """Build from the settings; return None if they name no environment."""
-        if settings.env is None:
+        if settings.episodes.env is None:
             return None
-        tokens = codec.context_limit(settings.max_episode_tokens)
-        environments = Environments(settings.env, table, settings.env_timeout)
-        renderer = Renderer(codec, settings.chat_template_kwargs)
+        tokens = codec.context_limit(settings.episodes.max_episode_tokens)
+        environments = Environments(settings.episodes.env, table, settings.episodes.env_timeout)
+        renderer = Renderer(codec, settings.inputs.chat_template_kwargs)
         arguments = [table.reader.arguments(index) for index in range(len(table.rows))]
         return cls(
-            environments, table, arguments, renderer, settings.max_turns, tokens, settings.lock_step
+            environments,
+            table,
+            arguments,
+            renderer,
+            settings.episodes.max_turns,
+            tokens,
+            settings.episodes.lock_step,
         )
 
     def play(

@@ -20,6 +20,7 @@ from afterword.rollouts.episodes.calls import Caller, Failure, UserCall
 from afterword.rollouts.episodes.failures import warn_of_failures
 from afterword.rollouts.episodes.pacing import Play, at_own_pace
 from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
+from afterword.settings.online import TaskSettings
 from afterword.trajectory import Trajectory
 from afterword.user_code.containment import Escaped, copied
 from afterword.user_code.functions import load_function, name_of
@@ -29,10 +30,10 @@ log = logging.getLogger(__name__)
 Functions = dict[str, Callable[..., Any]]
 
 
-def template_arguments(settings: Any) -> dict[str, Any]:
+def template_arguments(settings: TaskSettings) -> dict[str, Any]:
     """Return the settings' arguments for the chat template, with the schemas of any tools."""
     schemas = list(map(_schema, _functions(settings).values()))
-    return (settings.chat_template_kwargs or {}) | ({"tools": schemas} if schemas else {})
+    return (settings.inputs.chat_template_kwargs or {}) | ({"tools": schemas} if schemas else {})
 
 
 @dataclass
@@ -51,9 +52,9 @@ class Tools:
         self._late: set[str] = set()  # the tools that have been named for timing out
 
     @classmethod
-    def of(cls, settings: Any, table: PromptTable, codec: Codec) -> "Tools | None":
+    def of(cls, settings: TaskSettings, table: PromptTable, codec: Codec) -> "Tools | None":
         """Build from the settings; return None if they name no tools."""
-        if not settings.tools:
+        if not settings.episodes.tools:
             return None
         arguments, chats = template_arguments(settings), []
         for index, chat in enumerate(table.contents):
@@ -62,9 +63,16 @@ class Tools:
             chats.append(replace(chat, arguments=arguments | chat.arguments))
         renderer = Renderer(codec)
         renderer.parser.check()
-        tokens = codec.context_limit(settings.max_episode_tokens)
+        tokens = codec.context_limit(settings.episodes.max_episode_tokens)
         functions = _functions(settings)
-        return cls(functions, chats, renderer, settings.max_turns, tokens, settings.env_timeout)
+        return cls(
+            functions,
+            chats,
+            renderer,
+            settings.episodes.max_turns,
+            tokens,
+            settings.episodes.env_timeout,
+        )
 
     def play(
         self,
@@ -153,9 +161,9 @@ class Tools:
             )
 
 
-def _functions(settings: Any) -> Functions:
+def _functions(settings: TaskSettings) -> Functions:
     functions: Functions = {}
-    for source in getattr(settings, "tools", ()):
+    for source in settings.episodes.tools:
         function = load_function(source, "tool")
         if (name := name_of(function)) in functions:
             raise UsageError(f"Two tools are named {name}. Rename one.")

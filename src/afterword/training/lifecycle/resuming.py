@@ -2,41 +2,21 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from afterword.data.legacy import is_legacy_digest
 from afterword.errors import UsageError
-from afterword.model.policy import Policy
-from afterword.settings.config_file import Config, relocated, storable, stored_file
-from afterword.settings.run import TrainSettings, overridden
+from afterword.settings.base import marked
+from afterword.settings.config_file import relocated, storable, stored_file
+from afterword.settings.run import overridden
+from afterword.settings.training import TrainSettings
+from afterword.settings.types import MAY_CHANGE
+from afterword.training.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
-# None of these changes what is learned. Data is compared by its rows, not by its name.
-_MAY_CHANGE = """out resume steps data eval_data header eval_every checkpoint_every keep_checkpoints
-trackers quiet report device max_batch_tokens activation_checkpointing fast_path shard
-gather_for_sampling reward_timeout reward_workers env_timeout kv_cache_gb lock_step
-agent_timeout max_agents save_precision judge_url judge_concurrency epochs dry_run device_memory
-deterministic server server_timeout"""
-
 _FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
-
-
-@dataclass
-class RunSpec:
-    """The settings that a call of `train` asks for, and where each came from."""
-
-    settings: TrainSettings
-    given: set[str]  # the settings named in this call
-    chosen: set[str]  # those that the user has set, now or before a resume
-    stored: Config | None  # of the run that it resumes
-
-    def config(self, in_effect: dict[str, Any]) -> Config:
-        """Split the values in effect into the user's and the derived."""
-        given = {name: x for name, x in in_effect.items() if name in self.chosen}
-        return Config(given, {name: x for name, x in in_effect.items() if name not in given})
 
 
 def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,8 +50,8 @@ def check_same_settings(
     assert stored is not None
     earlier = _FORMER | request.settings.former | storable(stored.values)
     moved = [relocated(stored, folder, always).values for always in (False, True)]
-    idle = filter(request.settings.is_stored, request.settings.unused())  # and so not in `config`
-    for name in sorted({*earlier, *request.given} - {*_MAY_CHANGE.split(), *digested, *idle}):
+    idle = filter(request.settings.is_stored, request.settings.ignored())  # and so not in `config`
+    for name in sorted({*earlier, *request.given} - {*marked(MAY_CHANGE), *digested, *idle}):
         was, now = earlier.get(name), config.get(name)
         if not any(_is_same(name, x.get(name), now, knows_model) for x in (earlier, *moved)):
             raise _refusal(f"{name} was {was!r} and is now {now!r}. Set it back")
@@ -91,14 +71,6 @@ def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
     return bool(was == now)
 
 
-def model_identity(policy: Policy) -> dict[str, Any]:
-    """Return checksums of what a checkpoint does not hold: the frozen weights and the tokenizer."""
-    return {
-        "frozen weights": policy.origin.checksum,
-        "tokenizer": policy.codec.identity()["tokenizer"],
-    }
-
-
 def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name: str) -> None:
     """Refuse to resume from a base model other than the one that the run began with."""
     for part, checksum in state.get("model", {}).items():  # format 1 has none
@@ -109,14 +81,16 @@ def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name
             )
 
 
-def check_same_data(state: Mapping[str, Any], digests: Mapping[str, str], settings: Any) -> None:
+def check_same_data(
+    state: Mapping[str, Any], digests: Mapping[str, str], settings: TrainSettings
+) -> None:
     """Refuse to resume if the data has changed, or `steps` is below the checkpoint's step."""
-    steps = settings.steps
+    steps = settings.run.steps
     for name, digest in state["digests"].items():
         if digests.get(name) == digest:
             continue
-        source = settings.table_source(name)
-        if source is None or not is_legacy_digest(digest, source, settings):
+        source = settings.tables.get(name)
+        if source is None or not is_legacy_digest(digest, source, settings.inputs):
             raise _refusal(f"the rows of {name} have changed since the checkpoint. Restore them")
         log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
     if steps < state["step"]:

@@ -10,15 +10,17 @@ import torch
 from afterword._support.generators import kept_generators
 from afterword._support.terminal import messages
 from afterword.distributed.group import ProcessGroup
-from afterword.model.io.loading import load_policy, load_tokenizer
+from afterword.model.io.loading import load_policy
+from afterword.model.io.training_spec import TrainingSpec
 from afterword.model.policy import Policy
 from afterword.rewards.workers import closing_workers
 from afterword.settings.model import ModelSettings
-from afterword.training.lifecycle import models
-from afterword.training.lifecycle.resuming import RunSpec
+from afterword.settings.training import TrainSettings
+from afterword.training import models
 from afterword.training.method import Context, Method
 from afterword.training.plan.planner import Plan
 from afterword.training.plan.target import Target
+from afterword.training.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -36,39 +38,50 @@ class MethodBuilder:
     target: Target
     _bytes: float = 0  # the most that the models loaded so far will hold
 
-    def dry(self) -> Plan:
+    def dry(self) -> tuple[TrainSettings, Plan]:
         """Build the method on the meta device, which checks all but the weights."""
         settings, device = self.request.settings, self.target.device
+        training = models.training_spec(settings)
         context = Context(
             torch.device("meta"),
             ProcessGroup(),
-            lambda: models.meta_policy(settings, device),
-            lambda source: models.meta_policy(models.frozen_settings(settings, source), device),
+            lambda **x: models.meta_policy(settings.policy.replace(**x), training, device),
+            lambda x: models.meta_policy(models.frozen_settings(settings, x), None, device),
         )
         with kept_generators(), closing_workers():
-            return Plan.make(self.build(settings, context), self.request, self.target)
+            method, request = self._built(context)
+            return request.settings, Plan.make(method, request, self.target)
 
-    def real(self, processes: ProcessGroup) -> tuple[Context, Method, Plan]:
-        """Build the method and give it its plan, or refuse a run that cannot fit."""
-        settings, device = self.request.settings, self.target.device
-        context = Context(device, processes, self._load_policy, self._load_frozen)
-        method = planned = self.build(settings, context)
-        if settings.shard and isinstance(settings.model, str):  # its layers are still in files
-            planned = models.on_meta(method, settings, device)
-        plan = Plan.make(planned, self.request, self.target)
+    def real(self, processes: ProcessGroup) -> tuple[TrainSettings, Context, Method, Plan]:
+        """Build the method and give it its plan, or refuse a run that cannot fit.
+
+        The settings that are returned have all that the method and the plan chose.
+        """
+        context = Context(self.target.device, processes, self._load_policy, self._load_frozen)
+        method, request = self._built(context)
+        settings, planned = request.settings, method
+        if settings.planning.shard and isinstance(settings.policy.model, str):
+            planned = models.on_meta(method, settings, context.device)  # its layers are in files
+        plan = Plan.make(planned, request, self.target)
         plan.refuse_if_hopeless()
-        plan.apply(method)
-        return context, method, plan
+        return plan.apply(method), context, method, plan
 
-    def _load_policy(self) -> Policy:
-        self._check_before_loading(settings := self.request.settings)
-        return models.loaded_policy(settings, self.target.device, bool(self.request.stored))
+    def _built(self, context: Context) -> tuple[Method, RunSpec]:
+        method = self.build(self.request.settings, context)
+        settings = self.request.settings.replace(steps=method.source.steps, **method.resolved)
+        return method, replace(self.request, settings=settings)
 
-    def _load_frozen(self, source: Any) -> Policy:
-        self._check_before_loading(own := models.frozen_settings(self.request.settings, source))
-        return load_policy(own, load_tokenizer(own))
+    def _load_policy(self, **changes: object) -> Policy:
+        settings = self.request.settings.replace(**changes)
+        self._check_before_loading(settings.policy, models.training_spec(settings))
+        return models.loaded_policy(settings, self.target.device)
 
-    def _check_before_loading(self, settings: ModelSettings) -> None:
+    def _load_frozen(self, source: object) -> Policy:
+        settings = models.frozen_settings(self.request.settings, source)
+        self._check_before_loading(settings, None)
+        return load_policy(settings)
+
+    def _check_before_loading(self, settings: ModelSettings, training: TrainingSpec | None) -> None:
         """Make a dry run first where the run might not fit, since loading takes long.
 
         Only the built method knows what trains, but building it reads the data a second time.
@@ -76,13 +89,12 @@ class MethodBuilder:
         if not isinstance(settings.model, str):
             return
         try:
-            for weight in models.model_shape(settings).parameters():
+            for weight in models.model_shape(settings, training).parameters():
                 self._bytes += weight.nbytes * (_TRAINED_COPIES if weight.requires_grad else 1)
             if self._bytes <= self.target.bytes and not self.target.is_limit:
                 return
-            request = replace(self.request, settings=self.request.settings.model_copy())
             with messages(logging.ERROR):  # the real build gives the same warnings
-                plan = replace(self, request=request).dry()
+                _, plan = self.dry()
         except Exception:  # loading will say what is wrong, if anything is
             log.debug("The dry run before loading failed.", exc_info=True)
             return

@@ -28,7 +28,7 @@ from afterword.runs.checkpoints import ABOUT, Files
 from afterword.runs.classifier import ScoreHead
 from afterword.runs.export import publish
 from afterword.runs.folder import saved_steps
-from afterword.training.lifecycle.interrupts import Interrupts
+from afterword.training.interrupts import Interrupts
 from afterword.training.loop import Loop
 from afterword.training.method import Method
 from afterword.user_code.functions import describe
@@ -41,18 +41,17 @@ MEMORY_CURE = (
 )
 
 
-def run_to_end(loop: Loop) -> None:
-    """Train and export the model, between the callbacks' `on_start` and `on_end`."""
+@contextmanager
+def saved_on_failure(loop: Loop) -> Iterator[Interrupts]:
+    """Run the body between `on_start` and `on_end`, and save its last finished step if it fails."""
     with explained_failures(MEMORY_CURE, lambda: _after_full_disk(loop)), ExitStack() as endings:
         interrupts = endings.enter_context(Interrupts())
         for callback in loop.callbacks:
             callback.on_start(loop.run)
             endings.callback(callback.on_end, loop.run)
         endings.callback(loop.method.source.close)
-        with _saved_on_failure(loop, interrupts):
-            with loop.method.policy.path.backend.training_allocator():
-                loop.train(interrupts)
-            _export(loop)
+        with _saving(loop, interrupts):
+            yield interrupts
 
 
 def describer(method: Method) -> Files:
@@ -66,7 +65,8 @@ def describer(method: Method) -> Files:
     return describe
 
 
-def _export(loop: Loop, has_failed: bool = False) -> None:
+def export(loop: Loop, has_failed: bool = False) -> None:
+    """Write the trained model, and any adapter, into the run's folder."""
     run, policy, learner = loop.run, loop.method.policy, loop.method.learner
     loop.has_exported, is_first = True, loop.context.processes.is_first
     head = learner.heads if isinstance(learner.heads, ScoreHead) else None
@@ -76,7 +76,7 @@ def _export(loop: Loop, has_failed: bool = False) -> None:
         if policy.model is not policy.network:
             with _published(run.folder / "adapter", is_first) as folder:
                 save_adapter(policy.model, run.tokenizer, folder, policy.origin, head)
-        precision = loop.settings.save_precision or "fp32"
+        precision = loop.settings.run.save_precision or "fp32"
         with _published(run.folder / "model", is_first) as folder:
             save_model(policy.model, run.tokenizer, folder, policy.origin, precision, head)
     if is_first:
@@ -106,19 +106,19 @@ def _left_to_caller(loop: Loop, has_failed: bool) -> Any:
         if has_experts or not (loop.run.folder / "model" / "config.json").exists():
             return policy.model
         return open_model(str(loop.run.folder / "model"), as_stored=True).model
-    model, is_live = policy.origin.live or policy.model, not isinstance(settings.model, str)
+    model, is_live = policy.origin.live or policy.model, not isinstance(settings.policy.model, str)
     if policy.origin.live:  # what trained has moved to the device, and the rest has not
         nn.Module.to(model, next(x.device for x in model.parameters() if not x.requires_grad))
     # An adapter that the user brought stays theirs, and a run that has failed changes no live
     # model. One that we added is merged, unless the base is quantised or is ours and compact.
     is_compact = any(map(is_foreign, model.parameters())) or held_precision(model) != "fp32"
-    if not settings.lora_rank or (has_failed and is_live) or is_compact:
+    if not settings.lora.lora_rank or (has_failed and is_live) or is_compact:
         return model
     return merged_in_place(model)
 
 
 @contextmanager
-def _saved_on_failure(loop: Loop, interrupts: Interrupts) -> Iterator[None]:
+def _saving(loop: Loop, interrupts: Interrupts) -> Iterator[None]:
     """Save the last finished step if the body raises, and then raise that again."""
     process = os.getpid()
     try:
@@ -155,7 +155,7 @@ def _stop_together(loop: Loop, error: BaseException, cause: str) -> bool:
     is_between_passes = (
         _is_ours(error) or error is loop.callback_error or not isinstance(error, Exception)
     )
-    if loop.settings.shard and not is_between_passes:
+    if loop.settings.planning.shard and not is_between_passes:
         return False  # the others are waiting for weights, and would not hear
     try:
         if not isinstance(error, OtherProcessFailed):
@@ -170,7 +170,7 @@ def _save(loop: Loop, together: bool) -> str:
     """Roll back to the last finished step and save it; return the outcome as a sentence."""
     snapshot, step = loop.snapshot, loop.snapshot.step
     if not together:
-        if loop.settings.shard or not loop.context.processes.is_first:
+        if loop.settings.planning.shard or not loop.context.processes.is_first:
             return _unsaved_message(loop, "the processes could not save it together")
         loop.checkpoints = replace(loop.checkpoints, processes=ProcessGroup())
     if not snapshot.is_recoverable:
@@ -179,8 +179,8 @@ def _save(loop: Loop, together: bool) -> str:
     loop.run.step = step
     loop.save()
     loop.log_unevaluated()
-    if together and loop.updates and step == loop.settings.steps and not loop.has_exported:
-        _export(loop, has_failed=True)
+    if together and loop.updates and step == loop.settings.run.steps and not loop.has_exported:
+        export(loop, has_failed=True)
         return f"All {step} steps are saved, and so is the model."
     return f"Step {step} is saved: continue with --resume."
 

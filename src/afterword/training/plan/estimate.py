@@ -7,13 +7,13 @@ from afterword.model.backends.choose import backend_for
 from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
 from afterword.sampling.runner import BLOCK_TOKENS
-from afterword.settings.run import TrainSettings
-from afterword.training.lifecycle.snapshot import MOST_BYTES
+from afterword.settings.training import TrainSettings
 from afterword.training.method import Method
 from afterword.training.plan import weights
 from afterword.training.plan.activations import FLOAT, TokenBytes
 from afterword.training.plan.step import StepSizes
 from afterword.training.plan.target import GB, Target
+from afterword.training.snapshot import MOST_BYTES
 
 _RUNTIME = 0.7 * GB  # Python and its libraries on a CPU; CUDA's context and kernels on a GPU
 _HOLES = 1.15  # an allocator cannot reuse all that a step frees
@@ -64,7 +64,7 @@ class Estimate:
 
         own = weights.distinct([policy, learner.reference])
         rest = weights.distinct([learner.heads, *learner.models])
-        share = 1 / target.processes if settings.shard else 1
+        share = 1 / target.processes if settings.planning.shard else 1
         self.models = share * weights.size(own) + weights.size(rest)
         # These are guesses: records may be short, and a reward's model may be on another device.
         self.extras = learner.held_bytes + weights.reward_bytes(method.source.models, self.backend)
@@ -81,7 +81,7 @@ class Estimate:
     @property
     def samples(self) -> bool:
         """Whether this process samples, and not a server."""
-        is_served = getattr(self.settings, "server", None)
+        is_served = self.settings.flat().get("server")
         return bool(self.step.decoded or self.held_out.decoded) and not is_served
 
     @property
@@ -120,7 +120,9 @@ class Estimate:
     @cached_property
     def _loading(self) -> float:
         """The files that a CPU maps while it widens their weights to float32."""
-        is_widened = self.target.device.type == "cpu" and self.settings.frozen_precision == "fp32"
+        is_widened = (
+            self.target.device.type == "cpu" and self.settings.policy.frozen_precision == "fp32"
+        )
         return is_widened * weights.size(self.method.policy.parameters()) / 2
 
     def _sampling(self, choice: MemoryChoice) -> float:
@@ -135,10 +137,10 @@ class Estimate:
         sequences = max(self.step.decoded, self.held_out.decoded)
         total = sequences * policy.codec.vocabulary * FLOAT * _SOFTMAX_COPIES
         if not isinstance(policy.path, FastPath):  # which makes logits for a whole prompt
-            group = getattr(settings, "group_size", 1) * self.step.longest_prompt
+            group = settings.flat().get("group_size", 1) * self.step.longest_prompt
             return total + group * policy.codec.vocabulary * FLOAT
-        if settings.shard:  # left to itself, a GPU gathers the weights only where they fit
-            gathers = settings.gather_for_sampling
+        if settings.planning.shard:  # left to itself, a GPU gathers the weights only where they fit
+            gathers = settings.planning.gather_for_sampling
             if not (gathers or (gathers is None and self.target.device.type == "cpu")):
                 return total + weights.size(weights.gathered(policy))
             total += weights.size(policy.parameters())
@@ -175,13 +177,13 @@ class Estimate:
     @cached_property
     def _working(self) -> int:
         """The policy's working copies and, if it is sharded, what is gathered with its gradient."""
-        whole = weights.gathered(self.method.policy) if self.settings.shard else []
+        whole = weights.gathered(self.method.policy) if self.settings.planning.shard else []
         trained = [x for x in whole if x.requires_grad]
         return self._copies(self.method.policy) + weights.size(whole + trained)
 
     def _copies(self, policy: Policy) -> int:
         is_fast = isinstance(policy.path, FastPath)
-        return weights.training_copies(policy, keeps=not (is_fast and self.settings.shard))
+        return weights.training_copies(policy, keeps=not (is_fast and self.settings.planning.shard))
 
     def _logits(self, tokens: int, actions: int) -> float:
         policy, backend = self.method.policy, self.backend

@@ -7,12 +7,13 @@ from typing import Any
 
 from afterword.errors import UsageError
 from afterword.model.blocks import blocks_of
-from afterword.training.lifecycle.resuming import RunSpec
+from afterword.settings.training import TrainSettings
 from afterword.training.method import Method
 from afterword.training.plan.choose import choose, defaults
 from afterword.training.plan.estimate import Estimate, MemoryChoice, other_policies
 from afterword.training.plan.suggestions import cures
 from afterword.training.plan.target import GB, Target
+from afterword.training.run_spec import RunSpec
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +30,8 @@ class Plan:
     def make(cls, method: Method, request: RunSpec, target: Target) -> "Plan":
         """Choose what the user has left open. On the same memory, a resume chooses the same."""
         settings, estimate = request.settings, Estimate(method, request.settings, target)
-        values = {
-            x: value for x in MemoryChoice._fields if (value := getattr(settings, x)) is not None
-        }
+        flat = settings.flat()
+        values = {name: flat[name] for name in MemoryChoice._fields if flat[name] is not None}
         given = {name: value for name, value in values.items() if name in request.chosen}
         if request.stored:
             unrecorded = None if target.is_limit else target.gb  # in a run older than plans
@@ -71,19 +71,17 @@ class Plan:
             f"{owner} {target.gb:.1f}. It would fit with {'; or with '.join(found)}."
         )
 
-    def apply(self, method: Method) -> None:
-        """Give the choice to a method, and to the settings where it is not their default."""
-        estimate, settings = self.estimate, self.estimate.settings
+    def apply(self, method: Method) -> TrainSettings:
+        """Give the choice to a method. Return the settings with it, where it is no default."""
         policy, changed = method.policy, self._changed()
-        for name in MemoryChoice._fields:
-            setattr(settings, name, self.given.get(name, changed.get(name)))
-        settings.activation_checkpointing = self.choice.activation_checkpointing
-        settings.device_memory = estimate.target.gb
+        chosen = {name: self.given.get(name, changed.get(name)) for name in MemoryChoice._fields}
+        chosen["activation_checkpointing"] = self.choice.activation_checkpointing
         for each in (policy, *other_policies(method)):
-            each.max_batch_tokens = settings.max_batch_tokens
-        policy.kv_cache_bytes = settings.kv_cache_gb and settings.kv_cache_gb * GB
-        if settings.activation_checkpointing:
+            each.max_batch_tokens = chosen["max_batch_tokens"]
+        policy.kv_cache_bytes = chosen["kv_cache_gb"] and chosen["kv_cache_gb"] * GB
+        if self.choice.activation_checkpointing:
             policy.recomputed = blocks_of(policy.network, "activation_checkpointing")
+        return self.estimate.settings.replace(device_memory=self.estimate.target.gb, **chosen)
 
     def announce(self) -> None:
         if not self.fits:
@@ -101,11 +99,11 @@ class Plan:
 
     def report(self) -> dict[str, Any]:
         """Describe the plan, as a dry run prints it."""
-        estimate, settings = self.estimate, self.estimate.settings
+        estimate, settings = self.estimate, self.estimate.settings.flat()
         chosen = self.choice._asdict()
         if not estimate.samples:
             del chosen["kv_cache_gb"]
-        resolved = {x: getattr(settings, x) for x in ("precision", "frozen_precision", "steps")}
+        resolved = {x: settings[x] for x in ("precision", "frozen_precision", "steps")}
         memory = estimate.memory(self.choice)._asdict()
         return {
             "peak_gb": round(self.peak / GB, 2),

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.training.lifecycle.models import on_meta
+from afterword.training.models import on_meta
 from afterword.training.plan.choose import choose
 from afterword.training.plan.estimate import Estimate
 from afterword.training.plan.target import GB
@@ -41,33 +41,34 @@ def _first_to_fit(trials: Iterable[Trial], fixed: dict[str, Any]) -> list[str]:
 def _fewer_weights(estimate: Estimate) -> Iterator[Trial]:
     settings, method = estimate.settings, estimate.method
     lora: dict[str, Any] = {}
-    if not settings.lora_rank:
+    if not settings.lora.lora_rank:
         if not any(weight.requires_grad for weight in method.policy.parameters()):
             return
         lora = {"lora_rank": _RANK, "lora_alpha": 2.0 * _RANK}
     precisions = ["fp32", "bf16", "nf4"]
-    for precision in precisions[precisions.index(settings.frozen_precision) + (not lora) :]:
-        changed = settings.model_copy(update=lora | {"frozen_precision": precision})
+    for precision in precisions[precisions.index(settings.policy.frozen_precision) + (not lora) :]:
+        changed = settings.replace(**lora, frozen_precision=precision)
         flags = [f"--lora-rank {_RANK}"] if lora else []
-        if precision != settings.frozen_precision:
+        if precision != settings.policy.frozen_precision:
             flags.append(f"--frozen-precision {precision}")
         lighter = on_meta(method, changed, estimate.target.device)
         yield " ".join(flags), Estimate(lighter, changed, estimate.target)
 
 
 def _shorter_completions(estimate: Estimate) -> Iterator[Trial]:
-    method, given = estimate.method, getattr(estimate.settings, "max_new_tokens", 0)
+    method, given = estimate.method, estimate.settings.flat().get("max_new_tokens", 0)
     for divisor in (2, 4, 8) if estimate.samples and given >= 256 else ():
         source = copy.copy(method.source)
-        for name in ("workload", "held_out_workload"):
-            if work := getattr(source, name):
-                setattr(source, name, replace(work, new_tokens=work.new_tokens // divisor))
+        source.workload, source.held_out_workload = (
+            work and replace(work, new_tokens=work.new_tokens // divisor)
+            for work in (source.workload, source.held_out_workload)
+        )
         shorter = Estimate(replace(method, source=source), estimate.settings, estimate.target)
         yield f"--max-new-tokens {given // divisor}", shorter
 
 
 def _more_devices(estimate: Estimate) -> Iterator[Trial]:
-    target, sharded = estimate.target, estimate.settings.model_copy(update={"shard": True})
+    target, sharded = estimate.target, estimate.settings.replace(shard=True)
     for count in _DEVICES if target.device.type == "cuda" else ():
         if count >= target.processes:
             spread = Estimate(estimate.method, sharded, replace(target, processes=count))

@@ -1,0 +1,64 @@
+"""The settings of episodes: environments, tools and agents."""
+
+from typing import Annotated
+
+from pydantic import PositiveFloat, PositiveInt
+
+from afterword.settings.base import Settings, needs
+from afterword.settings.reward import RewardSettings
+from afterword.settings.types import FUNCTION, MAY_CHANGE, PRIVATE, NonEmpty, OneOrMore, Source
+
+
+class EpisodeSettings(Settings):
+    """What makes a sample an episode of several turns, if anything does."""
+
+    title = "Episodes"
+
+    env: Annotated[Source, FUNCTION] = None
+    """An environment, as FILE.py:CLASS, for episodes of many turns. It can replace a reward."""
+    tools: Annotated[list[Source], OneOrMore, FUNCTION] = []
+    """Typed functions that the model may call, each as FILE.py:FUNCTION."""
+    agent: Annotated[Source, FUNCTION] = None
+    """An agent, as FILE.py:FUNCTION, to run for each rollout. It gets `base_url`, `api_key`
+    and the columns that it names, and returns its reward."""
+    agent_command: Annotated[NonEmpty | None, PRIVATE] = None
+    """The same as a shell command, with OPENAI_BASE_URL and OPENAI_API_KEY set and the row as JSON
+    on standard input. The last line that it prints is its reward."""
+    max_turns: PositiveInt = 8
+    """The most actions in an episode, each of up to max_new_tokens."""
+    max_episode_tokens: PositiveInt | None = None
+    """End an episode before its context could pass this. By default, the model's context length."""
+    env_timeout: Annotated[PositiveFloat, MAY_CHANGE] = 60.0
+    """Seconds that one call of an environment or a tool may take."""
+    lock_step: Annotated[bool, MAY_CHANGE] = True
+    """Sample each turn of all episodes together. Without, each goes at its own pace, with its
+    calls in a thread: faster with slow tools, but rounding then depends on timing."""
+    agent_timeout: Annotated[PositiveFloat, MAY_CHANGE] = 300.0
+    """Seconds that an agent may go without calling the model or ending."""
+    max_agents: Annotated[PositiveInt | None, MAY_CHANGE] = None
+    """The most agents that run at once. By default 256 functions, or 16 commands."""
+
+    @property
+    def has_agent(self) -> bool:
+        return self.agent is not None or self.agent_command is not None
+
+    @property
+    def pays(self) -> bool:
+        """Whether an episode can give its own reward."""
+        return self.env is not None or self.has_agent
+
+    def unused(self) -> dict[str, str]:
+        has_env, limits = self.env is not None, ("max_turns", "max_episode_tokens")
+        not_for_agents = "env", "tools", "max_prompt_tokens", "long_prompts"
+        return (
+            needs(self.has_agent, "agent or agent_command", "agent_timeout", "max_agents")
+            | needs(not self.has_agent, "a run without an agent", *not_for_agents)
+            | needs(self.agent is None, "a run without agent", "agent_command")
+            | needs(self.pays or self.tools, "env, tools or an agent", *limits)
+            | needs(has_env or self.tools, "env or tools", "env_timeout")
+            | needs(has_env, "env", "lock_step")
+            | needs(not has_env, "a run without env", "tools")
+        )
+
+    def unused_beside(self, rewards: RewardSettings) -> dict[str, str]:
+        return needs(rewards.reward or not self.pays, "a reward", "reward_timeout")
