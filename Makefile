@@ -39,7 +39,7 @@ HAS_TORCH = $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec(
 GPU_PYTHON = $(if $(wildcard $(BIN)/python),$(BIN)/python,$(if $(HAS_TORCH),$(PYTHON)))
 gpu-check:
 	$(if $(GPU_PYTHON),,$(MAKE) $(VENV)/.installed)
-	PYTHONPATH=src:tests$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) \
+	PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(or $(GPU_PYTHON),$(BIN)/python) \
 		-B -m benchmarks.speed.gpu_check $(ARGS)
 
 # On Linux, PyPI's torch brings gigabytes of CUDA. With no GPU, ask for the CPU build by name:

@@ -13,7 +13,6 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "tests"))  # the same tiny runs for both commits
 
 
 def train_all(folder):
@@ -73,7 +72,8 @@ def main():
         folders = [Path(scratch, side) for side in ("old", "new")]
         children = [
             subprocess.Popen(
-                [sys.executable, __file__, "--train", folder],
+                [sys.executable, "-m", "benchmarks.compare_commits", "--train", folder],
+                cwd=ROOT,  # so that both commits get the same tiny runs
                 env=os.environ | {"PYTHONPATH": str(source_of(commit, folder.with_suffix(".git")))},
             )
             for commit, folder in zip((given.old, given.new), folders, strict=True)

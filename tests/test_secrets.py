@@ -105,7 +105,7 @@ def test_no_key_goes_where_it_was_not_meant_to(cli, model_folder, mock, monkeypa
     Path("rows.jsonl").write_text('{"prompt": "work"}\n{"prompt": "fail"}')
     Path("command.py").write_text(COMMAND)
     command = (
-        f"SEARCH_API_KEY={KEYS['assigned']} PYTHONPATH={Path(__file__).parent} "
+        f"SEARCH_API_KEY={KEYS['assigned']} PYTHONPATH={Path(faulty_agent.__file__).parent} "
         f"{sys.executable} -S command.py {mock.url}/search --api-key {KEYS['flag']}"
     )
     judge = ["--judge-url", f"{mock.url}/judge/{KEYS['url_path']}/v1"]

@@ -1,10 +1,8 @@
 """Print threads, open files and memory over 20 steps of agents, of which a tenth go wrong."""
 
-import sys
 import tempfile
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
 import faulty_runs
 
 if __name__ == "__main__":

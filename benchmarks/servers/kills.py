@@ -1,16 +1,14 @@
 """Two trainer processes and two stand-in servers, through twenty kills of either kind."""
 
-import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.common import record
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import kills
 import small_runs
 import tiny
+
+from benchmarks.common import record
 
 KILLS, EPOCHS = 20, 16
 RUNS = [{"max_lag": 2, "shard": True}, {"lora_rank": 4}]

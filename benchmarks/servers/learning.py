@@ -2,7 +2,7 @@
 
     python -m benchmarks.servers.learning [SEED ...]
 
-The server is the real vLLM if AFTERWORD_TEST_VLLM is set: see tests/servers.py.
+The server is the real vLLM if AFTERWORD_TEST_VLLM is set: see testbed/servers.py.
 """
 
 import sys
@@ -10,12 +10,11 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-import afterword
-from benchmarks.common import record
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 import servers
 import tiny
+
+import afterword
+from benchmarks.common import record
 
 TASK = {
     "data": [a + b for a in "abcd" for b in "efgh"],

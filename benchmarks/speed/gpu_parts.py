@@ -1,4 +1,4 @@
-"""The parts of `make gpu-check` that each run in one process. They need tests/ on the path."""
+"""The parts of `make gpu-check` that each run in one process."""
 
 import contextlib
 import gc

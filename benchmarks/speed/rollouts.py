@@ -1,17 +1,15 @@
 """Steps, mostly ones that only sample. They use the public interface alone, as any commit can."""
 
 import runpy
-import sys
 import tempfile
 import time
 import zlib
 from pathlib import Path
 
+import tiny
+
 import afterword
 from benchmarks.speed import workloads
-
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-import tiny
 
 
 class Library:

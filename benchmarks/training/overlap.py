@@ -3,16 +3,13 @@
 The wait is a sleep, of four times what a step of a tiny model takes without it.
 """
 
-import sys
 import time
-from pathlib import Path
 from statistics import fmean
+
+import tiny
 
 import afterword
 from benchmarks.common import record, train
-
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-import tiny
 
 STEPS, TURNS = 24, 2
 

@@ -12,13 +12,11 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
+import small_runs
 import torch
 
 import afterword
 from benchmarks.common import record
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
-import small_runs
 
 KILLS, STEPS = 6, 40  # for each method
 FATAL_REWARD = """

@@ -11,14 +11,12 @@ import itertools
 import random
 import sys
 from collections import defaultdict
-from pathlib import Path
 from statistics import fmean
+
+import tiny
 
 import afterword
 from benchmarks.common import REVIEWS, record, recorded, train
-
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-import tiny
 
 SEEDS = (0, 1, 2)
 VARIANTS = {  # in rounds, each for all seeds

@@ -1,10 +1,12 @@
 """Two gloo processes on loopback, with whole and with sharded weights, against one process."""
 
+import os
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import small_runs
@@ -31,7 +33,9 @@ def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("processes")
     for mode in ("replicated", "sharded"):
         worker.run_case("ppo", folder / f"begun alone, {mode}")
-    subprocess.run([*TORCHRUN, worker.__file__, str(folder)], check=True, timeout=400)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent), prepend=os.pathsep)
+        subprocess.run([*TORCHRUN, worker.__file__, str(folder)], check=True, timeout=400)
     return folder
 
 

@@ -3,7 +3,7 @@
 import multiprocessing
 
 FORKS = multiprocessing.get_context("forkserver")
-# Only installed modules: Python 3.11 does not give the fork server the tests' path.
+# Only installed modules: Python 3.11 does not give the fork server this folder's path.
 FORKS.set_forkserver_preload(
     [
         "afterword.methods.train",

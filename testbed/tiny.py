@@ -13,7 +13,7 @@ import afterword
 from afterword.trajectory import Trajectory
 
 DEVICE = os.environ.get("AFTERWORD_TEST_DEVICE", "cpu")  # of every short run
-FIXTURES = Path(__file__).with_name("fixtures")
+FIXTURES = Path(__file__).parents[1] / "tests" / "fixtures"
 LETTERS = "abcdefgh 0123456789?:\n"
 TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.role[0] }}:{{ m.content }}<eos>{% endfor %}"
