@@ -155,20 +155,30 @@ TYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool]
 
 
 @given(st.lists(st.tuples(st.sampled_from(TYPES), st.lists(st.integers(0, 3), max_size=3))))
-def test_an_export_keeps_no_tensor_and_safetensors_reads_it(tmp_path_factory, kinds):
+def test_an_export_holds_one_file_at_a_time(tmp_path_factory, kinds):
     folder, held = tmp_path_factory.mktemp("export"), weakref.WeakValueDictionary()
     tensors = {f"é{i}": (9 * torch.rand(shape)).to(dtype) for i, (dtype, shape) in enumerate(kinds)}
     tensors["transposed"] = torch.rand(3, 5).t()
 
     def copies():
         for name, tensor in tensors.items():
-            assert len(held) <= 1
+            assert not held
+            saved = {x for file in folder.iterdir() for x in safetensors.torch.load_file(file)}
+            waiting = [tensors[x].nbytes for x in given_out if x not in saved]
+            assert len(waiting) == 1 or sum(waiting) <= 64
+            given_out.append(name)
             yield name, held.setdefault(name, tensor.clone())
 
-    with mock.patch.object(export, "_COPIED_BYTES", 7):
+    given_out = []
+    with mock.patch.object(export, "FILE_BYTES", 64):
         export.write_weights(copies(), folder)
-    (file,) = folder.iterdir()
-    torch.testing.assert_close(safetensors.torch.load_file(file), tensors, atol=0, rtol=0)
+    files = {x.name: safetensors.torch.load_file(x) for x in folder.glob("*.safetensors")}
+    found = {name: tensor for file in files.values() for name, tensor in file.items()}
+    torch.testing.assert_close(found, tensors, atol=0, rtol=0)
+    if sum(x.nbytes for x in tensors.values()) <= 64:
+        assert [x.name for x in folder.iterdir()] == ["model.safetensors"]
+    (folder / "plain").touch()
+    assert len({x.stat().st_mode for x in folder.iterdir()}) == 1
 
 
 class Sharded:
