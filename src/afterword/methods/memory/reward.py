@@ -1,6 +1,9 @@
 """The reward `memory`: BLEU and embedding cosines, against the answer and the earlier turns."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -10,6 +13,7 @@ from afterword.rewards.reward import LocalFunction
 
 Ids = Sequence[int]
 _HISTORY_DECAY = 0.2
+_SMOOTHING = 5  # the paper's K
 
 
 class MemoryReward(LocalFunction):
@@ -63,10 +67,17 @@ class MemoryReward(LocalFunction):
 
 
 def bleu(ids: Ids, reference: Ids) -> float:
-    """Compute BLEU over unigrams and bigrams, with NLTK's smoothing method 4."""
-    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu  # slow to import
-
-    return float(sentence_bleu([reference], ids, (0.5, 0.5), SmoothingFunction().method4))
+    """Compute BLEU over unigrams and bigrams, with Chen and Cherry's (2014) smoothing 4."""
+    unigrams = (Counter(ids) & Counter(reference)).total()
+    if not unigrams:
+        return 0.0
+    precisions = [unigrams / len(ids)]
+    if len(ids) > 1:
+        bigrams = (Counter(pairwise(ids)) & Counter(pairwise(reference))).total()
+        smoothed = 1 / (2 * _SMOOTHING / math.log(len(ids)))
+        precisions.append((bigrams or smoothed) / (len(ids) - 1))
+    brevity = math.exp(min(1 - len(reference) / len(ids), 0))
+    return brevity * math.exp(math.fsum(0.5 * math.log(x) for x in precisions))
 
 
 def with_memory_reward(rewards: list[Any]) -> tuple[list[Any], MemoryReward | None]:
