@@ -17,6 +17,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 import afterword
 from afterword import UsageError, make_experience
 from afterword.chat.thinking import Thinking
+from afterword.runs.migrations import accepts_digest
+from afterword.settings.data import DataSettings
 
 END = "<|im_end|>"
 QWEN = chats.tokenizer("qwen2_5", END)
@@ -341,8 +343,9 @@ def test_a_checkpoints_digest_is_of_the_cells_and_not_of_how_they_are_read(
 ):
     run = train(data=[row], steps=1, checkpoint_every=1, **settings)
     (state,) = run.folder.glob("checkpoints/*/state.json")
-    stored = json.dumps({"prompt": None} | row | digested)
-    assert hashlib.sha256(stored.encode()).hexdigest() in state.read_text()
+    assert hashlib.sha256(json.dumps(row).encode()).hexdigest() in state.read_text()
+    earlier = hashlib.sha256(json.dumps({"prompt": None} | row | digested).encode()).hexdigest()
+    assert accepts_digest(earlier, 2, "data", [row], DataSettings.parse(settings))
 
 
 def test_held_out_scores_are_standardised_as_trainings_are(tmp_path):

@@ -1,8 +1,6 @@
 """Read rows for online training: a `prompt`, and columns for the reward."""
 
 import json
-import logging
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +12,6 @@ from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings
 
-log = logging.getLogger(__name__)
-
 
 @dataclass
 class PromptTable(Table):
@@ -23,14 +19,10 @@ class PromptTable(Table):
 
     contents: list[str | Chat]  # each row's prompt, as the renderer takes it
     reader: ChatReader
-    digested: dict[int, Any]  # by row, what stands for its prompt in the digest
+    source: Table  # as it was read
 
     def digest(self) -> str:
-        rows = [
-            row | {"prompt": self.digested[index]} if index in self.digested else row
-            for index, row in enumerate(self.rows)
-        ]
-        return Table(self.name, rows).digest()
+        return self.source.digest()
 
 
 def with_prompts(table: Table, settings: DataSettings, is_optional: bool = False) -> PromptTable:
@@ -39,12 +31,13 @@ def with_prompts(table: Table, settings: DataSettings, is_optional: bool = False
     An agent needs no prompts. With `is_optional`, a row that has none stands for its own.
     """
     column = prompt_column(table, settings) or next(filter(None, map(table.find, CHAT_COLUMNS)), "")
+    source = table
     is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
     if not column and is_optional:
         rows = [row | {"prompt": json.dumps(row, default=str)} for row in table.rows]
         table, column = replace(table, rows=rows), "prompt"
     column = column or required(table, None, "prompt_column", ("prompt",))
-    result = PromptTable(table.name, [], [], ChatReader(table), {})
+    result = PromptTable(table.name, [], [], ChatReader(table), source)
     result.doubt, result.positions = table.doubt, table.positions or table.columns
     result.parts = table.parts
     for index, row in enumerate(table.rows):
@@ -57,8 +50,6 @@ def with_prompts(table: Table, settings: DataSettings, is_optional: bool = False
         result.contents.append(
             prompt if isinstance(prompt, str) else result.reader.chat(prompt, index)
         )
-        if (cell := row.get(column)) is not prompt:
-            result.digested[index] = _digested(cell, settings)
     return result
 
 
@@ -132,17 +123,3 @@ def _cell(table: Table, row: dict[str, Any], name: str) -> str:
     if not isinstance(value, str | None):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return value if value and value.strip() else ""
-
-
-def _digested(cell: Any, settings: DataSettings) -> Any:
-    """Return a prompt's cell as checkpoints digest it. This is their format: never change it."""
-    value = cell.tolist() if hasattr(cell, "tolist") else cell
-    if isinstance(value, str) and value.startswith("[") and '"role"' in value[:200]:
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-    if isinstance(value, str) and settings.chat:
-        value = [{"role": "user", "content": value}]
-    if settings.system_prompt is None or not isinstance(value, list) or not value:
-        return value
-    system = {"role": "system", "content": settings.system_prompt}
-    return value if value[0].get("role") == "system" else [system, *value]

@@ -117,7 +117,7 @@ def read_table(
 def read_source(source: Any, read: FileReader, role: str) -> Table:
     """Read one source as a table. `read` gives the rows of each of its files."""
     name = source if isinstance(source, str) else role
-    found = _open(source, read, role) if isinstance(source, str) else _from_python(source, role)
+    found = open_source(source, read, role)
     table = as_table(name, found.values)
     table.doubt = found.doubt
     if not table.rows:
@@ -158,6 +158,11 @@ def as_table(name: str, values: Iterable[Any]) -> Table:
             raise UsageError(f"{table.where(index)} nests deeper than the limit, {MAX_NESTING}.")
         table.rows.append(_respelled(row, spellings))
     return table
+
+
+def open_source(source: object, read: FileReader, role: str) -> Rows:
+    """Return a source's values as its reader gives them."""
+    return _open(source, read, role) if isinstance(source, str) else _from_python(source, role)
 
 
 def _from_python(source: Any, role: str) -> Rows:

@@ -7,6 +7,7 @@ from typing import Any
 from afterword.methods.memory import method as memory_method
 from afterword.methods.registry import ALGORITHMS, algorithm_name, train_settings
 from afterword.objectives.presets import PRESETS
+from afterword.runs import migrations
 from afterword.runs.folder import RunFolder
 from afterword.runs.prompting import prompting_of, prompting_of_store
 from afterword.settings.config_file import (
@@ -14,14 +15,10 @@ from afterword.settings.config_file import (
     read_config,
     refuse_placeholders,
     relocated,
-    storable,
 )
 from afterword.settings.run import overridden
 from afterword.training.lifecycle import resuming
 from afterword.training.run_spec import RunSpec
-
-# A run of format 1 may have chosen these by its model or its length, which its config cannot show.
-_PERHAPS_DERIVED = "value_lr record correction budget target_alpha head_width"
 
 
 def read_request(
@@ -37,8 +34,8 @@ def read_request(
     given, stored = overridden(defaults, given), None
     if given.get("resume") and "out" in given and (run := RunFolder(given["out"])).holds_run():
         stored = read_config(run.path / "config.toml")
+        stored = migrations.with_newer_settings(stored, algorithm_name(stored.values))
         values = resuming.resumed_values(relocated(stored, run.path).values, given)
-        values = ALGORITHMS[algorithm_name(values)].settings.former | values
         refuse_placeholders(values)
         from_run = stored.values
     else:
@@ -62,28 +59,14 @@ def _carried(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
-    """Return the values in a config that the user gave.
-
-    Format 1 mixed given and derived values. One that would be derived again counts as derived.
-    """
-    values, algorithm = config.given, config.given.get("algorithm")
+    """Return the values in a config that the user gave."""
+    algorithm = config.given.get("algorithm")
     if not config.is_mixed or algorithm not in ALGORITHMS:
-        return values
-    fields, rank = ALGORITHMS[algorithm].settings.fields(), values.get("lora_rank", 0)
-    defaults = {name: setting.default for name, setting in fields.items()}
-    if algorithm == "memory":  # whose stages may give it another length
-        del defaults["steps"]
-    usual = storable({name: x for name, x in defaults.items() if x is not None})
-    former_lr = 1e-3 if algorithm == "memory" else 1e-4 if rank else 1e-5  # format 1's defaults
-    usual |= {"lr": former_lr, "lora_alpha": 2 * rank}
-    usual["activation_checkpointing"] = False
-    if algorithm in PRESETS or algorithm == "memory":
-        start = PRESETS[algorithm].objective if algorithm in PRESETS else memory_method.OBJECTIVE
-        usual |= {name: "none" if x is None else x for name, x in vars(start).items()}
-        usual["norm_len"] = values.get("max_new_tokens")
-    if any(flags.get(name) not in (None, values.get(name)) for name in ("algorithm", "advantage")):
-        usual |= {name: values.get(name) for name in _PERHAPS_DERIVED.split()}
-    return {n: x for n, x in values.items() if n == "algorithm" or usual.get(n) != x}
+        return config.given
+    objectives = {name: x.objective for name, x in PRESETS.items()}
+    objectives["memory"] = memory_method.OBJECTIVE
+    settings = ALGORITHMS[algorithm].settings
+    return migrations.given_in_format_1(config.given, settings, objectives.get(algorithm), flags)
 
 
 def _is_left_open(value: Any) -> bool:

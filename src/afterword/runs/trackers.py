@@ -6,12 +6,12 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from afterword._support import atomic
 from afterword._support.secrets import masked_arguments
 from afterword.errors import UsageError
+from afterword.runs import migrations
 from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
 
@@ -93,7 +93,8 @@ class Wandb(Service):
 
     def open(self, run: Run, project: str, identity: str | None) -> str | None:
         folder, callers = run.folder.resolve(), self.client.run
-        identity = identity or _wandb_id(folder)
+        identity = identity or migrations.wandb_id(folder) or os.environ.get("WANDB_RUN_ID")
+        identity = identity or secrets.token_hex(6)
         options = {"name": folder.name, "dir": folder, "id": identity, "resume": "allow"}
         if callers is not None:  # in a notebook, the default is to finish it
             options["reinit"] = "return_previous"
@@ -113,14 +114,6 @@ class Trackio(Service):
         name, resume = identity or run.folder.resolve().name, "allow" if run.step else "never"
         self.client.init(project=project, config=run.settings, name=name, resume=resume)
         return name
-
-
-def _wandb_id(folder: Path) -> str:
-    """Make a new id, unless wandb's own files show that the run has one, as in format 1."""
-    earlier = sorted(folder.glob("wandb/*run-*/run-*.wandb"))
-    if earlier:
-        return earlier[-1].stem.removeprefix("run-")
-    return os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
 
 
 def trackers(names: Sequence[str]) -> list[Callback]:

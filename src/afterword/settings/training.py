@@ -24,8 +24,6 @@ class TrainSettings(Settings):
     steers_lr: ClassVar[bool] = False  # whether lr `auto` follows the KL, or is one number
     lr_share: ClassVar[float] = 1.0  # of supervised training's rate, that `auto` starts at
     samples: ClassVar[bool] = False  # whether it ever samples from the model
-    # For resuming: what runs had that are older than a setting, where its default may differ.
-    former: ClassVar[dict[str, Any]] = {}
     required: ClassVar[tuple[str, ...]] = ("data",)
 
     policy: ModelSettings

@@ -13,14 +13,13 @@ from afterword.engine.loading import load_for_training, record_prompting
 from afterword.model.backends.choose import backend_for
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.head import HeadShape
-from afterword.model.io.loading import load_policy, load_tokenizer, meta_model
+from afterword.model.io.loading import load_tokenizer, meta_model
 from afterword.model.io.training_spec import TrainingSpec, resolve_start
 from afterword.model.layers.attention import NoFastPath
 from afterword.model.lora import lora_options
 from afterword.model.origin import Origin
 from afterword.model.policy import Policy
 from afterword.runs.prompting import prompting_of_store
-from afterword.runs.stored_models import resolve
 from afterword.settings.model import ModelSettings
 from afterword.settings.training import TrainSettings
 from afterword.training.method import Method
@@ -51,14 +50,6 @@ def frozen_settings(settings: TrainSettings, source: object) -> ModelSettings:
     has_name = isinstance(source, str) or bool(getattr(source, "name_or_path", None))
     tokenizer = None if has_name else load_tokenizer(settings.policy, training_spec(settings))
     return settings.policy.replace(model=source, tokenizer=tokenizer)
-
-
-def merged_policy(settings: TrainSettings, name: str) -> Policy:
-    """Load a model that does not train in its merged form: a run's model/, or in float32."""
-    stored = resolve(name)
-    files = (stored.merged or stored).files
-    own = frozen_settings(settings, files.name).replace(precision="fp32")
-    return load_policy(own).requires_grad_(False)
 
 
 @kept_generators()

@@ -1,19 +1,17 @@
 """Read CSV and its kin as rows with named columns. Cells stay text; an empty one is None."""
 
 import logging
-import math
 import re
 from collections import Counter
 from pathlib import Path
 
-from afterword.data.readers.dialect import split_records
+from afterword.data.readers.dialect import split_table
 from afterword.data.readers.header import (
     USUAL_COLUMNS,
     Record,
     has_usual_name,
     is_value,
     starts_with_header,
-    title_length,
 )
 from afterword.data.readers.rows import MAX_ROW_SIZE, Rows
 from afterword.errors import UsageError
@@ -28,60 +26,57 @@ def read_delimited(text: str, path: Path, header: bool | None, separator: str) -
 
     `separator` is the one that the file's name implies; the text may show another.
     """
-    records = split_records(text, path, header, separator)
+    title, records, _ = split_table(text, path, header, separator)
     if not records:
         return Rows([])
-    if header is not False and (title := title_length(records)):
-        above, records = records[title - 1], records[title:]
-        log.warning("%s: left out %d lines above the table.", path, records[0].line - 1)
+    first = records[0]
+    if title:
+        log.warning("%s: left out %d lines above the table.", path, first.line - 1)
         # Padded to the table's width, a title may as well be a row with gaps.
-        is_padded = len(above.cells) == len(records[0].cells)
-        if not is_padded or "prompt" in map(str.lower, records[0].filled):
+        is_padded = len(title[-1].cells) == len(first.cells)
+        if not is_padded or "prompt" in map(str.lower, first.filled):
             header = header or starts_with_header(records) or None
     elif header is None:
         header = starts_with_header(records)
-    first = records[0]
     if header is False:
-        _check_shape(records, first, path)
         names = [_unnamed(place, first) for place in range(len(first.cells))]
     else:
         first, records = _without_empty_columns(first, records[1:])
-        _check_shape(records, first, path)
         names = _names(first, path)
-    kept = records if header is False else _without_headers(records, first, path)
+    _check_shape(records, first, path)
     doubt = (
         f"Cannot tell whether line {first.line} of {path}, {', '.join(first.cells)!r:.60}, names "
         "the columns or is a row. Give --header or --no-header."
     )
     return Rows(
-        _rows(kept, names),
+        [{name: cell or None for name, cell in zip(names, x.cells, strict=True)} for x in records],
         doubt if header is None else None,
-        fault=_total(kept, path),
-        former=_rows(records, names) if len(kept) < len(records) else None,
+        fault=_total(records, path),
+        header=None if header is False else first,
     )
 
 
-def _rows(records: list[Record], names: list[str]) -> list[dict[str, str | None]]:
-    return [{name: x or None for name, x in zip(names, r.cells, strict=True)} for r in records]
-
-
-def _without_headers(records: list[Record], header: Record, path: Path) -> list[Record]:
+def without_repeated_header(rows: Rows, path: Path) -> Rows:
     """Leave out the header where it comes again, as in files that were joined.
 
     If it has its names in another order, so have the rows below it, which are put right.
     """
-    names = list(map(_as_name, header.cells))
-    may_move = has_usual_name(header) and len(set(names)) == len(names)
-    kept, order = [], None
-    for record in records:
-        own = list(map(_as_name, record.cells)) if _as_name(record.cells[0]) in names else []
+    if rows.header is None:
+        return rows
+    names = list(map(_as_name, rows.header.cells))
+    may_move = has_usual_name(rows.header) and len(set(names)) == len(names)
+    kept, order, repeats = [], None, 0
+    for row in rows.values:
+        cells = [row] if isinstance(row, str) else list(row.values())
+        own = [_as_name(cell or "") for cell in cells]
         if own == names or (may_move and sorted(own) == sorted(names)):
             order = None if own == names else [own.index(name) for name in names]
+            repeats += 1
         else:
-            kept.append(Record(record.line, [record.cells[x] for x in order]) if order else record)
-    if len(kept) < len(records):
-        log.info("%s: left out %d repeats of the header.", path, len(records) - len(kept))
-    return kept
+            kept.append(dict(zip(row, (cells[x] for x in order), strict=True)) if order else row)
+    if repeats:
+        log.info("%s: left out %d repeats of the header.", path, repeats)
+    return rows._replace(values=kept)
 
 
 def _as_name(cell: str) -> str:
@@ -135,25 +130,14 @@ def _unnamed(place: int, record: Record) -> str:
 
 
 def _total(records: list[Record], path: Path) -> str | None:
-    """Describe a spreadsheet's last row of sums, or one that looks like it; None if it has none."""
+    """Describe a last row that looks like a spreadsheet's sums; None if there is none."""
     if len(records) < 3:
         return None
-    *above, last = records
+    last = records[-1]
     labels = [cell for cell in last.filled if not is_value(cell) and not cell.startswith("=")]
     if len(labels) != 1 or not _TOTAL.fullmatch(labels[0]):
         return None
-    for place, cell in enumerate(last.cells):
-        total = sum(_number(x.cells[place]) for x in above if x.cells[place].strip())
-        if total and math.isclose(_number(cell), total, rel_tol=1e-3):
-            return f"Line {last.line} of {path} is a total of the rows above. Remove it."
     return (
         f"Line {last.line} of {path} looks like a total of the rows above. Remove it; or, if it is "
         "a row like the others, move it up."
     )
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan

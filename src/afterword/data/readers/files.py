@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from afterword.data.readers.delimited import read_delimited
-from afterword.data.readers.dialect import SEPARATORS, first_records
+from afterword.data.readers.delimited import read_delimited, without_repeated_header
+from afterword.data.readers.dialect import SAMPLE_LINES, SEPARATORS, split
 from afterword.data.readers.header import (
     USUAL_COLUMNS,
+    Record,
     has_only_names,
     is_usual_header,
-    title_length,
 )
 from afterword.data.readers.json_rows import read_json
 from afterword.data.readers.rows import MAX_ROW_SIZE, Rows
@@ -36,7 +36,7 @@ def read_file(path: Path, header: bool | None) -> Rows:
             f"{', '.join(READERS)}, under a name that ends so."
         )
     try:
-        return READERS[kind](path, header)
+        return without_repeated_header(READERS[kind](path, header), path)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(
@@ -91,15 +91,14 @@ def _read_lines(path: Path, header: bool | None) -> Rows:
             "a prompt. Give --header or --no-header."
         )
     rows = [line.rstrip() for line in lines[bool(header) :]]
-    kept = [x for x in rows if x.lstrip("\ufeff") != lines[0].rstrip()] if header else rows
-    return Rows(kept, fault=fault, former=rows)
+    return Rows(rows, fault=fault, header=Record(1, lines[:1]) if header else None)
 
 
 def _has_header(text: str) -> bool:
     """Check whether text starts like a table, with several names of which one is usual."""
     for separator in SEPARATORS:
-        if records := first_records(text, separator):
-            top = records[title_length(records) if separator == "\t" else 0]
+        sample = split(text, separator, None if separator == "\t" else False, SAMPLE_LINES)
+        for top in sample.table[:1]:
             is_prose = any(cell.startswith(" ") for cell in top.cells)
             has_names = len(top.filled) > 1 and has_only_names(top)
             if has_names and is_usual_header(top) and not is_prose:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from afterword.data.readers.header import Record
+
 MAX_ROW_SIZE = 2**24  # characters; millions of tokens
 _EXACT_FLOATS = 2**53  # past this, a float no longer says which whole number it was
 
@@ -16,7 +18,7 @@ class Rows(NamedTuple):
     doubt: str | None = None  # why the first line, taken as the header, may be a row instead
     is_typed: bool = False  # each column has one type, as in Parquet or a DataFrame
     fault: str | None = None  # why the rows are refused, unless a stored run began with them
-    former: Iterable[Any] | None = None  # the rows that earlier releases read, where those differ
+    header: Record | None = None  # the line that named the columns
 
 
 def restore_gaps(rows: list[dict[str, Any]], is_typed: bool) -> None:

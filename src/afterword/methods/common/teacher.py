@@ -10,12 +10,14 @@ from afterword.chat.codec import Codec
 from afterword.engine.batch import TrainBatch
 from afterword.errors import UsageError
 from afterword.methods.common.online import RolloutSetup
+from afterword.model.io.loading import load_policy
 from afterword.model.policy import Policy
 from afterword.model.precision.frozen import frozen_checksum
 from afterword.rollouts.summary import Metrics
+from afterword.runs import migrations
 from afterword.settings.online import OnlineSettings
 from afterword.training.method import Context
-from afterword.training.models import merged_policy
+from afterword.training.models import frozen_settings
 from afterword.trajectory import Trajectory, rows_of
 
 
@@ -66,7 +68,9 @@ class Teacher:
         """Check against the teacher's merged weights, of which earlier releases took a checksum."""
         if not isinstance(self._source, str):
             return False
-        return state.get("teacher") == _identity(merged_policy(self._settings, self._source))
+        merged = frozen_settings(self._settings, migrations.merged_teacher(self._source))
+        policy = load_policy(merged.replace(precision="fp32")).requires_grad_(False)
+        return state.get("teacher") == _identity(policy)
 
     def _check_vocabulary(self, student: Codec) -> None:
         codec = self.policy.codec

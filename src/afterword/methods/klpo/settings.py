@@ -87,7 +87,6 @@ class KLPOSettings(OnlineSettings):
 
     summary = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
     steers_lr, lr_share, required = True, 0.1, ()
-    former = {"normalize_advantages": False, "klpo_beta_decay": False}
 
     records: RecordSettings
     klpo: RegressionSettings

@@ -107,7 +107,7 @@ class MemorySettings(TrainSettings):
 
     title = "Memory RL"
     summary = "Memory RL: PPO over turns, through a fixed-size memory (arXiv 2510.03561)"
-    samples, required, former = True, (), {"retain_coef": 0.0}
+    samples, required = True, ()
     defaults = {"eval_every": None, "group_size": 1, "update_epochs": 2}
     without = (
         *all_but(GroupSettings, "group_size", "eval_temperature"),

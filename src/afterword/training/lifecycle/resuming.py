@@ -1,22 +1,17 @@
 """Restore a resumed run's settings, and refuse changes to its settings, model or data."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from afterword.data.legacy import is_legacy_digest
 from afterword.errors import UsageError
+from afterword.runs import migrations
 from afterword.settings.base import marked
 from afterword.settings.config_file import relocated, storable, stored_file
 from afterword.settings.run import overridden
 from afterword.settings.training import TrainSettings
 from afterword.settings.types import MAY_CHANGE
 from afterword.training.run_spec import RunSpec
-
-log = logging.getLogger(__name__)
-
-_FORMER = {"frozen_precision": "fp32"}  # what runs had that are older than the setting
 
 
 def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +28,7 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
     if values.get("precision") == "auto":
         values["precision"] = stored["precision"]
     if values.get("frozen_precision", "auto") == "auto":
-        values["frozen_precision"] = (_FORMER | dict(stored))["frozen_precision"]
+        values["frozen_precision"] = stored["frozen_precision"]
     return values
 
 
@@ -48,7 +43,7 @@ def check_same_settings(
     """
     folder, stored = Path(config["out"]), request.stored
     assert stored is not None
-    earlier = _FORMER | request.settings.former | storable(stored.values)
+    earlier = storable(stored.values)
     moved = [relocated(stored, folder, always).values for always in (False, True)]
     idle = filter(request.settings.is_stored, request.settings.ignored())  # and so not in `config`
     for name in sorted({*earlier, *request.given} - {*marked(MAY_CHANGE), *digested, *idle}):
@@ -89,10 +84,11 @@ def check_same_data(
     for name, digest in state["digests"].items():
         if digests.get(name) == digest:
             continue
-        source = settings.tables.get(name)
-        if source is None or not is_legacy_digest(digest, source, settings.inputs):
+        source, version = settings.tables.get(name), state["format_version"]
+        if source is None or not migrations.accepts_digest(
+            digest, version, name, source, settings.inputs
+        ):
             raise _refusal(f"the rows of {name} have changed since the checkpoint. Restore them")
-        log.warning("%s is unchanged, but is now read more exactly than at the start.", name)
     if steps < state["step"]:
         raise UsageError(f"Cannot resume: steps is {steps}, and {state['step']} are done already.")
 
