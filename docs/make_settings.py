@@ -1,4 +1,4 @@
-"""Write settings.md from the settings' classes."""
+"""Write reference/settings.md from the settings' classes."""
 
 from pathlib import Path
 
@@ -12,15 +12,15 @@ from afterword.inference.settings import (
 from afterword.methods.memory.settings import StageSettings
 from afterword.methods.registry import ALGORITHMS
 
-PAGE = Path(__file__).with_name("settings.md")
+PAGE = Path(__file__).parent / "reference" / "settings.md"
 INTRODUCTION = """# Settings
 
 <!-- Made by make_settings.py. -->
 
-In a config and in Python, a setting has its flag's name with underscores. One that is unknown, or
-that the other settings would leave without effect, is refused. `afterword COMMAND --help` lists
-those that a command takes, and for `train`, `--help-all`. Prompts and Decoding
-are for `generate` and `eval`, and Decoding and Serving for `serve`.
+In a config and in Python, a setting has its flag's name with underscores. A setting is refused if
+it is unknown, or if the other settings would leave it without effect. A flag that takes a list can
+be repeated, and one that takes a single value cannot. `afterword COMMAND --help` lists the settings
+of one command, and `afterword train --help-all` lists all those of training.
 """
 
 

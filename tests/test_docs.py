@@ -1,5 +1,6 @@
 """The manual's snippets and commands run, and its links lead somewhere."""
 
+import inspect
 import io
 import json
 import re
@@ -7,6 +8,7 @@ import runpy
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import chats
@@ -14,19 +16,23 @@ import pytest
 import small_runs
 import tiny
 
+import afterword
 from afterword.cli.main import build_parser
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def blocks(language):
-    pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    return [
-        pytest.param(code, id=page.stem)
-        for page in PAGES
-        for code in pattern.findall(page.read_text())
-    ]
+    """Each block of a language. A tutorial's build on each other, so they count as one."""
+    found = []
+    for page in PAGES:
+        codes = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+        if codes and page.parent.name == "tutorial":
+            codes = ["".join(codes)]
+        found += [pytest.param(code, id=page.stem) for code in codes]
+    return found
 
 
 @pytest.mark.parametrize("code", blocks("python"))
@@ -49,6 +55,11 @@ FILES = {
     "test.jsonl": tiny.EPISODES,
 }
 SHORT = ["--steps", 3, "--max-new-tokens", 4]
+
+
+def commands(code):
+    lines = code.replace("\\\n", " ").splitlines()
+    return [shlex.split(line.removeprefix("$ ")) for line in lines if line.strip()]
 
 
 def with_flags(words, flags):
@@ -80,9 +91,7 @@ def test_commands_run(code, cli, model_folder, monkeypatch, stand_in):
     for run in named if "--model" not in code else named - made:
         options = {"data": "prompts.jsonl", "reward": "regex:a", "checkpoint_every": 2}
         tiny.train(run, model=model_folder, **options)
-    for program, *words in map(shlex.split, code.replace("\\\n", " ").splitlines()):
-        if program == "source":  # installing is not a test's to do
-            continue
+    for program, *words in commands(code):
         if program == "python":
             subprocess.run([sys.executable, *words], check=True)
         elif words[0] == "demo":  # these take minutes
@@ -90,6 +99,15 @@ def test_commands_run(code, cli, model_folder, monkeypatch, stand_in):
         else:
             status, _, err = cli(*shortened(words, model_folder))
             assert status == 0, err
+
+
+def test_the_commands_that_cannot_run_here_parse():
+    lines = [x for block in blocks("console") for x in commands(block.values[0])]
+    own = [words for program, *words in lines if program == "afterword"]
+    assert own
+    parser = build_parser()
+    for words in own:
+        parser.parse_args(words)
 
 
 @pytest.mark.parametrize("code", blocks("toml"))
@@ -100,8 +118,51 @@ def test_configs_run(code, train, tmp_path):
 
 
 def test_the_settings_page_is_current():
-    maker = runpy.run_path(str(ROOT / "docs" / "make_settings.py"))
+    maker = runpy.run_path(str(DOCS / "make_settings.py"))
     assert maker["PAGE"].read_text() == maker["page"]()
+
+
+def written(name, function):
+    """A signature as the manual writes it: with no types, and no `self`."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
+    return f"`{name}{inspect.Signature(bare)}`"
+
+
+@pytest.mark.parametrize("module", ["", "objectives", "diagnostics", "conformance", "klpo"])
+def test_the_reference_has_every_public_name_and_signature(module):
+    page = (DOCS / "reference" / "python-api.md").read_text()
+    home = getattr(afterword, module) if module else afterword
+    for name in home.__all__:
+        assert re.search(rf"`{name}[`(]", page), name
+        value = getattr(home, name)
+        if inspect.isfunction(value):
+            tags = re.compile(r"tags=\(\(.*?\)\)")  # a default that is too long to show
+            assert tags.sub("tags=...", written(name, value)) in page
+
+
+def test_the_reference_has_the_signatures_of_methods():
+    page = (DOCS / "reference" / "python-api.md").read_text()
+    found = re.findall(r"(`([A-Z]\w+)\.(\w+)\(.*?\)`)", page)
+    assert found
+    for text, owner, name in found:
+        home = afterword if owner in afterword.__all__ else afterword.objectives
+        assert text == written(f"{owner}.{name}", getattr(getattr(home, owner), name))
+
+
+def test_the_architecture_page_has_the_layers():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    layers = project["tool"]["importlinter"]["contracts"][0]["layers"]
+    page = (DOCS / "explanation" / "architecture.md").read_text()
+    table = page.partition("## Layers")[2].partition("|---|---|\n")[2].partition("\n\n")[0]
+    shown = [re.findall(r"`(\w+)`", row.split("|")[1]) for row in table.splitlines()]
+    assert shown == [layer.split(" | ") for layer in layers]
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    for page in DOCS.rglob("*.md"):
+        assert f"({page.relative_to(ROOT).as_posix()})" in readme
 
 
 def anchors(page):
@@ -109,7 +170,7 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text()):
         target = page.parent / path if path else page

@@ -1,4 +1,4 @@
-"""Time afterword beside TRL's GRPOTrainer on the CPU; docs/performance.md has the method.
+"""Time afterword beside TRL's GRPOTrainer on the CPU, as docs/explanation/performance.md says.
 
 Each measurement replaces its entry in results/speed.json, which the tables and the chart are
 made from.

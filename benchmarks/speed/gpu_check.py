@@ -1,4 +1,4 @@
-"""Check afterword on this machine's GPU, and time it. docs/backends.md describes the parts."""
+"""Check afterword on this machine's GPU, and time it; see docs/explanation/architecture.md."""
 
 import argparse
 import importlib.util

@@ -1,4 +1,4 @@
-"""Time a step beside TRL's on one GPU; docs/performance.md has the method."""
+"""Time a step beside TRL's on one GPU; docs/explanation/performance.md has the method."""
 
 import argparse
 import json

@@ -1,6 +1,7 @@
 """Time sampling beside an earlier commit's, and beside its own other settings.
 
-The sides of a comparison take turns, a step at a time. docs/performance.md has the results.
+The sides of a comparison take turns, a step at a time.
+docs/explanation/performance.md has the results.
 """
 
 import argparse

@@ -192,7 +192,7 @@ def test_a_faulty_command_loses_only_its_own_rollout(train, tmp_path, monkeypatc
 
 def test_the_manual_trains_and_serves(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "how-to" / "agents.md").read_text()
     _, training, serving = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     exec(training.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder) + serving, {})
     steps = tiny.lines("runs/colours/metrics.jsonl")
