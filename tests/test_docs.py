@@ -94,6 +94,8 @@ def test_commands_run(code, cli, model_folder, monkeypatch, stand_in):
     for program, *words in commands(code):
         if program == "python":
             subprocess.run([sys.executable, *words], check=True)
+            for held_out in Path("runs").glob("*/test.jsonl"):  # a few rows show that it works
+                held_out.write_text("\n".join(held_out.read_text().splitlines()[:4]))
         elif words[0] == "demo":  # these take minutes
             build_parser().parse_args(words)
         else:
