@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from afterword.errors import UsageError
+from afterword.model.border import Network
 
 
 def blocks_of(network: nn.Module, purpose: str) -> list[Any]:
@@ -30,14 +31,14 @@ def towers_of(network: nn.Module) -> dict[str, nn.Module]:
     return towers
 
 
-def ends_of(network: Any) -> list[Any]:
+def ends_of(network: Network) -> list[Any]:
     """Return the input embeddings and the output head, where the model names them."""
     getters = ("get_input_embeddings", "get_output_embeddings")
     found = (getattr(network, name, lambda: None)() for name in getters)
     return [module for module in found if module is not None]
 
 
-def network_of(model: Any) -> Any:
+def network_of(model: Network) -> Any:
     """Return the model without peft's wrapper. The adapters are inside it."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from afterword.errors import UsageError, suggestion
 from afterword.model.blocks import towers_of
+from afterword.model.border import Network
 from afterword.settings.optimizer import LoraSettings
 
 # peft refuses their `out_proj`, whose weight Mamba's fused kernels read without calling the layer.
@@ -29,7 +30,7 @@ def lora_options(settings: LoraSettings) -> dict[str, Any] | None:
     }
 
 
-def check_targets(model: Any, targets: list[str] | str) -> None:
+def check_targets(model: Network, targets: list[str] | str) -> None:
     """Refuse a LoRA target that names no layer; peft is content if any one matches."""
     names = [name for name, _ in model.named_modules()]
     for target in targets if isinstance(targets, list) else ():
@@ -39,7 +40,7 @@ def check_targets(model: Any, targets: list[str] | str) -> None:
             raise UsageError(f"lora_targets has {target!r}, which names no layer. {hint}")
 
 
-def with_lora(model: Any, options: dict[str, Any]) -> Any:
+def with_lora(model: Network, options: dict[str, Any]) -> Any:
     import peft  # slow to import, and most runs do without
 
     if isinstance(model, peft.PeftModel):
@@ -57,7 +58,7 @@ def with_lora(model: Any, options: dict[str, Any]) -> Any:
         raise UsageError(f"lora_targets does not fit this model: {error}") from error
 
 
-def _excluded(model: Any, targets: list[str] | str) -> str | None:
+def _excluded(model: Network, targets: list[str] | str) -> str | None:
     """Return a pattern for the layers that get no adapter, though the targets name them."""
     patterns = [rf"{re.escape(name)}(\..*)?" for name in towers_of(model)]
     if targets == "all-linear":

@@ -13,12 +13,13 @@ from afterword.chat.codec import Codec
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
+from afterword.model.border import Network, Tokenizer
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.plain import PlainPath
 from afterword.model.forward.probe import choose_path
-from afterword.model.layers.patching import patched
 from afterword.model.origin import Origin
 from afterword.model.packing import micro_batches
+from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import ForwardPath, LayerHook, Outputs, Scores, score_actions
 from afterword.model.precision.frozen import frozen_copy
 from afterword.trajectory import Trajectory, rows_of
@@ -29,8 +30,8 @@ class Policy(nn.Module):
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: Network,
+        tokenizer: Tokenizer,
         dtype: torch.dtype = torch.float32,
         *,
         fast: bool = True,
@@ -94,7 +95,7 @@ class Policy(nn.Module):
                 stack.enter_context(self.path.patches_applied())
                 for block in () if sampling else self.recomputed:
                     again = partial(checkpoint, block.forward, use_reentrant=False)
-                    stack.enter_context(patched(block, "forward", again))
+                    stack.enter_context(applied([Patch(block, "forward", again)]))
             yield
 
     def forward(self, trajectories: Sequence[Trajectory], entropy: bool = False) -> Scores:

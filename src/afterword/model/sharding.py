@@ -13,6 +13,7 @@ from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
 from afterword.model.blocks import blocks_of, towers_of
+from afterword.model.border import Network
 from afterword.model.precision.frozen import settle
 
 
@@ -21,8 +22,8 @@ class Shards:
 
     def __init__(
         self,
-        model: Any,
-        network: Any,
+        model: Network,
+        network: Network,
         device: torch.device,
         processes: ProcessGroup,
         gather: bool | None,

@@ -16,6 +16,7 @@ from transformers.models.llama import modeling_llama
 from afterword.model.backends.cpu import library, matmul
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.backends.cpu.fused_block import is_fusable
+from afterword.model.backends.cpu.layers import CpuLayerKernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.forward.fast import FastPath
 from afterword.model.layers import linear
@@ -265,12 +266,19 @@ def test_threads_give_the_result_of_one(llamas):
 
 
 @needs_compiler
-def test_the_models_file_is_left_as_it_was(llamas):
+def test_the_rotation_kernel_serves_one_model_and_leaves_its_file_as_it_was(llamas, monkeypatch):
+    rotated, rotate = [], CpuLayerKernels.rotate
+    monkeypatch.setattr(CpuLayerKernels, "rotate", lambda *x: rotated.append(1) or rotate(*x))
     original = modeling_llama.apply_rotary_pos_emb
     with pytest.raises(KeyError), llamas[0].fixed_weights():
-        assert modeling_llama.apply_rotary_pos_emb is not original
+        assert modeling_llama.apply_rotary_pos_emb is original
+        tiny.model()(torch.tensor([[3, 4]]))
+        assert not rotated
+        llamas[0](tiny.ragged_rows())
+        assert rotated
         raise KeyError
     assert modeling_llama.apply_rotary_pos_emb is original
+    assert not any("forward" in vars(module) for module in llamas[0].modules())
 
 
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false"])

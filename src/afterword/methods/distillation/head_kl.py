@@ -4,11 +4,11 @@ The loss is a plain sum, so its gradient is made in the same sweep, and no logit
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from afterword.model.border import AutogradContext
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.head import Head
 from afterword.model.paths import Outputs
@@ -34,7 +34,7 @@ def summed_kl(policy: Policy, outputs: Outputs, teacher: Logits, temperature: fl
 class _SummedKL(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         hidden: Tensor,
         master_weight: Tensor,
         master_bias: Tensor | None,
@@ -67,7 +67,7 @@ class _SummedKL(torch.autograd.Function):
         return kls.sum()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
         return *(x if x is None else x.mul_(upstream) for x in grads), *[None] * 4
 

@@ -24,8 +24,8 @@ from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.settings.data import DataSettings
 from afterword.settings.model import ModelSettings
 
-# A pass puts hooks on its model, and patches code that all models of a family share.
-_ONE_PASS = threading.Lock()
+# transformers changes its own classes while it loads a model, so two loads must not overlap.
+_LOADING = threading.Lock()
 
 
 class MemoryModel:
@@ -40,7 +40,8 @@ class MemoryModel:
         self._settings = given = with_run_prompting(
             ChatSettings.parse({"model": model, **settings})
         )
-        with _ONE_PASS:
+        self._one_pass = threading.Lock()  # a pass puts hooks and patches on the model
+        with _LOADING:
             self._memory_policy = load_memory_policy(given.policy, given.inputs)
         self._sampling = SamplingParams.of(given.sampling)
 
@@ -53,7 +54,7 @@ class MemoryModel:
         """Return the answer, and the state with this turn written to it."""
         # From the state too, so that turns differ, and a saved conversation goes on as it would.
         seed = (self._settings.policy.seed, int(_digest({"state": self._checked(state)})[:8], 16))
-        with _ONE_PASS, self._memory_policy.policy.fixed_weights(sampling=True):
+        with self._one_pass, self._memory_policy.policy.fixed_weights(sampling=True):
             ids = self._ids(query, None, self._settings.sampling.max_new_tokens)
             requests = [SampleRequest(ids, seed)]
             (answer,) = self._memory_policy.answer(requests, self._sampling, state[None])
@@ -64,7 +65,7 @@ class MemoryModel:
 
         With no answer, the turn is a statement.
         """
-        with _ONE_PASS:
+        with self._one_pass:
             return self._write(self._ids(query, answer, 0), self._checked(state))
 
     def save(self, state: Tensor, path: str | os.PathLike[str]) -> None:

@@ -9,6 +9,7 @@ from afterword.data.scored import scored_samples
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.methods.offline.experience import Experience, Experiences, SampleFormat
+from afterword.model.border import Tokenizer
 from afterword.settings.data import DataSettings, ScoredColumns
 
 
@@ -25,7 +26,7 @@ def as_rows(samples: Sequence[Any], rewards: Sequence[float] | None) -> list[dic
 def make_experience(
     samples: Sequence[Any],
     rewards: Sequence[float],
-    tokenizer: Any,
+    tokenizer: Tokenizer,
     *,
     max_length: int | None = None,
     truncate: Literal["right", "left"] = "left",

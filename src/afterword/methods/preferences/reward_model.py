@@ -1,7 +1,6 @@
 """Train a reward model: a language model's body, with one score at the last token."""
 
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
@@ -15,6 +14,7 @@ from afterword.methods.preferences.encoding import ScoreEncoder
 from afterword.methods.preferences.learner import PairLearner, pairs_of
 from afterword.methods.preferences.settings import RewardModelSettings
 from afterword.methods.preferences.source import PairSource, read_files
+from afterword.model.border import Network, Tokenizer
 from afterword.model.io.loading import load_tokenizer
 from afterword.model.paths import Outputs
 from afterword.model.policy import Policy
@@ -69,7 +69,7 @@ def build(settings: RewardModelSettings, context: Context) -> Method:
     return Method(policy, source, learner, evaluate, {})
 
 
-def _prepare(network: Any, head: ScoreHead, tokenizer: Any) -> None:
+def _prepare(network: Network, head: ScoreHead, tokenizer: Tokenizer) -> None:
     """Refuse now a model that could not be saved as a classifier, and freeze its unused head."""
     if not isinstance(network, transformers.PreTrainedModel):
         raise UsageError("A reward model is saved as a classifier: give a transformers model.")

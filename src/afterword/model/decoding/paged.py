@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from afterword.model.backends.transfers import upload
-from afterword.model.layers.patching import has_hooks
+from afterword.model.patches.scope import has_hooks
 from afterword.model.paths import CacheBytes, LayerHook, Prediction, hooked
 from afterword.model.sequences import CachedSequence, Chunk
 

@@ -1,7 +1,7 @@
 """The fast path: transformers' model code, with a back end's layers and our output head."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,17 +9,16 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.activations import NewGELUActivation
 
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.transfers import upload
+from afterword.model.border import Network
 from afterword.model.decoding.paged import PagedDecoder
 from afterword.model.decoding.recurrent import RecurrentDecoder
 from afterword.model.forward.head import Head, HeadShape
 from afterword.model.forward.long_rope import LongRope
 from afterword.model.layers.adapters import AdaptedLinear, has_plain_adapter
 from afterword.model.layers.attention import (
-    IMPLEMENTATION,
     Attention,
     NoFastPath,
     Unbatched,
@@ -28,8 +27,11 @@ from afterword.model.layers.attention import (
 )
 from afterword.model.layers.experts import expert_patches
 from afterword.model.layers.linear import Cast, Linear, MergedLinear, is_linear, mergeable
-from afterword.model.layers.patching import Patch, patched
 from afterword.model.packing import PackedBatch
+from afterword.model.patches.config import attention_patches
+from afterword.model.patches.llama import is_new_gelu
+from afterword.model.patches.rebinding import rebound_forwards
+from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import CacheBytes, Decoder, LayerHook, Outputs, Scores, hooked
 from afterword.trajectory import Row
 
@@ -42,7 +44,12 @@ class FastPath:
     keeps_weights = False  # there too: whether the working copies last from pass to pass
 
     def __init__(
-        self, model: Any, backend: Backend, shape: HeadShape, vocabulary: int, dtype: torch.dtype
+        self,
+        model: Network,
+        backend: Backend,
+        shape: HeadShape,
+        vocabulary: int,
+        dtype: torch.dtype,
     ) -> None:
         self.model, self.backend = model, backend
         self.shape, self.vocabulary, self.dtype = shape, vocabulary, dtype
@@ -69,13 +76,8 @@ class FastPath:
             self._patches = []
             del self.head
 
-    @contextmanager
-    def patches_applied(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(attention_implementation(self.model, IMPLEMENTATION))
-            for patch in self._patches:
-                stack.enter_context(patched(*patch))
-            yield
+    def patches_applied(self) -> AbstractContextManager[None]:
+        return applied(self._patches)
 
     def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
         rows, owners, is_long = self.long_rope.split(rows)
@@ -136,7 +138,7 @@ class FastPath:
         for module in self.model.modules():
             if is_linear(module):
                 found.setdefault(module, Linear(module, backend, cast, sampling, keep))
-            elif isinstance(module, NewGELUActivation):  # the same formula, in one pass
+            elif is_new_gelu(module):  # the same formula, in one pass
                 found[module] = partial(F.gelu, approximate="tanh")
             elif sampling and keep and has_plain_adapter(module):
                 found[module] = AdaptedLinear(module, cast)
@@ -145,6 +147,8 @@ class FastPath:
                 found |= {layer: partial(merged, index) for index, layer in enumerate(layers)}
         found[self.model.get_output_embeddings()] = self._capture
         return [
+            *attention_patches(self.model),
+            *rebound_forwards(self.model, backend.rebindings(self.dtype)),
             *(Patch(module, "forward", forward) for module, forward in found.items()),
             # GPT-2 looks for padding, which we never use, and would wait for a GPU to do so.
             Patch(self.model.base_model, "warn_if_padding_and_no_attention_mask", lambda *_: None),
@@ -155,14 +159,3 @@ class FastPath:
     def _capture(self, hidden: Tensor) -> Tensor:
         self._captured.append(hidden)
         return hidden.detach()[..., :1].clone()
-
-
-@contextmanager
-def attention_implementation(model: Any, name: str) -> Iterator[None]:
-    """Make the model use another of transformers' attention functions for a while."""
-    config = model.config.get_text_config()
-    earlier, config._attn_implementation = config._attn_implementation, name
-    try:
-        yield
-    finally:
-        config._attn_implementation = earlier

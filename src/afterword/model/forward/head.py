@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from afterword.model.backends.choose import backend_for
+from afterword.model.border import AutogradContext
 from afterword.model.layers.linear import Multiplier, WorkingMatmul
 
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
@@ -115,7 +116,7 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         hidden: Tensor,
         master_weight: Tensor,
         master_bias: Tensor | None,
@@ -145,7 +146,7 @@ class _Score(torch.autograd.Function):
 
     @staticmethod
     def backward(
-        ctx: Any, grad_picked: Tensor | None, grad_entropy: Tensor | None
+        ctx: AutogradContext, grad_picked: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         (hidden, ids, entropies), head = ctx.saved_tensors, ctx.head
         layer, vocabulary, matmul = head.layer, head.vocabulary, head.backend.matmul

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from afterword.model.backends.transfers import upload
-from afterword.model.layers.patching import patched
+from afterword.model.border import Layer
+from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import CacheBytes, Decoder, LayerHook, Prediction
 from afterword.model.sequences import CachedSequence, Chunk
 from afterword.trajectory import Row
@@ -33,7 +34,7 @@ class LongRope:
 
     def __init__(self, model: nn.Module) -> None:
         found: Any = (x for x in model.modules() if getattr(x, "rope_type", None) == "longrope")
-        self.rotary: Any = next(found, None)
+        self.rotary: Layer = next(found, None)
         self.limit = 0  # the most tokens that are read with the short rotations
         if self.rotary is not None:
             self.limit = self.rotary.config.rope_parameters["original_max_position_embeddings"]
@@ -57,7 +58,8 @@ class LongRope:
         """Give the long rotations to the tokens that `is_long`, of [B, T] or [B, 1], marks."""
         if not is_long.any():
             return nullcontext()
-        return patched(self.rotary, "forward", partial(self._angles, self.rotary.forward, is_long))
+        angles = partial(self._angles, self.rotary.forward, is_long)
+        return applied([Patch(self.rotary, "forward", angles)])
 
     def decoder(self, new: Callable[[], Decoder]) -> Decoder:
         return LongRopeDecoder(new(), new(), self.limit) if self.limit else new()

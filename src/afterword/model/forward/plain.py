@@ -13,7 +13,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from afterword.model.backends.choose import backend_for
+from afterword.model.border import Network
 from afterword.model.forward.long_rope import LongRope
+from afterword.model.patches.config import soft_cap_patches
+from afterword.model.patches.scope import applied
 from afterword.model.paths import (
     CACHE_NAMES,
     CacheBytes,
@@ -29,11 +32,13 @@ from afterword.trajectory import Row
 
 
 class PlainPath:
-    """A `ForwardPath` that leaves the model as it is."""
+    """A `ForwardPath` that runs the model's own code."""
 
     shares_prompts = False
 
-    def __init__(self, model: Any, vocabulary: int, dtype: torch.dtype, own_cache: bool) -> None:
+    def __init__(
+        self, model: Network, vocabulary: int, dtype: torch.dtype, own_cache: bool
+    ) -> None:
         self.model, self.vocabulary, self.dtype = model, vocabulary, dtype
         self.own_cache = own_cache
         self.backend = backend_for(self.device)  # only for its sizes
@@ -50,7 +55,7 @@ class PlainPath:
         return nullcontext()
 
     def patches_applied(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        return applied(soft_cap_patches(self.model))
 
     def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
         rows, owners, is_long = self.long_rope.split(rows)
@@ -84,7 +89,7 @@ class PlainPath:
         """Return the model's output, and its head's input if it has a head that we can find."""
         captured: list[Tensor] = []
         head = getattr(self.model, "get_output_embeddings", lambda: None)()
-        with ExitStack() as stack:
+        with self.patches_applied(), ExitStack() as stack:
             if head is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: captured.extend(x)))
             if self.dtype == torch.bfloat16:

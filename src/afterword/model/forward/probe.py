@@ -2,11 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +11,15 @@ from transformers import PreTrainedModel
 
 from afterword.distributed.group import ProcessGroup
 from afterword.model.backends.choose import backend_for, backend_for_model
+from afterword.model.border import Network
 from afterword.model.forward.comparison import exact_fault, probe_rows, read, rounded_fault
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.head import HeadShape
 from afterword.model.forward.plain import PlainPath
 from afterword.model.layers.attention import Attention, NoFastPath
 from afterword.model.layers.failures import reason_for
-from afterword.model.layers.patching import patched
+from afterword.model.patches.config import config_patches
+from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import ForwardPath, score_actions
 from afterword.trajectory import Row, Trajectory
 
@@ -31,7 +30,7 @@ _PROBE_WINDOW = 4
 
 @torch.no_grad()
 def choose_path(
-    model: Any, vocabulary: int, dtype: torch.dtype, sharers: ProcessGroup | None = None
+    model: Network, vocabulary: int, dtype: torch.dtype, sharers: ProcessGroup | None = None
 ) -> ForwardPath:
     """Probe the fast path, and then the model's own cache. Running out of memory is raised.
 
@@ -77,7 +76,9 @@ def _fast_path(
     keep = not (backend.merges_weights or sharers)  # a whole copy of the weights might not fit
     # A bfloat16 run never uses Triton's float32 kernels, which are slow to compile.
     exact = no_triton.backend if dtype == torch.bfloat16 else backend
-    with _short_window(config):
+    # Shrink a sliding window to within the probe, to see that the model uses it as we think.
+    has_window = getattr(config, "sliding_window", None)
+    with applied(config_patches(model, sliding_window=_PROBE_WINDOW) if has_window else ()):
         reading = read(FastPath(model, exact, shape, vocabulary, oracle.dtype), rows, keep)
         _refuse(exact_fault(reading, score_actions(oracle, rows).logprobs), sharers)
     path = FastPath(model, backend, shape, vocabulary, dtype)
@@ -113,7 +114,7 @@ def _likely_logit(path: FastPath, ids: tuple[int, ...]) -> float:
         return round(float(outputs.logits(slice(None)).amax(-1).median()) / path.shape.scale)
 
 
-def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:
+def _head_shape(model: Network, oracle: PlainPath) -> HeadShape:
     """Feed known values out of the head, and see what the model makes of them."""
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
@@ -121,7 +122,7 @@ def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:
 
     def logits_of(raw: Tensor) -> Tensor:
         outputs = raw.to(oracle.device, oracle.dtype)[None, :, None].repeat(1, 1, head.out_features)
-        with patched(head, "forward", lambda _: outputs):
+        with applied([Patch(head, "forward", lambda _: outputs)]):
             output, _ = oracle.forward(torch.zeros(1, len(raw), dtype=torch.long), use_cache=False)
         return oracle.restricted(output.logits[0]).cpu().double()
 
@@ -133,16 +134,3 @@ def _head_shape(model: Any, oracle: PlainPath) -> HeadShape:
     if not torch.allclose(logits, expected[:, None], rtol=1e-5):
         raise NoFastPath("it changes its logits by more than a scale and a soft cap")
     return HeadShape(1.0 if math.isclose(scale, 1, rel_tol=1e-6) else scale, cap)
-
-
-@contextmanager
-def _short_window(config: Any) -> Iterator[None]:
-    """Shrink a sliding window to within the probe, to see that the model uses it as we think."""
-    window = getattr(config, "sliding_window", None)
-    if window:
-        config.sliding_window = _PROBE_WINDOW
-    try:
-        yield
-    finally:
-        if window:
-            config.sliding_window = window

@@ -8,6 +8,7 @@ import transformers
 
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
+from afterword.model.border import Config
 from afterword.model.io import pretrained
 from afterword.model.io.peft_files import adapter_weights, with_adapter
 from afterword.model.io.saving import classifier_of
@@ -80,7 +81,7 @@ def _adapted(stored: StoredModel, on_meta: bool) -> Any:
     return adapted.merge_and_unload().eval()
 
 
-def _empty(config: Any, dtype: torch.dtype | str) -> Any:
+def _empty(config: Config, dtype: torch.dtype | str) -> Any:
     with torch.device("meta"):
         return _AUTO.from_config(config, dtype=dtype)
 

@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import choose_device, choose_precision
 from afterword.model.blocks import network_of, towers_of
+from afterword.model.border import Network
 from afterword.model.io import pretrained
 from afterword.model.io.merging import sampled
 from afterword.model.io.sources import Opened, open_model, open_shape
@@ -84,9 +84,6 @@ def load_policy(settings: ModelSettings, training: TrainingSpec | None = None) -
         else:
             model, origin = _for_inference(settings, precision, is_exact)
     hold(model, origin.precision, device, lazily)
-    is_standard = isinstance(getattr(model, "config", None), transformers.PreTrainedConfig)
-    if is_standard and getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # the default, sdpa, leaves the cap out
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}
     with paged_out(network_of(model)) if lazily else nullcontext():
         policy = Policy(
@@ -131,7 +128,7 @@ def meta_model(settings: ModelSettings, training: TrainingSpec | None = None) ->
     return model
 
 
-def origin_of(model: Any, processor: ModelFiles | None) -> Origin:
+def origin_of(model: Network, processor: ModelFiles | None) -> Origin:
     """Note the model's name and, if it has towers, its processor's files."""
     network = network_of(model)
     found = pretrained.processor_files(processor) if processor and towers_of(network) else {}
@@ -198,7 +195,7 @@ def _for_training(
     return model, origin
 
 
-def _made_trainable(model: Any, precision: FrozenPrecision, training: TrainingSpec) -> Any:
+def _made_trainable(model: Network, precision: FrozenPrecision, training: TrainingSpec) -> Any:
     """Add the adapters, or freeze the towers."""
     if training.lora:
         if not training.resumes:  # a run that has begun goes on as it began
@@ -219,11 +216,11 @@ def _checked_kind(opened: Opened, name: str, training: TrainingSpec | None) -> O
     return opened
 
 
-def _is_compact(model: Any, precision: FrozenPrecision) -> bool:
+def _is_compact(model: Network, precision: FrozenPrecision) -> bool:
     return precision != "fp32" or any(map(storage.is_foreign, model.parameters()))
 
 
-def _unfrozen(model: Any) -> Any:
+def _unfrozen(model: Network) -> Any:
     for weight in model.parameters():
         if weight.is_floating_point() and not storage.is_foreign(weight):
             weight.requires_grad_(True)

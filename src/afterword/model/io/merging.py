@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from afterword.model.blocks import ends_of, network_of
+from afterword.model.border import Config, Layer, Network
+from afterword.model.patches.saving import float32_parts, merge_unquantised
 from afterword.model.precision import mapped, storage
 
 _SAMPLED = 4096  # weights of each tensor that stand for the rest
@@ -42,14 +44,14 @@ def sampled(weight: Tensor) -> Tensor:
 
 
 def plain_tensors(
-    network: Any, dtype: torch.dtype, rounding: Rounding
+    network: Network, dtype: torch.dtype, rounding: Rounding
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the state of the model as it would be with no adapter, packing or sharding.
 
     A tied weight comes once. If the model is sharded, every process must go through them all.
     """
     tied, seen = getattr(network, "all_tied_weights_keys", None) or {}, set[int]()
-    exact = getattr(network, "_keep_in_fp32_modules_strict", None) or ()
+    exact = float32_parts(network)
     originals = {id(weight) for weight in network.parameters()}
 
     def walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -75,7 +77,7 @@ def plain_tensors(
     return walk(network, "")
 
 
-def flattened(model: Any, dtype: torch.dtype, rounding: Rounding) -> Any:
+def flattened(model: Network, dtype: torch.dtype, rounding: Rounding) -> Any:
     """Merge a peft model's adapter into new weights of `dtype`, and return its base model."""
     network = network_of(model)
     untie(network.config, network)
@@ -92,7 +94,7 @@ def flattened(model: Any, dtype: torch.dtype, rounding: Rounding) -> Any:
     return network
 
 
-def merged_in_place(model: Any) -> Any:
+def merged_in_place(model: Network) -> Any:
     """Add a peft model's adapter to the very weights of its base model, and return that."""
     untie(network_of(model).config, model)
     if any(map(_is_adapted, ends := ends_of(model))):
@@ -102,7 +104,7 @@ def merged_in_place(model: Any) -> Any:
     return model.merge_and_unload().requires_grad_(True)
 
 
-def untie(config: Any, network: Any) -> None:
+def untie(config: Config, network: Network) -> None:
     """Note in the config if the model's head, once merged, is no longer its embeddings."""
     ends = ends_of(network)
     if len(ends) == 2 and (any(map(_is_adapted, ends)) or ends[0].weight is not ends[1].weight):
@@ -116,18 +118,16 @@ def _is_adapted(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def _merged(layer: Any, rounding: Rounding) -> nn.Module:
+def _merged(layer: Layer, rounding: Rounding) -> nn.Module:
     """Return a float32 copy of an adapted layer's base layer, with the adapter merged into it."""
-    from peft.tuners import lora
-
     is_quantised = any(map(storage.is_foreign, layer.parameters()))
     layer = _dense_copy(layer)
     base = layer.get_base_layer() if "base_layer" in layer._modules else layer
     before = {name: sampled(weight) for name, weight in storage.own_weights(base).items()}
     if hasattr(layer, "unload_and_optionally_merge_module"):
         base = layer.unload_and_optionally_merge_module(True, False, None)
-    elif is_quantised:  # its own merge would quantise the sum again
-        lora.Linear.merge(layer)
+    elif is_quantised:
+        merge_unquantised(layer)
     else:
         layer.merge()
     for name, weight in storage.own_weights(base).items():

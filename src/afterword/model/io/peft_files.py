@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from afterword.errors import UsageError
+from afterword.model.border import Config, Network
 from afterword.model.io.pretrained import some_of
 from afterword.runs.model_files import ModelFiles
 
@@ -25,7 +26,9 @@ def adapter_weights(files: ModelFiles) -> dict[str, Tensor]:
         ) from None
 
 
-def with_adapter(base: Any, files: ModelFiles, config: Any, apart: tuple[str, ...] = ()) -> Any:
+def with_adapter(
+    base: Network, files: ModelFiles, config: Config, apart: tuple[str, ...] = ()
+) -> Any:
     """Load an adapter, and refuse one whose weights do not all find their places.
 
     `apart` names the weights in its file that the caller reads itself.

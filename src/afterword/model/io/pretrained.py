@@ -1,16 +1,17 @@
 """Open a model's own files with transformers: as the class that holds all of its weights."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
-from transformers.initialization import no_init_weights
 
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
+from afterword.model.border import Config, Network
+from afterword.model.patches.loading import is_loaded, uninitialised, watching_weights
 from afterword.model.precision import mapped, storage
 from afterword.runs.classifier import ScoreHead, as_language_model
 from afterword.runs.model_files import ModelFiles
@@ -66,7 +67,7 @@ def some_of(keys: Iterable[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" * (len(names) > _NAMED))
 
 
-def auto_class(config: Any, text_only: bool = False) -> Any:
+def auto_class(config: Config, text_only: bool = False) -> Any:
     """Choose the class to load. AutoModelForCausalLM lacks some families, and drops some towers."""
     saved_as = "".join(config.architectures or ())
     if saved_as.endswith("ForSequenceClassification"):
@@ -85,11 +86,10 @@ def is_text_only(names: Iterable[str]) -> bool:
     return not any("language_model." in name or "text_model." in name for name in names)
 
 
-def empty_model(config: Any, kind: Any, name: str) -> Any:
+def empty_model(config: Config, kind: Any, name: str) -> Any:
     """Build a model whose weights are not yet set."""
     try:
-        with no_init_weights():
-            model = kind.from_config(config, dtype=torch.float32)
+        model = uninitialised(kind, config)
     except ValueError as error:
         reason = str(error).partition("\n")[0]
         raise UsageError(f"Cannot load the model {name!r} as a language model: {reason}") from None
@@ -97,7 +97,7 @@ def empty_model(config: Any, kind: Any, name: str) -> Any:
     return model.eval()
 
 
-def check_quantisation(model: Any) -> None:
+def check_quantisation(model: Network) -> None:
     """Refuse a model that is still quantised in a way that cannot be read."""
     config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
     is_packed = any(weight.element_size() < 2 for weight in model.parameters())
@@ -116,28 +116,27 @@ def processor_files(files: ModelFiles) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in paths.items() if path}
 
 
-def experts_on_disk(processes: ProcessGroup) -> Any:
-    """Keep the experts of models that are loaded meanwhile mapped, as their other weights are.
+def experts_on_disk(processes: ProcessGroup) -> AbstractContextManager[object]:
+    """Keep the experts of models that this thread loads mapped, as their other weights are.
 
     Most files hold each expert apart, and transformers stacks them in memory as it loads.
     """
 
     def moved(module: nn.Module, name: str, weight: nn.Parameter) -> None:
-        is_loaded = getattr(weight, "_is_hf_initialized", False)  # and so will not be changed
-        if is_loaded and weight.ndim == 3 and storage.is_matrix(module, name, weight):
+        if is_loaded(weight) and weight.ndim == 3 and storage.is_matrix(module, name, weight):
             mapped.move_to_disk(weight, processes)
 
-    return nn.modules.module.register_module_parameter_registration_hook(moved)
+    return watching_weights(moved)
 
 
-def _matrices_in(dtype: Any) -> Any:
-    """Make the models that are built meanwhile expect their matrices in this 2-byte type.
+def _matrices_in(dtype: torch.dtype | None) -> AbstractContextManager[object]:
+    """Make the models that this thread builds expect their matrices in this 2-byte type.
 
     transformers casts each loaded tensor to the type that is expected. Asked for bfloat16 outright,
     it would round buffers and the files' few float32 tensors too.
     """
 
-    def narrowed(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
+    def narrowed(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
         is_new = type(weight) is nn.Parameter and weight.is_meta and weight.dtype == torch.float32
         if not is_new or not storage.is_matrix(module, name, weight):
             return None
@@ -145,4 +144,4 @@ def _matrices_in(dtype: Any) -> Any:
 
     if dtype not in (torch.bfloat16, torch.float16):
         return nullcontext()
-    return nn.modules.module.register_module_parameter_registration_hook(narrowed)
+    return watching_weights(narrowed)

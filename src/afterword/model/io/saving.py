@@ -3,23 +3,19 @@
 import copy
 import json
 import logging
-import re
 import shutil
-from collections.abc import Iterator
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-from transformers.core_model_loading import WeightRenaming, revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from afterword._support.pretrained import no_progress_bars
 from afterword.model.blocks import network_of
+from afterword.model.border import Network, Tokenizer
 from afterword.model.io.merging import Rounding, plain_tensors, untie
 from afterword.model.origin import Origin
+from afterword.model.patches.saving import as_in_files, save_own_code
 from afterword.model.precision import storage
 from afterword.runs.classifier import ScoreHead, add_score_to_adapter, as_classifier
 from afterword.runs.export import write_weights
@@ -30,10 +26,8 @@ log = logging.getLogger(__name__)
 
 MUCH_LOST = 0.1  # of the squared update
 
-_Named = tuple[str, Tensor]
 
-
-def held_precision(model: Any) -> SavePrecision:
+def held_precision(model: Network) -> SavePrecision:
     """Return bf16 if an adapter was trained on a compact base, and otherwise fp32."""
     is_compact = any(map(storage.is_compact, model.modules()))
     return "bf16" if is_compact and model is not network_of(model) else "fp32"
@@ -41,8 +35,8 @@ def held_precision(model: Any) -> SavePrecision:
 
 @no_progress_bars()
 def save_model(
-    model: Any,
-    tokenizer: Any,
+    model: Network,
+    tokenizer: Tokenizer,
     folder: Path | None,
     origin: Origin,
     precision: SavePrecision,
@@ -55,7 +49,7 @@ def save_model(
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     network, rounding = network_of(model), Rounding(origin.start)
     network = classifier_of(network, head, tokenizer) if head else network
-    tensors = _as_in_files(network, plain_tensors(network, dtype, rounding))
+    tensors = as_in_files(network, plain_tensors(network, dtype, rounding))
     if folder is None:
         for _ in tensors:
             pass
@@ -68,8 +62,7 @@ def save_model(
         config = _plain_config(network, dtype)
         untie(config, network)
         config.save_pretrained(folder)
-        if network._auto_class is not None:  # its code is not transformers' own
-            custom_object_save(network, folder, config=config)
+        save_own_code(network, folder, config)
     elif hasattr(model, "save_pretrained") and model is network and not _is_sharded(model):
         model.save_pretrained(folder)  # a class of the user's own, with its own files
         return
@@ -86,7 +79,11 @@ def save_model(
 
 @no_progress_bars()
 def save_adapter(
-    model: Any, tokenizer: Any, folder: Path | None, origin: Origin, head: ScoreHead | None = None
+    model: Network,
+    tokenizer: Tokenizer,
+    folder: Path | None,
+    origin: Origin,
+    head: ScoreHead | None = None,
 ) -> None:
     """Write a peft model's adapter. If it is sharded, all call this, as they do `save_model`."""
     trained = None
@@ -104,7 +101,7 @@ def save_adapter(
             _write_json(folder / RECORD_FILE, origin.record())
 
 
-def describe_model(model: Any, tokenizer: Any, folder: Path, origin: Origin) -> None:
+def describe_model(model: Network, tokenizer: Tokenizer, folder: Path, origin: Origin) -> None:
     """Write all that it takes to use a checkpoint as a model, besides the weights."""
     network = network_of(model)
     _save_companions(network, tokenizer, folder, origin)
@@ -115,7 +112,7 @@ def describe_model(model: Any, tokenizer: Any, folder: Path, origin: Origin) -> 
     _write_json(folder / ORIGIN_FILE, origin.record())
 
 
-def classifier_of(network: Any, head: ScoreHead, tokenizer: Any) -> Any:
+def classifier_of(network: Network, head: ScoreHead, tokenizer: Tokenizer) -> Any:
     classifier = as_classifier(network, head, tokenizer)
     classifier.score = copy.deepcopy(head.score)  # not rounded to a compact body's type
     return classifier
@@ -125,40 +122,11 @@ def _write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2, default=str), encoding="utf-8")
 
 
-def _is_sharded(model: Any) -> bool:
+def _is_sharded(model: Network) -> bool:
     return any(hasattr(weight, "full_tensor") for weight in model.parameters())
 
 
-def _as_in_files(network: Any, tensors: Iterator[_Named]) -> Iterator[_Named]:
-    """Give tensors the names and shapes that the model's files have."""
-    ignored = getattr(network, "_keys_to_ignore_on_save", None) or ()
-    for group in _groups(network, tensors):
-        group = {name: group.pop(name) for name in list(group) if name not in ignored}
-        if isinstance(network, transformers.PreTrainedModel):
-            group = revert_weight_conversion(_unquantised(network), group)
-        while group:  # emptied, or it would be held while the next is made
-            yield (name := next(iter(group))), group.pop(name)
-
-
-def _groups(network: Any, tensors: Iterator[_Named]) -> Iterator[dict[str, Tensor]]:
-    """Group tensors by block if the model's files may join some of them, and else not at all."""
-    conversions = getattr(_unquantised(network), "_weight_conversions", None)
-    if conversions is not None and all(type(x) is WeightRenaming for x in conversions):
-        return map(lambda item: dict([item]), tensors)  # noqa: C417 (a generator would keep it)
-    blocks = groupby(tensors, lambda item: re.findall(r"^.*?\.\d+\.", item[0]))
-    return (dict(items) for _, items in blocks)
-
-
-def _unquantised(network: Any) -> Any:
-    """Hide from transformers the conversions by which a quantised model's files were read."""
-    if getattr(network, "hf_quantizer", None) is None:
-        return network
-    result = copy.copy(network)
-    result._weight_conversions = None
-    return result
-
-
-def _plain_config(network: Any, dtype: torch.dtype) -> Any:
+def _plain_config(network: Network, dtype: torch.dtype) -> Any:
     config = copy.deepcopy(network.config)
     config.architectures = [type(network).__name__.removeprefix("FSDP")]
     for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
@@ -167,7 +135,7 @@ def _plain_config(network: Any, dtype: torch.dtype) -> Any:
     return config
 
 
-def _save_companions(network: Any, tokenizer: Any, folder: Path, origin: Origin) -> None:
+def _save_companions(network: Network, tokenizer: Tokenizer, folder: Path, origin: Origin) -> None:
     """Write the tokenizer with its template, the processor's files and the generation config."""
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save_pretrained(folder)

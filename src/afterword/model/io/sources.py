@@ -10,6 +10,7 @@ import transformers
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
 from afterword.model.blocks import network_of, towers_of
+from afterword.model.border import Network
 from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding, flattened
 from afterword.model.io.peft_files import SCORE, adapter_weights, with_adapter
@@ -32,7 +33,7 @@ _CPU = torch.device("cpu")
 class Opened:
     """A model on the CPU, which is a peft model if the name stands for an adapter."""
 
-    model: Any
+    model: Network
     head: ScoreHead | None  # of a reward model
     source: ModelFiles  # from which these weights can be opened again
     processor: ModelFiles  # where its processor's files are, if it has any
@@ -169,7 +170,9 @@ def _open_checkpoint(stored: StoredModel, checkpoint: StoredCheckpoint, as_store
     return Opened(opened.model, head, stored.files, processor, precision, opened.source)
 
 
-def _check_base(model: Any, stored: StoredModel, base: ModelFiles, expected: int | None) -> None:
+def _check_base(
+    model: Network, stored: StoredModel, base: ModelFiles, expected: int | None
+) -> None:
     if expected and frozen_checksum(model, stored.frozen_precision) != expected:
         raise UsageError(
             f"{base.name} is no longer the base model that {stored.files.name} was trained on. "
@@ -213,7 +216,7 @@ def _on_its_base(stored: StoredModel, checkpoint: StoredCheckpoint, as_stored: b
     return replace(base, model=with_lora(base.model, options))
 
 
-def _read_stops(network: Any, files: ModelFiles | None) -> None:
+def _read_stops(network: Network, files: ModelFiles | None) -> None:
     """Take the generation config that was saved with the run, which has its stop tokens."""
     saved = files.read_json("generation_config.json") if files else None
     if saved:

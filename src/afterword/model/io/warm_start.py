@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from afterword.errors import UsageError
+from afterword.model.border import Layer
 from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding
 from afterword.model.io.saving import MUCH_LOST
@@ -78,7 +79,7 @@ def _continued(opened: Opened, lora: dict[str, Any]) -> Any:
 
 
 @torch.no_grad()
-def _copied(old: Any, new: Any) -> bool:
+def _copied(old: Layer, new: Layer) -> bool:
     """Put one layer's adapter into the first ranks of a new one, if there is room."""
     if type(new) is not type(old) or not old.lora_A:
         return False

@@ -1,1 +1,1 @@
-"""Our layers, and the patches that put them into a transformers model."""
+"""Our layers, which take the place of a model's own on the fast path."""

@@ -1,13 +1,14 @@
 """LoRA while sampling: two small matmuls add to the base layer's output. Nothing is merged."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from afterword.model.border import Layer
 from afterword.model.layers.linear import Cast, is_linear
-from afterword.model.layers.patching import has_hooks
+from afterword.model.patches.scope import has_hooks
 
 
 class Adapter(NamedTuple):
@@ -21,7 +22,7 @@ class Adapter(NamedTuple):
         outputs.view(len(low), -1).addmm_(low, self.up)
 
 
-def has_plain_adapter(module: Any) -> bool:
+def has_plain_adapter(module: Layer) -> bool:
     """Whether it is peft's LoRA on a plain linear layer, with one adapter and no variant."""
     if f"{type(module).__module__}.{type(module).__name__}" != "peft.tuners.lora.layer.Linear":
         return False
@@ -39,7 +40,7 @@ def has_plain_adapter(module: Any) -> bool:
 class AdaptedLinear:
     """Replaces such a layer's `forward` for as long as its weights do not change."""
 
-    def __init__(self, layer: Any, cast: Cast) -> None:
+    def __init__(self, layer: Layer, cast: Cast) -> None:
         self.layer, self.cast = layer, cast
         # Beside a bias as large as Qwen2.5's, any other arithmetic than the trainer's rounds to
         # other bfloat16 values, and log-probs then differ by 0.1.

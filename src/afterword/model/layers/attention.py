@@ -5,9 +5,10 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
 
-IMPLEMENTATION = "afterword"
+from afterword.model.border import Config
+from afterword.model.patches.config import register_attention
+
 _RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
 _OTHER_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
 
@@ -55,12 +56,12 @@ class Unbatched:
         return self.attention.attend(layer, *parts)[0].unflatten(0, (len(query), -1))
 
 
-def is_recurrent(config: Any) -> bool:
+def is_recurrent(config: Config) -> bool:
     """Whether some layer carries a state from token to token."""
     return bool(set(getattr(config, "layer_types", None) or ()) & _RECURRENT_LAYERS)
 
 
-def sliding_windows(config: Any) -> list[int | None]:
+def sliding_windows(config: Config) -> list[int | None]:
     """Read each layer's sliding window from the config, as a short probe cannot see it."""
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None)
@@ -86,6 +87,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Answer a layer's call, in transformers' signature, by the `Attention` of the pass."""
     if attention_mask is not None:
         raise NoFastPath("its attention has a bias of its own")
     index = getattr(module, "layer_idx", None) if any(afterword_windows) else 0
@@ -98,4 +100,4 @@ def _attention(
         return afterword_attention.attend(layer, query, key, value), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
+register_attention(_attention)

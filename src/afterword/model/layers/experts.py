@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from afterword.model.layers.patching import Patch
+from afterword.model.border import Layer
+from afterword.model.patches.experts import first_projection, grouped_mm, is_standard, unwrapped
+from afterword.model.patches.scope import Patch
 from afterword.model.precision import storage
 
 _ALIGNMENT = 8  # a grouped matmul needs rows of a multiple of 16 bytes
@@ -24,14 +26,15 @@ def expert_patches(
 ) -> Iterator[Patch]:
     """Yield a patch for each layer's experts and router, where their own forward would not do."""
     for parent in model.modules():
-        if (experts := parent._modules.get("experts")) is None:
+        experts = parent._modules.get("experts")
+        if experts is None:
             continue
-        layer, adapters = _unwrapped(experts)
-        is_standard = adapters is not None and _is_standard(layer)
-        if is_standard and (adapters or layer.down_proj.dtype != dtype):
+        layer, adapters = unwrapped(experts)
+        is_known = adapters is not None and is_standard(layer)
+        if is_known and (adapters or layer.down_proj.dtype != dtype):
             yield Patch(experts, "forward", _Experts(layer, adapters or {}, dtype, sampling, keep))
         for router in filter(None, map(parent._modules.get, ("gate", "router"))):
-            layer, adapters = _unwrapped(router)
+            layer, adapters = unwrapped(router)
             if (
                 adapters is not None
                 and not layer._modules
@@ -40,28 +43,10 @@ def expert_patches(
                 yield Patch(router, "forward", _Router(router, layer, adapters, sampling and keep))
 
 
-def _unwrapped(module: Any) -> tuple[Any, dict[str, Any] | None]:
-    """Return the layer within peft's wrappers, and those by parameter; None if one is not plain."""
-    wrappers = {}
-    while "parameter_name" in vars(module):
-        is_on = not (module.merged or module.disable_adapters)
-        is_known = "_did_swap_in_out_features" in vars(module)  # before it, factors were swapped
-        if not (is_on and is_known and module.active_adapters == list(module.lora_A)[:1]):
-            return module, None
-        wrappers[module.parameter_name], module = module, module.base_layer
-    return module, wrappers
-
-
-def _is_standard(layer: Any) -> bool:
-    """Whether it has transformers' common interface for experts, and nothing beyond it."""
-    extras = ("has_post_expert_norm", "_is_expert_parallel")
-    return hasattr(layer, "is_transposed") and not any(getattr(layer, x, False) for x in extras)
-
-
 class _Router:
     """Scores the experts in float32: in bfloat16 they tie, and the sampler would pick others."""
 
-    def __init__(self, router: Any, layer: Any, adapters: dict[str, Any], keep: bool) -> None:
+    def __init__(self, router: Layer, layer: Layer, adapters: dict[str, Layer], keep: bool) -> None:
         self.router, self.layer, self.adapters, self.keep = router, layer, adapters, keep
 
     def __call__(self, hidden: Tensor, *rest: Any, **options: Any) -> Any:
@@ -84,14 +69,18 @@ class _Experts:
     """Replaces the experts' `forward` for as long as their weights do not change."""
 
     def __init__(
-        self, layer: Any, adapters: dict[str, Any], dtype: torch.dtype, sampling: bool, keep: bool
+        self,
+        layer: Layer,
+        adapters: dict[str, Layer],
+        dtype: torch.dtype,
+        sampling: bool,
+        keep: bool,
     ) -> None:
         self.layer, self.dtype, self.keep = layer, dtype, keep
-        gated = getattr(layer, "has_gate", True)
-        self.activation = layer._apply_gate if gated else layer.act_fn
+        first, self.activation = first_projection(layer)
         self.up, self.down = (
             _Projection(layer, name, adapters.get(name), dtype, sampling and keep)
-            for name in ("gate_up_proj" if gated else "up_proj", "down_proj")
+            for name in (first, "down_proj")
         )
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -119,20 +108,20 @@ class _Experts:
 class _Projection:
     """One matrix of each expert, for tokens that are sorted by expert."""
 
-    def __init__(self, layer: Any, name: str, adapter: Any, dtype: torch.dtype, keep: bool) -> None:
+    def __init__(
+        self, layer: Layer, name: str, adapter: Layer, dtype: torch.dtype, keep: bool
+    ) -> None:
         self.layer, self.name, self.adapter = layer, name, adapter
         self.dtype, self.keep = dtype, keep
 
     def __call__(self, inputs: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
-        from transformers.integrations.moe import _grouped_mm  # it knows each device's limits
-
         is_kept = self.keep and not torch.is_grad_enabled()
         weight, factors = self._kept if is_kept else self._working_copy()
         outputs = (
-            self._one_by_one(inputs, ends) if weight is None else _grouped_mm(inputs, weight, ends)
+            self._one_by_one(inputs, ends) if weight is None else grouped_mm(inputs, weight, ends)
         )
         if factors:
-            outputs = outputs + _grouped_mm(_grouped_mm(inputs, factors[0], ends), factors[1], ends)
+            outputs = outputs + grouped_mm(grouped_mm(inputs, factors[0], ends), factors[1], ends)
         if self.layer.has_bias:
             biases = getattr(self.layer, f"{self.name}_bias")
             outputs = outputs + F.embedding(experts, biases).to(self.dtype)

@@ -1,18 +1,17 @@
 """Give a back end's kernels the RMS norm, rotary embedding and SwiGLU that many families share."""
 
-import inspect
-import sys
 from collections.abc import Callable, Container, Iterator
-from functools import cache, partial
-from types import CodeType
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers.activations import SiLUActivation
 
-from afterword.model.layers.patching import Patch
+from afterword.model.border import AutogradContext, Layer
 from afterword.model.layers.recompute import recomputable
+from afterword.model.patches.llama import is_rms_norm, is_swiglu, rotary_rebinding
+from afterword.model.patches.rebinding import Rebindings
+from afterword.model.patches.scope import Patch
 
 KERNEL_DTYPES = (torch.float32, torch.bfloat16)
 
@@ -41,61 +40,22 @@ class LayerKernels(Protocol):
 def fused_patches(
     model: nn.Module, kernels: LayerKernels, without: Container[str] = ()
 ) -> Iterator[Patch]:
-    """Yield a patch for each part of the model whose code is the same as Llama's.
+    """Yield a patch for each norm and MLP whose code is the same as Llama's.
 
-    `without` names those of "norm", "rotation" and "SwiGLU" that are left to the model.
+    `without` names those of "norm" and "SwiGLU" that are left to the model.
     """
     for module in model.modules():
         if is_rms_norm(module) and "norm" not in without:
             yield Patch(module, "forward", partial(_norm, kernels, module))
         elif is_swiglu(module) and "SwiGLU" not in without:
             yield Patch(module, "forward", partial(_mlp, kernels, module))
-    if "rotation" in without:
-        return
-    # The rotary embedding is no layer, but a function in the file that defines the model.
-    names = "apply_rotary_pos_emb", "rotate_half"
-    for file in {sys.modules.get(type(module).__module__) for module in model.modules()}:
-        if all(_is_llamas(getattr(file, name, None), name) for name in names):
-            yield Patch(file, names[0], partial(_rotary, kernels, getattr(file, names[0])))
 
 
-def is_rms_norm(module: Any) -> bool:
-    return _is_llamas(type(module).forward, "LlamaRMSNorm")
+def fused_rotation(kernels: LayerKernels) -> Rebindings:
+    return rotary_rebinding(partial(_rotary, kernels))
 
 
-def is_swiglu(module: Any) -> bool:
-    is_gated = _is_llamas(type(module).forward, "LlamaMLP")
-    return is_gated and type(module.act_fn) in (nn.SiLU, SiLUActivation)
-
-
-def _is_llamas(function: Any, name: str) -> bool:
-    """Whether it has the code of Llama's, which transformers copies from family to family."""
-    code = getattr(_unwrapped(function), "__code__", None)
-    return code is not None and _formula(code) == _llama_formulas()[name]
-
-
-@cache
-def _llama_formulas() -> dict[str, tuple[Any, ...]]:
-    """Read Llama's code, once, and so before any patch."""
-    from transformers.models.llama import modeling_llama as llama
-
-    functions = {name: getattr(llama, name) for name in ("apply_rotary_pos_emb", "rotate_half")}
-    functions |= {name: getattr(llama, name).forward for name in ("LlamaRMSNorm", "LlamaMLP")}
-    return {name: _formula(_unwrapped(each).__code__) for name, each in functions.items()}
-
-
-def _formula(code: CodeType) -> tuple[Any, ...]:
-    return code.co_code, code.co_names, [x for x in code.co_consts if not isinstance(x, str)]
-
-
-def _unwrapped(function: Any) -> Any:
-    """Undo the `kernels` package, which turns a function that it could replace into a module."""
-    if isinstance(function, nn.Module):
-        return inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    return function
-
-
-def _norm(kernels: LayerKernels, module: Any, inputs: Tensor) -> Tensor:
+def _norm(kernels: LayerKernels, module: Layer, inputs: Tensor) -> Tensor:
     weight, epsilon = module.weight, float(module.variance_epsilon)
     if weight.dtype != torch.float32 or weight.shape != inputs.shape[-1:]:
         return type(module).forward(module, inputs)
@@ -105,7 +65,7 @@ def _norm(kernels: LayerKernels, module: Any, inputs: Tensor) -> Tensor:
     return recomputable(outputs, partial(kernels.norm, epsilon=epsilon), inputs, weight)
 
 
-def _mlp(kernels: LayerKernels, module: Any, inputs: Tensor) -> Tensor:
+def _mlp(kernels: LayerKernels, module: Layer, inputs: Tensor) -> Tensor:
     gate = module.gate_proj(inputs)
     up = module.up_proj(inputs).to(gate.dtype)
     if not torch.is_grad_enabled():
@@ -116,7 +76,7 @@ def _mlp(kernels: LayerKernels, module: Any, inputs: Tensor) -> Tensor:
 
 def _rotary(
     kernels: LayerKernels,
-    original: Callable[..., Any],
+    original: Callable[..., tuple[Tensor, ...]],
     query: Tensor,
     key: Tensor,
     cos: Tensor,
@@ -139,37 +99,37 @@ def _rotary(
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: LayerKernels, inputs: Tensor, weight: Tensor, epsilon: float
+        ctx: AutogradContext, kernels: LayerKernels, inputs: Tensor, weight: Tensor, epsilon: float
     ) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.kernels, ctx.epsilon = kernels, epsilon
         return kernels.norm(inputs, weight, epsilon)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.kernels.norm_backward(*ctx.saved_tensors, grad, ctx.epsilon), None
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: LayerKernels, inputs: Tensor, cos: Tensor, sin: Tensor
+        ctx: AutogradContext, kernels: LayerKernels, inputs: Tensor, cos: Tensor, sin: Tensor
     ) -> Tensor:
         ctx.kernels, ctx.angles, ctx.dtype = kernels, (cos, sin), inputs.dtype
         return kernels.rotate(inputs, cos, sin)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, ctx.kernels.rotate_backward(grad, *ctx.angles, ctx.dtype), None, None
 
 
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: LayerKernels, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: AutogradContext, kernels: LayerKernels, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.kernels = kernels
         return kernels.swiglu(gate, up)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.kernels.swiglu_backward(*ctx.saved_tensors, grad)

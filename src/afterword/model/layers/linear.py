@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
+from afterword.model.border import AutogradContext
 from afterword.model.layers.recompute import Recompute, recompute_of
 from afterword.model.precision.storage import is_compact, widened
 
@@ -122,7 +123,7 @@ class WorkingMatmul(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         inputs: Tensor,
         master_weight: Tensor,
         master_bias: Tensor | None,
@@ -140,7 +141,7 @@ class WorkingMatmul(torch.autograd.Function):
         return backend.matmul(inputs, _made(weight), bias).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         weight, *sources = ctx.saved_tensors
         grad_inputs = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:

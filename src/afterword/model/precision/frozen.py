@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from afterword.model.blocks import blocks_of, ends_of, network_of, towers_of
+from afterword.model.border import Network
 from afterword.model.precision import mapped, storage
 from afterword.settings.model import FrozenPrecision
 
@@ -17,7 +18,7 @@ _PENDING = "afterword_pending"  # the precision that a layer is to get when it i
 
 
 def hold(
-    model: Any, precision: FrozenPrecision, device: torch.device, lazily: bool = False
+    model: Network, precision: FrozenPrecision, device: torch.device, lazily: bool = False
 ) -> None:
     """Put the frozen matrices in `precision` and all other weights in float32, on the device.
 

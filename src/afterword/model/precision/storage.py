@@ -12,8 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
+from afterword.model.border import AutogradContext, Layer
+from afterword.model.patches.loading import dequantised_bnb
 from afterword.model.precision import mapped, nf4
 from afterword.settings.model import FrozenPrecision
 
@@ -58,7 +60,8 @@ def widened(module: nn.Module, name: str, dtype: torch.dtype, expert: int | None
     """Return a weight, or one expert's, as a plain tensor. A sharded one is gathered."""
     weight = getattr(module, name)
     if is_foreign(weight):
-        return _dequantised(module, weight).detach().to(dtype)
+        dense = weight.dequantize() if is_torchao(weight) else dequantised_bnb(module, weight)
+        return dense.detach().to(dtype)
     if weight.dtype == torch.uint8:
         return nf4.unpack(
             _part(weight, expert), _part(getattr(module, name + _SCALES), expert), dtype
@@ -128,21 +131,13 @@ class FrozenMatmul(torch.autograd.Function):
     """`F.linear` by a weight that is made again for the backward pass, and so is not kept."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: AutogradContext, inputs: Tensor, weight: Callable[[], Tensor]) -> Tensor:
         ctx.weight = weight
         return F.linear(inputs, weight())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor, None]:
         return grad @ ctx.weight(), None
-
-
-def _dequantised(layer: nn.Module, weight: Any) -> Tensor:
-    from peft.utils.integrations import dequantize_bnb_weight
-
-    if is_torchao(weight):
-        return weight.dequantize()
-    return dequantize_bnb_weight(weight, getattr(layer, "state", None))
 
 
 def _part(tensor: Tensor, expert: int | None) -> Tensor:
@@ -158,7 +153,7 @@ def _compute_dtype(device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if is_autocast else torch.float32
 
 
-def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
+def _linear_forward(layer: Layer, inputs: Tensor) -> Tensor:
     if not _needs_widening(layer.weight):
         return type(layer).forward(layer, inputs)
     dtype = _compute_dtype(inputs.device)
@@ -171,11 +166,11 @@ def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
     return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
-def _embedding_forward(layer: Any, *arguments: Any, **options: Any) -> Tensor:
+def _embedding_forward(layer: Layer, *arguments: Any, **options: Any) -> Tensor:
     return type(layer).forward(layer, *arguments, **options).float()
 
 
-def _swapping_forward(module: Any, *arguments: Any, **options: Any) -> Any:
+def _swapping_forward(module: Layer, *arguments: Any, **options: Any) -> Any:
     """Run a layer whose arithmetic we do not know, with widened weights in place of its own."""
     layer = module.get_base_layer() if hasattr(module, "get_base_layer") else module
     names = [name for name in matrix_names(layer) if _needs_widening(getattr(layer, name))]

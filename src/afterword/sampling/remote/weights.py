@@ -5,12 +5,12 @@ import shutil
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
 from afterword.distributed.group import ProcessGroup
+from afterword.model.border import Network
 from afterword.model.io.saving import save_model
 from afterword.model.policy import Policy
 from afterword.model.precision import storage
@@ -89,7 +89,7 @@ class WeightFiles:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _write_adapter(model: Any, folder: Path | None) -> None:
+def _write_adapter(model: Network, folder: Path | None) -> None:
     """Write only what a server reads. peft's own saving also asks the Hub about the base."""
     import peft
 

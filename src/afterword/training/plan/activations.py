@@ -1,16 +1,16 @@
 """The bytes that one token takes in a model, worked out from its config and its layers."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch import nn
 
 from afterword.errors import UsageError
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.blocks import blocks_of
+from afterword.model.border import Config
 from afterword.model.forward.fast import FastPath
 from afterword.model.layers.attention import is_recurrent
-from afterword.model.layers.fused_layers import is_rms_norm, is_swiglu
+from afterword.model.patches.llama import is_rms_norm, is_swiglu
 from afterword.model.policy import Policy
 
 FLOAT = 4  # bytes of a float32
@@ -83,7 +83,7 @@ def _norm_bytes(block: nn.Module, width: int, heads: int, matmul: int, has_kerne
     return total + head_norms
 
 
-def _mlp_bytes(block: nn.Module, config: Any, matmul: int, has_kernels: bool) -> int:
+def _mlp_bytes(block: nn.Module, config: Config, matmul: int, has_kernels: bool) -> int:
     """Count the inner vectors of the MLP, or of the experts that a token goes to."""
     width, names = config.hidden_size, [name for name, _ in block.named_parameters()]
     inner = _size(config, "intermediate_size", "n_inner", "ffn_dim") or 4 * width
@@ -100,7 +100,7 @@ def _mlp_bytes(block: nn.Module, config: Any, matmul: int, has_kernels: bool) ->
     return (4 if is_gated else 2) * inner * matmul
 
 
-def _size(config: Any, *names: str) -> int:
+def _size(config: Config, *names: str) -> int:
     """Read the first of these sizes that the config has; the largest, if layers differ."""
     for name in names:
         if value := getattr(config, name, None):

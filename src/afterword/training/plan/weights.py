@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.blocks import blocks_of, ends_of

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from afterword.model.backends.cpu.library import call, has_kernels
 from afterword.model.backends.reference.attention import PackedAttention
+from afterword.model.border import AutogradContext
 from afterword.model.layers.attention import AttentionLayer
 from afterword.model.packing import PackedBatch
 
@@ -69,7 +70,12 @@ class CpuPackedAttention(PackedAttention):
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: tuple[Any, ...], scale: float
+        ctx: AutogradContext,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        tiles: tuple[Any, ...],
+        scale: float,
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.plan = *tiles, query.shape[2], *key.shape[2:], scale
@@ -78,7 +84,7 @@ class _Attend(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
         grad_query, by_query_head = torch.empty_like(query), [torch.zeros_like(query) for _ in "kv"]
         tensors = query, key, value, grad.contiguous(), grad_query, *by_query_head

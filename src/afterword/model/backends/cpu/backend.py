@@ -16,10 +16,11 @@ from afterword.model.backends.cpu.library import HAS_BFLOAT16, call, has_kernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.layers.attention import Attention
-from afterword.model.layers.fused_layers import fused_patches
+from afterword.model.layers.fused_layers import fused_patches, fused_rotation
 from afterword.model.layers.linear import Multiplier
-from afterword.model.layers.patching import Patch
 from afterword.model.packing import PackedBatch
+from afterword.model.patches.rebinding import Rebindings
+from afterword.model.patches.scope import Patch
 
 
 class CpuBackend(Backend):
@@ -76,6 +77,9 @@ class CpuBackend(Backend):
                 # It does not round queries and keys as the trainer does, which a bias makes matter.
                 if dtype == torch.float32 or block.get_submodule("self_attn.k_proj").bias is None:
                     yield Patch(block, "forward", FusedBlock(block))
+
+    def rebindings(self, dtype: torch.dtype) -> Rebindings:
+        return fused_rotation(CpuLayerKernels()) if has_kernels(dtype) else {}
 
     def _add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
         if matmul.prefers_onednn(weight):

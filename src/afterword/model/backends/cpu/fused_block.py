@@ -12,11 +12,12 @@ from torch import Tensor
 from afterword.model.backends.cpu.kv_cache import CpuKVCache
 from afterword.model.backends.cpu.layers import norm_call, rotate_call, swiglu_call
 from afterword.model.backends.cpu.library import KernelCall
+from afterword.model.border import Layer
 from afterword.model.layers.adapters import has_plain_adapter
 from afterword.model.layers.attention import AttentionLayer
-from afterword.model.layers.fused_layers import is_rms_norm, is_swiglu
 from afterword.model.layers.linear import is_linear
-from afterword.model.layers.patching import has_hooks
+from afterword.model.patches.llama import is_rms_norm, is_swiglu
+from afterword.model.patches.scope import has_hooks
 
 Step = Callable[[], None]
 
@@ -26,7 +27,7 @@ _BLOCKS = {
 }
 
 
-def is_fusable(block: Any) -> bool:
+def is_fusable(block: Layer) -> bool:
     """Whether it is a block that we know, and nobody has replaced or hooked a part of it."""
     if f"{type(block).__module__}.{type(block).__name__}" not in _BLOCKS:
         return False
@@ -46,7 +47,7 @@ def is_fusable(block: Any) -> bool:
 class FusedBlock:
     """Replaces the block's `forward`, and leaves all but decoding to it."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Layer) -> None:
         self.block, self.own_forward = block, block.forward
 
     def __call__(self, hidden: Tensor, *rest: Any, **options: Any) -> Tensor:
@@ -69,7 +70,7 @@ class FusedBlock:
 class _Plan:
     """One block's calls for one batch size, which work in the cache's scratch tensors."""
 
-    def __init__(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> None:
+    def __init__(self, block: Layer, layer: AttentionLayer, cache: CpuKVCache) -> None:
         attention, space = block.self_attn, cache.scratch
         self.hidden = space("hidden", 1, attention.q_proj.in_features)
         self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
@@ -86,7 +87,7 @@ class _Plan:
             step()
         return self.hidden
 
-    def _attention(self, block: Any, layer: AttentionLayer, cache: CpuKVCache) -> Iterator[Step]:
+    def _attention(self, block: Layer, layer: AttentionLayer, cache: CpuKVCache) -> Iterator[Step]:
         attention, normed = block.self_attn, cache.scratch("normed", self.hidden.shape[-1])
         yield _norm(block.input_layernorm, self.hidden, normed)
         vectors, width = [], attention.head_dim
@@ -103,7 +104,7 @@ class _Plan:
         yield cache.attention_call(layer, query, key, value, found)
         yield _linear(attention.o_proj, found.flatten(1), self.hidden, add=True)
 
-    def _mlp(self, block: Any, cache: CpuKVCache) -> Iterator[Step]:
+    def _mlp(self, block: Layer, cache: CpuKVCache) -> Iterator[Step]:
         mlp, normed = block.mlp, cache.scratch("normed", self.hidden.shape[-1])
         yield _norm(block.post_attention_layernorm, self.hidden, normed)
         gate, up = (cache.scratch(name, mlp.up_proj.out_features) for name in ("gate", "up"))
@@ -113,11 +114,11 @@ class _Plan:
         yield _linear(mlp.down_proj, gate, self.hidden, add=True)
 
 
-def _norm(module: Any, inputs: Tensor, outputs: Tensor) -> KernelCall:
+def _norm(module: Layer, inputs: Tensor, outputs: Tensor) -> KernelCall:
     return norm_call(inputs, module.weight, module.variance_epsilon, outputs)
 
 
-def _linear(module: Any, inputs: Tensor, outputs: Tensor, add: bool = False) -> Step:
+def _linear(module: Layer, inputs: Tensor, outputs: Tensor, add: bool = False) -> Step:
     """Prepare a patched linear layer's matmul, with its adapter's if it has one."""
     adapter = getattr(module.forward, "adapter", None)
     weight, bias = (module.base_layer if adapter else module).forward.for_sampling

@@ -10,6 +10,7 @@ from torch import Tensor
 from afterword.model.backends.cuda import attention_kernels as kernels
 from afterword.model.backends.reference.attention import PackedAttention
 from afterword.model.backends.transfers import upload
+from afterword.model.border import AutogradContext
 from afterword.model.layers.attention import AttentionLayer
 
 
@@ -96,7 +97,7 @@ class TritonPackedAttention(PackedAttention):
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: AutogradContext,
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -116,7 +117,7 @@ class _Attend(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: AutogradContext, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, output, logsumexp, sinks = ctx.saved_tensors
         (query, key, _), (by_query, by_key, layout, constants) = inputs, ctx.plan
         grad_query, deltas = torch.empty_like(query), torch.empty_like(logsumexp)

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama import modeling_llama as llama
 
 from afterword.errors import is_out_of_memory
 from afterword.model.backends.cuda.layers import TritonLayerKernels
@@ -123,9 +122,12 @@ class _Trial:
         kernels, (x, grad, *angles) = TritonLayerKernels(self.dtype), self._vectors(4)
         cos, sin = (part[:, :, 0].float().contiguous() for part in angles)
         ours = [kernels.rotate(x, cos, sin), kernels.rotate_backward(grad, cos, sin, x.dtype)]
-        return _compared(
-            ours, lambda x: x * cos[:, :, None] + llama.rotate_half(x) * sin[:, :, None], [x], grad
-        )
+
+        def rotated(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, -1)
+            return x * cos[:, :, None] + torch.cat([-high, low], -1) * sin[:, :, None]
+
+        return _compared(ours, rotated, [x], grad)
 
     def swiglu(self) -> Pairs:
         kernels, (gate, up, grad) = TritonLayerKernels(self.dtype), self._vectors(3)

@@ -12,9 +12,10 @@ from afterword.model.backends.cuda.kv_cache import TritonKVCache
 from afterword.model.backends.cuda.layers import TritonLayerKernels
 from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.layers.attention import Attention
-from afterword.model.layers.fused_layers import fused_patches
-from afterword.model.layers.patching import Patch
+from afterword.model.layers.fused_layers import fused_patches, fused_rotation
 from afterword.model.packing import PackedBatch
+from afterword.model.patches.rebinding import Rebindings
+from afterword.model.patches.scope import Patch
 
 
 class TritonBackend(CudaBackend):
@@ -35,3 +36,6 @@ class TritonBackend(CudaBackend):
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
         return fused_patches(model, TritonLayerKernels(dtype), self.failed)
+
+    def rebindings(self, dtype: torch.dtype) -> Rebindings:
+        return {} if "rotation" in self.failed else fused_rotation(TritonLayerKernels(dtype))

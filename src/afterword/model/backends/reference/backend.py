@@ -1,9 +1,8 @@
 """What every back end offers, done in plain torch."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import psutil
@@ -15,8 +14,9 @@ from afterword.model.backends.reference.attention import PackedAttention
 from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.layers.attention import Attention
 from afterword.model.layers.linear import Multiplier
-from afterword.model.layers.patching import Patch
 from afterword.model.packing import PackedBatch
+from afterword.model.patches.rebinding import Rebindings
+from afterword.model.patches.scope import Patch
 
 
 class Backend:
@@ -99,20 +99,18 @@ class Backend:
 
     def sampling_weight(self, weight: Tensor) -> Multiplier:
         """Prepare a weight for many matmuls of a few tokens each."""
-        return partial(_multiply, self.matmul, weight)
+        return lambda inputs, bias: self.matmul(inputs, weight, bias)
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
         """Yield this back end's replacements for parts of the model, besides its linear layers."""
         yield from ()
+
+    def rebindings(self, dtype: torch.dtype) -> Rebindings:
+        """Return its replacements for functions that the model's layers call by name."""
+        return {}
 
     def _add_matmul(self, total: Tensor, inputs: Tensor, weight: Tensor) -> None:
         if total.dtype == weight.dtype:
             total.addmm_(inputs, weight.t())
         else:
             total += self.matmul(inputs, weight)
-
-
-def _multiply(
-    matmul: Callable[..., Tensor], weight: Tensor, inputs: Tensor, bias: Tensor | None
-) -> Tensor:
-    return matmul(inputs, weight, bias)
