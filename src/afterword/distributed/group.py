@@ -80,7 +80,8 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         if tensor.nbytes >= _BUCKET_BYTES:
             yield [tensor]
             continue
-        bucket, size = filling.get(kind := (tensor.device, tensor.dtype), ([], 0))
+        kind = (tensor.device, tensor.dtype)
+        bucket, size = filling.get(kind, ([], 0))
         if size + tensor.nbytes > _BUCKET_BYTES:
             yield bucket
             bucket, size = [], 0
@@ -94,6 +95,7 @@ def _sum_bucket(bucket: list[Tensor]) -> None:
     if len(bucket) == 1 and bucket[0].is_contiguous():
         dist.all_reduce(bucket[0])
         return
-    dist.all_reduce(flat := torch.cat([tensor.flatten() for tensor in bucket]))
+    flat = torch.cat([tensor.flatten() for tensor in bucket])
+    dist.all_reduce(flat)
     parts = zip(flat.split([tensor.numel() for tensor in bucket]), bucket, strict=True)
     torch._foreach_copy_(bucket, [part.view_as(tensor) for part, tensor in parts])

@@ -40,7 +40,7 @@ def check_targets(model: Network, targets: list[str] | str) -> None:
             raise UsageError(f"lora_targets has {target!r}, which names no layer. {hint}")
 
 
-def with_lora(model: Network, options: dict[str, Any]) -> Any:
+def with_lora(model: Network, options: dict[str, Any]) -> Network:
     import peft  # slow to import, and most runs do without
 
     if isinstance(model, peft.PeftModel):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from afterword.model.border import Network
 from afterword.runs.classifier import ScoreHead
 from afterword.settings.model import FrozenPrecision
 
@@ -21,9 +22,9 @@ class Origin:
     head: ScoreHead | None = None  # if it came as a reward model
     start: dict[str, Tensor] = field(default_factory=dict)  # samples of the weights that train
     processor_files: dict[str, bytes] = field(default_factory=dict)
-    live: Any = None  # the caller's model, if the policy runs a twin of it
+    live: Network | None = None  # the caller's model, if the policy runs a twin of it
 
-    def __deepcopy__(self, _: Any) -> "Origin":
+    def __deepcopy__(self, _: object) -> "Origin":
         return self
 
     def record(self) -> dict[str, Any]:

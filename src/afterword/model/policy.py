@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from afterword.chat.codec import Codec
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
+from afterword.model.blocks import head_of, network_of
 from afterword.model.border import Network, Tokenizer
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.plain import PlainPath
@@ -23,6 +24,9 @@ from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import ForwardPath, LayerHook, Outputs, Scores, score_actions
 from afterword.model.precision.frozen import frozen_copy
 from afterword.trajectory import Trajectory, rows_of
+
+if TYPE_CHECKING:  # FSDP is slow to import
+    from afterword.model.sharding import Shards
 
 
 class Policy(nn.Module):
@@ -43,7 +47,7 @@ class Policy(nn.Module):
         self.codec = Codec(tokenizer, model)
         self.dtype = dtype  # of matmuls
         self.version = 0
-        self.shards: Any = None
+        self.shards: Shards | None = None
         self.origin = Origin()  # how it was loaded
         self.max_batch_tokens, self.kv_cache_bytes = max_batch_tokens, kv_cache_bytes
         self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
@@ -61,14 +65,14 @@ class Policy(nn.Module):
         return next(self.model.parameters()).device
 
     @property
-    def network(self) -> Any:
+    def network(self) -> Network:
         """The model without peft's wrapper. The adapters are inside it."""
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return network_of(self.model)
 
     @property
     def width(self) -> int:
         """The size of the hidden states that reach the output head."""
-        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        head = head_of(self.model)
         if head is None:
             raise UsageError("This method needs a model with get_output_embeddings().")
         return head.weight.shape[1]
@@ -101,12 +105,8 @@ class Policy(nn.Module):
     def forward(self, trajectories: Sequence[Trajectory], entropy: bool = False) -> Scores:
         """Score the actions of one micro-batch."""
         with self.fixed_weights():
-            return score_actions(
-                self.path,
-                trajectories,
-                entropy,
-                self.layer_hook(trajectories) if self.layer_hook else None,
-            )
+            hook = self.layer_hook(trajectories) if self.layer_hook else None
+            return score_actions(self.path, trajectories, entropy, hook)
 
     def outputs(self, trajectories: Sequence[Trajectory]) -> Outputs:
         """Run the model on one micro-batch, up to its head."""

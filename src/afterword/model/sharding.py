@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -13,7 +12,7 @@ from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import backend_for
 from afterword.model.blocks import blocks_of, towers_of
-from afterword.model.border import Network
+from afterword.model.border import Layer, Network
 from afterword.model.precision.frozen import settle
 
 
@@ -35,7 +34,7 @@ class Shards:
             raise UsageError("The model is sharded already. Pass it whole.")
         self.blocks = blocks_of(network, "shard")
         # Each tower is a unit of its own, which text does not gather.
-        towers: list[Any] = [
+        towers: list[Layer] = [
             x for x in towers_of(network).values() if type(x).forward is not nn.Module.forward
         ]
         for module in (*self.blocks, *towers, network):
@@ -80,7 +79,7 @@ class Shards:
     def _in_step(self) -> Iterator[None]:
         """Make idle passes until all processes are done, since every pass gathers weights."""
 
-        def announce(*_: Any) -> None:
+        def announce(*_: object) -> None:
             self.processes.any(True)
 
         with self.network.register_forward_pre_hook(announce, prepend=True):

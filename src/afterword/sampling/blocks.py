@@ -65,8 +65,10 @@ class BlockPool:
     def hold(self, last: BlockSpan) -> list[BlockSpan]:
         """Become a user of the prefix that ends with this span, and return all its spans."""
         spans = [last]
-        while (block := spans[-1].block).parent and block.parent.tokens:
+        block = last.block
+        while block.parent and block.parent.tokens:
             spans.append(BlockSpan(block.parent, block.branch[0]))
+            block = block.parent
         for block, _ in spans:
             block.users += 1
             self._idle.pop(block, None)

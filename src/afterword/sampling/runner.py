@@ -57,7 +57,8 @@ class Runner:
     def _reserve(self) -> None:
         """Grow the cache as it is needed, but seldom, since its addresses then change."""
         pool = self.scheduler.pool
-        if (needed := pool.made * BLOCK_TOKENS) > self._slots:
+        needed = pool.made * BLOCK_TOKENS
+        if needed > self._slots:
             coming = sum(x.tokens_left + BLOCK_TOKENS for x in self.scheduler.running)
             wanted = max(needed + coming, 2 * self._slots)
             room = pool.capacity * BLOCK_TOKENS

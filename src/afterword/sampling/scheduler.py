@@ -83,7 +83,8 @@ class Scheduler(Generic[S]):
             if not room or not (self._half_read or self._admit(sequence, self._prefix(sequence))):
                 break
             start = len(sequence.slots)
-            chunks.append(chunk := Chunk(sequence, start, min(len(ids), start + room), []))
+            chunk = Chunk(sequence, start, min(len(ids), start + room), [])
+            chunks.append(chunk)
             sequence.slots += self.pool.append(sequence.spans, chunk.ids, not sequence.is_private)
             sequence.prefilled += chunk.stop - start
             room -= chunk.stop - start
@@ -129,6 +130,7 @@ class Scheduler(Generic[S]):
                 sequence.slots += self.pool.append(sequence.spans, sequence.ids[-1:])
                 served += 1
             else:
-                self.remove(newest := self.running[-1], keep=len(newest.slots))
+                newest = self.running[-1]
+                self.remove(newest, keep=len(newest.slots))
                 self.waiting.appendleft(newest)
         return ScheduledStep([], list(self.running))

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -74,7 +73,7 @@ class SampledSequence(ScheduledSequence):
 
 def draw_next(sequences: Sequence[SampledSequence], prediction: Prediction, version: int) -> None:
     """Draw a token for each sequence, by its own settings, and append it."""
-    alike: dict[Any, list[int]] = defaultdict(list)
+    alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
     for place, sequence in enumerate(sequences):
         own = sequence.sampling
         extras = (id(extra or None) for extra in (own.guide, own.forbidden, own.recorder))

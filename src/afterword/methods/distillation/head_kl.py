@@ -48,21 +48,16 @@ class _SummedKL(torch.autograd.Function):
             torch.zeros_like(x) if x is not None and with_gradient and is_needed else None
             for x, is_needed in inputs
         ]
-        (grad_hidden, grad_weight, grad_bias), backend = ctx.grads, head.backend
         kls = hidden.new_empty(len(hidden), dtype=head.precise)
         for chunk in head.chunks(len(hidden)):
-            raw, targets = backend.matmul(hidden[chunk], head.weight, head.bias), teacher(chunk)
+            raw = head.backend.matmul(hidden[chunk], head.weight, head.bias)
+            targets = teacher(chunk)
             for tile in head.tiles(raw):
                 kls[chunk][tile] = _tile_kl(
                     raw[tile], targets[tile], head, temperature, with_gradient
                 )
             del targets
-            if grad_hidden is not None:
-                grad_hidden[chunk] = backend.matmul(raw, head.weight.t())
-            if grad_weight is not None:
-                backend.add_matmul(grad_weight[: head.vocabulary], raw.t(), hidden[chunk].t())
-            if grad_bias is not None:
-                grad_bias[: head.vocabulary] += raw.sum(0)
+            head.backward_chunk(raw, hidden, chunk, ctx.grads)
             del raw  # or it would still be held while the next is made
         return kls.sum()
 

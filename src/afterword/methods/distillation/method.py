@@ -27,7 +27,8 @@ class Distillation(Learner):
         self.engine, self.settings = engine, settings
 
     def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
-        if not (trajectories := _finished(trajectories)):
+        trajectories = _finished(trajectories)
+        if not trajectories:
             return {"loss": None, "teacher/kl": None, "tokens/trained": 0}
         kl, actions = self._backward(trajectories)
         self.engine.optim_step()
@@ -71,10 +72,8 @@ class Distillation(Learner):
 
         def loss(_: list[int], both: tuple[Outputs, Outputs]) -> Tensor:
             logits = partial(teacher_logits, both[1])
-            value = (
-                summed_kl(self.policy, both[0], logits, self.settings.sampling.temperature)
-                / actions
-            )
+            temperature = self.settings.sampling.temperature
+            value = summed_kl(self.policy, both[0], logits, temperature) / actions
             total.add_(value.detach())
             return value
 

@@ -21,14 +21,9 @@ class DistillSettings(OnlineSettings):
 
     def unused(self) -> dict[str, str]:
         learns_reward = "an algorithm that learns from a reward, such as dapo with --teacher"
+        of_reward = "reward_weights", "reward_timeout", "reward_workers"
         return (
             super().unused()
-            | needs(
-                self.rewards.reward,
-                "a reward",
-                "reward_weights",
-                "reward_timeout",
-                "reward_workers",
-            )
+            | needs(self.rewards.reward, "a reward", *of_reward)
             | needs(False, learns_reward, "kl_coef", "think_kl_weight", "overlong_buffer")
         )

@@ -65,15 +65,11 @@ def _count_shards(path: Path) -> int:
 def _fill(path: Path, given: CollectSettings, context: Context) -> None:
     setup, writes = RolloutSetup(given, context), context.processes.is_first
     policy, batches, size = setup.policy, setup.batches(), given.run.prompts_per_step
-    will_be_frozen = given.lora.lora_rank > 0 or "moment" in (
-        given.records.record,
-        given.records.correction,
-    )
-    recording = Recording(
-        policy, given.records, will_be_frozen and has_plain_head(policy), reused=True
-    )
+    records = given.records
+    will_be_frozen = given.lora.lora_rank > 0 or "moment" in (records.record, records.correction)
+    recording = Recording(policy, records, will_be_frozen and has_plain_head(policy), reused=True)
     recorder, estimator = recording.recorder(), recording.estimator
-    if recording.kind != "sparse" and (given.records.budget or given.records.head_size is not None):
+    if recording.kind != "sparse" and given.records.sizes_draws:
         raise UsageError("budget and head_size would be ignored: they need --record sparse.")
     batches.collector.sampling = replace(batches.collector.sampling, recorder=recorder)
     form = f"sparse {estimator.correction} {estimator.budget}/{estimator.draws}"
@@ -82,9 +78,8 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         "record": form if recording.kind == "sparse" else recording.kind,
     }
     context.processes.wait()
-    display = (
-        Progress("collecting", given.run.steps) if writes and not given.run.quiet else nullcontext()
-    )
+    is_shown = writes and not given.run.quiet
+    display = Progress("collecting", given.run.steps) if is_shown else nullcontext()
     with atomic.locked(path, writes), display as progress:
         store, written = None, 0
         if writes:
@@ -99,11 +94,8 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         for step in range(written + 1, written + given.run.steps + 1):
             groups = batches.groups(step, (step - 1) * size, size)
             rollouts = [x for group in groups for x in group if x.reward is not None]
-            if (
-                not rollouts
-                and not rewards
-                and step - written == min(given.run.steps, _MOST_UNSCORED)
-            ):
+            is_last_try = step - written == min(given.run.steps, _MOST_UNSCORED)
+            if is_last_try and not (rollouts or rewards):
                 raise RunError(
                     f"No completion of {step - written} batches was scored. See why the reward "
                     "returns None or fails."
@@ -114,9 +106,6 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
             if progress:
                 progress.finish_step(step - written, f"{len(rewards):,} rollouts")
     if unscored := given.run.steps * size * given.groups.group_size - len(rewards):
-        log.warning(
-            "Left out %d completions that failed, or that no reward scored.",
-            unscored,
-        )
+        log.warning("Left out %d completions that failed, or that no reward scored.", unscored)
     added = f"{len(rewards)} {recording.kind} rollouts"
     log.info("Added %s, of mean reward %.3f, to %s.", added, mean(rewards), path)

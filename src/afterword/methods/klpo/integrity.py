@@ -103,5 +103,5 @@ def _record_problem(rollout: Trajectory) -> str:
     return "" if q[range(len(actions)), actions].all() else "it has an action of probability zero"
 
 
-def _is_finite(value: Any) -> bool:
+def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)

@@ -52,9 +52,8 @@ class KLPO(Learner):
         self.thinking, self.estimator = thinking, estimator
         self.layers, self.load_layer = layers, load_layer
         self.reference = self.policy.frozen_copy() if settings.kl.kl_coef else None
-        self.buffer = Buffer(
-            settings.klpo.buffer_size, settings.klpo.max_age, settings.klpo.max_reuse
-        )
+        klpo = settings.klpo
+        self.buffer = Buffer(klpo.buffer_size, klpo.max_age, klpo.max_reuse)
         self.running_mean: float | None = None
         self.teacher: Teacher | None = None
 
@@ -64,10 +63,8 @@ class KLPO(Learner):
         entries = self._entries([x for x in trajectories if x.reward is not None])
         if settings.klpo.updates_per_batch > 1:
             self.buffer.add(entries, self.policy.version)
-        generator, size = (
-            np.random.default_rng((settings.policy.seed, seeds.REPLAY, step)),
-            len(entries),
-        )
+        generator = np.random.default_rng((settings.policy.seed, seeds.REPLAY, step))
+        size = len(entries)
         for number in range(settings.klpo.updates_per_batch):
             entries = self.buffer.sample(size, generator) if number else entries
             if not entries:
@@ -120,7 +117,8 @@ class KLPO(Learner):
     def save_files(self, folder: Path) -> None:
         if entries := self.buffer.entries:
             store = Store.open_or_create(folder / "buffer", {})
-            store.append(rollouts := [entry.rollout for entry in entries], 1)
+            rollouts = [entry.rollout for entry in entries]
+            store.append(rollouts, 1)
             for fingerprint in _heads(rollouts, "hidden"):
                 store.save_head(self.layers[fingerprint])
             counts = json.dumps([(x.baseline, x.uses, x.scale) for x in entries])
@@ -162,17 +160,8 @@ class KLPO(Learner):
         if self.reference:
             kl = ReferenceKL(self.engine, self.reference, batch, self.thinking, weight)
         graded = self.teacher.logprobs(batch) if self.teacher else None
-        return KLPOLoss(
-            self.engine,
-            entries,
-            batch,
-            self.estimator,
-            self.settings,
-            self._layer,
-            kl,
-            seed,
-            graded,
-        )
+        engine, estimator, settings = self.engine, self.estimator, self.settings
+        return KLPOLoss(engine, entries, batch, estimator, settings, self._layer, kl, seed, graded)
 
     def _layer(self, fingerprint: str) -> OutputLayer:
         if fingerprint not in self.layers and self.load_layer:

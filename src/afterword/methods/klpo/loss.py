@@ -125,7 +125,8 @@ class KLPOLoss:
                 reference, weights = kl.logprobs[part], kl.weights[part]
                 penalty = kl_estimate(logprobs, reference, mask, "k2", weights=weights, check=False)
                 loss = loss + (self.settings.kl.kl_coef or 0.0) * penalty.sum()
-            if (teacher := self.teacher_logprobs) is not None:
+            teacher = self.teacher_logprobs
+            if teacher is not None:
                 penalty = kl_estimate(logprobs, teacher[part], mask, "k2", check=False)
                 loss = loss + self.settings.teaching.teacher_coef * penalty.sum()
         self.total += loss.detach() / len(self.entries)

@@ -42,11 +42,8 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
     source = OnlineSource(settings, setup, recorder=recorder)
     learner = KLPO(context.engine, settings, setup.thinking, recording.estimator, recording.layers)
     _add_teacher(learner, setup, context)
-    tokens = (
-        settings.run.prompts_per_step
-        * settings.groups.group_size
-        * settings.sampling.max_new_tokens
-    )
+    completions = settings.run.prompts_per_step * settings.groups.group_size
+    tokens = completions * settings.sampling.max_new_tokens
     learner.held_bytes = recording.held_bytes(tokens, 2 + reused * settings.klpo.max_age)
     resolved = {"record": recording.kind, **_resolved(recording.estimator)}
     return Method(policy, source, learner, setup.evaluation(), resolved)
@@ -63,9 +60,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     default = made_for(first.record, "stratified_safe")
     estimator = records.choose_estimator(settings.records, default, records.has_frozen_head(policy))
     estimator.check_can_read(first.record, f"The store {store.path}")
-    if first.record.kind == "sparse" and (
-        settings.records.budget or settings.records.head_size is not None
-    ):
+    if first.record.kind == "sparse" and settings.records.sizes_draws:
         raise UsageError(
             "budget and head_size would be ignored: the store's ids are already drawn."
         )
@@ -73,8 +68,10 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     if estimator.correction == "moment" and not context.is_dry_run:
         layer = records.output_layer(policy, as_sampled=False)
         # Under shard the model is still on the CPU.
-        moved: dict[str, Any] = {name: x.to(context.device) for name, x in layer.tensors.items()}
-        layers[layer.fingerprint] = replace(layer, **moved)
+        bias = None if layer.bias is None else layer.bias.to(context.device)
+        layers[layer.fingerprint] = replace(
+            layer, weight=layer.weight.to(context.device), bias=bias
+        )
         for head, name in source.heads.items():
             if head != layer.fingerprint:
                 raise UsageError(

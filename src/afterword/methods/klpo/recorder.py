@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -166,9 +166,9 @@ class TopRecorder(TopTokens):
         return replace(top, kind="sparse", tensors=tensors, correction=self.correction)
 
 
-def made_for(record: SamplerRecord, default: Correction) -> Any:
+def made_for(record: SamplerRecord, default: Correction) -> Correction:
     """Return the correction that a record was made for, or `default` if it serves several."""
-    return record.correction or ("moment" if record.kind == "moment" else default)
+    return cast(Correction, record.correction) or ("moment" if record.kind == "moment" else default)
 
 
 def stored_q(tensors: Tensors) -> Tensor | Support | None:

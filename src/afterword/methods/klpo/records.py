@@ -1,7 +1,6 @@
 """Choosing KLPO's correction and record for a model, and making its recorder."""
 
-from typing import Any
-
+from afterword._support.choices import Correction, RecordKind
 from afterword.errors import UsageError
 from afterword.methods.klpo.recorder import Estimator, KLPORecorder, OutputLayer, TopRecorder
 from afterword.methods.klpo.settings import RecordSettings
@@ -23,7 +22,9 @@ def has_frozen_head(policy: Policy) -> bool:
     )
 
 
-def choose_estimator(settings: RecordSettings, default: Any, head_is_frozen: bool) -> Estimator:
+def choose_estimator(
+    settings: RecordSettings, default: Correction, head_is_frozen: bool
+) -> Estimator:
     """Build the estimator that the settings name, refusing any that would be ignored."""
     correction = settings.correction or default
     if correction == "moment" and not head_is_frozen:
@@ -50,9 +51,9 @@ class Recording:
     ) -> None:
         self.policy, self.head_is_frozen = policy, head_is_frozen
         wants_moment = settings.record == "moment" or (head_is_frozen and settings.record is None)
-        wants_ids = settings.record == "sparse" or settings.budget or settings.head_size is not None
+        wants_ids = settings.record == "sparse" or settings.sizes_draws
         # Reuse rebuilds all of q anyway, and drawing ids from it would only add time and noise.
-        trained = "full" if reused and not wants_ids else "stratified_safe"
+        trained: Correction = "full" if reused and not wants_ids else "stratified_safe"
         default = "moment" if wants_moment else trained
         self.estimator = choose_estimator(settings, default, head_is_frozen)
         self.kind = settings.record or self._smallest_unbiased(reused)
@@ -89,7 +90,7 @@ class Recording:
         correction = self.estimator.correction
         return TopRecorder(self.estimator.budget if correction == "topk" else 1, correction)
 
-    def _smallest_unbiased(self, reused: bool) -> Any:
+    def _smallest_unbiased(self, reused: bool) -> RecordKind:
         """Choose the smallest kind of record that keeps the gradient unbiased.
 
         Ids that were drawn once are unbiased for one update, so reuse must draw afresh.

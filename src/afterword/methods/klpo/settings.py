@@ -50,6 +50,11 @@ class RecordSettings(Settings):
     record: choices.RecordKind | None = None
     """What is kept of the sampler's distribution. By default the smallest that stays unbiased."""
 
+    @property
+    def sizes_draws(self) -> bool:
+        """Whether the user has said how many ids to draw, or to take exactly."""
+        return self.budget is not None or self.head_size is not None
+
 
 class RegressionSettings(Settings):
     """KLPO's loss, and its replay."""

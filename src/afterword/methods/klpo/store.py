@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from afterword._support import atomic
@@ -55,7 +56,8 @@ class Store:
     def shards(self) -> list[Path]:
         found = sorted(self.path.glob("shard-*.safetensors"))
         for number, shard in enumerate(found, 1):
-            if shard != (expected := self._shard(number)):
+            expected = self._shard(number)
+            if shard != expected:
                 raise UsageError(f"{expected} is missing. Restore it, or renumber the rest.")
         return found
 
@@ -97,10 +99,11 @@ class Store:
         return rollouts
 
     def save_head(self, layer: OutputLayer) -> None:
-        if not (file := self._head(layer.fingerprint)).exists():
+        file = self._head(layer.fingerprint)
+        if not file.exists():
             _write(file, layer.tensors, {"scale": layer.scale, "cap": layer.cap})
 
-    def head(self, fingerprint: str, device: Any = "cpu") -> OutputLayer:
+    def head(self, fingerprint: str, device: torch.device | str = "cpu") -> OutputLayer:
         """Load a saved output head, and check its fingerprint."""
         file = self._head(fingerprint)
         with _reading(file):
@@ -144,7 +147,7 @@ class Store:
         return self.path / f"head-{Path(fingerprint).name}.safetensors"
 
 
-def _write(path: Path, tensors: dict[str, Tensor], fields: Any) -> None:
+def _write(path: Path, tensors: dict[str, Tensor], fields: object) -> None:
     whole = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
     with atomic.building(path) as built:
         safetensors.torch.save_file(whole, built, {"json": json.dumps(fields)})

@@ -37,9 +37,8 @@ class MemoryModel:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        self._settings = given = with_run_prompting(
-            ChatSettings.parse({"model": model, **settings})
-        )
+        given = with_run_prompting(ChatSettings.parse({"model": model, **settings}))
+        self._settings = given
         self._one_pass = threading.Lock()  # a pass puts hooks and patches on the model
         with _LOADING:
             self._memory_policy = load_memory_policy(given.policy, given.inputs)
@@ -88,7 +87,8 @@ class MemoryModel:
         return _digest(self._memory_policy.memory.state_dict())[:16]
 
     def _checked(self, state: Tensor) -> Tensor:
-        if getattr(state, "shape", None) != (size := self._memory_policy.memory.state_size):
+        size = self._memory_policy.memory.state_size
+        if getattr(state, "shape", None) != size:
             raise UsageError(f"A state is a tensor of shape {size}, from reset() or load().")
         return state
 
@@ -99,7 +99,8 @@ class MemoryModel:
         turn = self._memory_policy.exchange(query, answer, system, "This turn", {})
         ((ids, answer_ids),) = self._memory_policy.ids([turn])
         room += len(answer_ids)
-        if len(ids) + room > (context := self._memory_policy.policy.codec.context_limit()):
+        context = self._memory_policy.policy.codec.context_limit()
+        if len(ids) + room > context:
             raise UsageError(
                 f"This turn needs {len(ids)} tokens and {room} for its answer, and the model's "
                 f"context is {context}. Shorten it, or lower max_new_tokens."
@@ -113,7 +114,8 @@ class MemoryModel:
 
 
 def load_memory_policy(settings: ModelSettings, inputs: DataSettings) -> MemoryPolicy:
-    if (path := Memory.saved_with(settings.model)) is None:
+    path = Memory.saved_with(settings.model)
+    if path is None:
         raise UsageError(f"{settings.model} has no memory. Give the folder of a `train --memory`.")
     policy = load_policy(settings)
     return MemoryPolicy(policy, Memory.load(path), inputs.chat_template_kwargs)

@@ -96,7 +96,8 @@ class Curriculum(Source):
         return StepBatch(answers, answers, metrics | summarise(answers))
 
     def evaluate(self) -> tuple[Metrics, list[Trajectory]] | None:
-        if (stage := self.stage).eval_collector is None:
+        stage = self.stage
+        if stage.eval_collector is None:
             return None
         metrics, answers = stage.eval_collector.evaluate(stage.held_out, self.settings.policy.seed)
         return metrics | {"stage": self.progress.stage + 1}, answers

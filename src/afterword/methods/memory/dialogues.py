@@ -125,7 +125,7 @@ def _from_messages(messages: list[dict[str, Any]], where: str) -> tuple[Any, lis
 
 
 def _turn(
-    item: Any, shared: dict[str, Any], where: str, is_first: bool, index: int
+    item: object, shared: dict[str, Any], where: str, is_first: bool, index: int
 ) -> DialogueTurn:
     if not isinstance(item, dict):
         raise UsageError(f"{where} is {item!r:.40}; it must be an object with a query.")
@@ -141,7 +141,7 @@ def _turn(
     return DialogueTurn(query, answer, is_scored, columns, where, index)
 
 
-def _text(value: Any, where: str) -> str | None:
+def _text(value: object, where: str) -> str | None:
     if not isinstance(value, str | int | float | None):
         raise UsageError(f"{where} must be text; found {value!r:.40}.")
     return None if value is None else checked_text(str(value), where).strip() or None

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from afterword.methods.memory.networks import Memory, TokenLayout
 from afterword.model.backends.transfers import upload
 from afterword.model.blocks import blocks_of
+from afterword.model.border import Layer
 
 
 def attached_layers(network: nn.Module, banks: int) -> list[nn.Module]:
@@ -32,7 +33,7 @@ class Reading:
     """
 
     def __init__(self, memory: Memory, layers: Sequence[nn.Module], states: Tensor) -> None:
-        self.readers: list[Any] = list(memory.reader)
+        self.readers: list[Layer] = list(memory.reader)
         self.layers = layers
         banks = zip(self.readers, states.unbind(1), strict=True)
         self.entries = [reader.entries(bank) for reader, bank in banks]
@@ -86,5 +87,5 @@ class Encoding:
         self.states = torch.stack(seen, 1).split(list(lengths))
 
 
-def _hidden(output: Any) -> Tensor:
+def _hidden(output: Tensor | tuple[Tensor, ...]) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]

@@ -47,12 +47,10 @@ def build(settings: MemorySettings, context: Context) -> Method:
     policy = context.load_policy()
     if memory_reward and not context.is_dry_run:
         memory_reward.attach(policy.codec.encode, policy.network.get_input_embeddings().weight)
-    memory_policy = MemoryPolicy(
-        policy, _memory(settings, policy), settings.inputs.chat_template_kwargs
-    )
-    thinking = Thinking(
-        policy.codec.tokenizer, settings.thinking.think_tags, settings.thinking.think_unclosed
-    )
+    memory = _memory(settings, policy)
+    memory_policy = MemoryPolicy(policy, memory, settings.inputs.chat_template_kwargs)
+    tags, unclosed = settings.thinking.think_tags, settings.thinking.think_unclosed
+    thinking = Thinking(policy.codec.tokenizer, tags, unclosed)
     stages = [_build_stage(x, files, memory_policy, thinking, context) for x in settings.stages]
     if not (Memory.saved_with(settings.policy.model) or context.is_dry_run):
         memory_policy.centre_on(_typical_turns(stages[-1].scripts))
@@ -61,10 +59,8 @@ def build(settings: MemorySettings, context: Context) -> Method:
         settings = settings.replace(steps=int(length))
     for stage in stages:
         for collector in filter(None, (stage.collector, stage.eval_collector)):
-            collector.steps, collector.epochs = (
-                settings.run.steps,
-                settings.run.steps / stage.epoch_steps,
-            )
+            collector.steps = settings.run.steps
+            collector.epochs = settings.run.steps / stage.epoch_steps
     if not any("model" in stage.lrs for stage in stages):
         if settings.lora.lora_rank:
             raise UsageError("lora_rank would be ignored: no stage's lr names the model.")
@@ -152,7 +148,8 @@ def _memory(settings: MemorySettings, policy: Policy) -> Memory:
     if path := Memory.saved_with(settings.policy.model):
         memory = Memory.load(path)
         for name, value in given.items():
-            if value != (own := asdict(memory.shape)[name]):
+            own = asdict(memory.shape)[name]
+            if value != own:
                 raise UsageError(f"{path} has memory_{name} {own!r}. Leave that setting out.")
         return memory
     layers = len(blocks_of(policy.network, "memory"))

@@ -66,7 +66,8 @@ class Retention(Stateful):
             mask = batch.mask[part]
             # Negated, since here the reference has sampled: this is KL(no memory || memory).
             terms = kl_estimate(-padded(scores.logprobs, mask), -own[part], mask, "k3", check=False)
-            kl.add_((estimate := terms.sum() / tokens).detach())
+            estimate = terms.sum() / tokens
+            kl.add_(estimate.detach())
             return self.coef * estimate
 
         self.engine.forward_backward(replies, BatchLoss(self.policy, loss, [kl]))

@@ -1,15 +1,10 @@
 """The settings of Memory RL, and of each stage of its curriculum."""
 
 import json
+from collections.abc import Hashable
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-)
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from afterword.errors import UsageError
 from afterword.methods.policy_gradient.settings import ObjectiveSettings, UpdateSettings
@@ -21,9 +16,7 @@ from afterword.settings.reward import RewardSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.sources import DataSource, names_in
 from afterword.settings.training import HeldOutScore, TrainSettings
-from afterword.settings.types import (
-    OneOrMore,
-)
+from afterword.settings.types import OneOrMore
 
 Part = Literal["reader", "writer", "critic", "model"]
 
@@ -66,7 +59,7 @@ class StageSettings(Settings):
         )
 
 
-def source_key(source: Any) -> Any:
+def source_key(source: object) -> Hashable:
     """Identify a table by its names, or else as the object that it is."""
     return tuple(names_in(source)) or id(source)
 

@@ -1,5 +1,6 @@
 """Read each stage's episodes."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from afterword.data.table import read_table
@@ -16,13 +17,14 @@ class StageData:
 
     def __init__(self, settings: MemorySettings, rewards: Rewards) -> None:
         self.settings, self.digests = settings, dict[str, str]()
-        self._read: dict[Any, tuple[list[Dialogue], Scorer, str]] = {}
+        self._read: dict[Hashable, tuple[list[Dialogue], Scorer, str]] = {}
         for number, stage in enumerate(settings.stages, 1):
             sources = settings.sources_of(stage)
             for role, source in sources.items():
                 if source is None:
                     continue
-                if (key := source_key(source)) not in self._read:
+                key = source_key(source)
+                if key not in self._read:
                     table = read_table(source, settings.inputs.header, role, settings.is_resumed)
                     dialogues, turns = read_dialogues(table, settings.inputs.system_prompt)
                     self._read[key] = dialogues, rewards.scorer(turns), table.digest()
@@ -33,7 +35,8 @@ class StageData:
         self, stage: StageSettings, role: str, memory_policy: MemoryPolicy
     ) -> tuple[list[Script], Any]:
         """Return a stage's scripts for `data` or `eval_data`, and their scorer."""
-        if (source := self.settings.sources_of(stage)[role]) is None:
+        source = self.settings.sources_of(stage)[role]
+        if source is None:
             return [], None
         dialogues, scorer, _ = self._read[source_key(source)]
         turns, long_range = stage.turns, stage.strategy == "long-range"
@@ -42,7 +45,7 @@ class StageData:
         return encode_scripts(dialogues, memory_policy, self.settings.sampling, long_range), scorer
 
 
-def _check(stage: StageSettings, number: int, data: Any, eval_data: Any) -> None:
+def _check(stage: StageSettings, number: int, data: object, eval_data: object) -> None:
     if data is None:
         raise UsageError(f"data is missing: give --data, or data in stage {number}.")
     if eval_data is None and (stage.patience or stage.stop_at is not None):

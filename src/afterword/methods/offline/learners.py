@@ -54,7 +54,8 @@ class Supervised(Learner):
         for start in range(0, len(held_out), _HELD_OUT_SAMPLES):
             indices = range(start, min(start + _HELD_OUT_SAMPLES, len(held_out)))
             metrics = self._backward([held_out.trajectory(index) for index in indices], tally)
-            tokens += (count := metrics["tokens/trained"])
+            count = metrics["tokens/trained"]
+            tokens += count
             totals = {name: total + metrics[name] * count for name, total in totals.items()}
         return {name: total / tokens for name, total in totals.items()}, []
 
@@ -64,7 +65,8 @@ class Supervised(Learner):
         tallied = batch.zeros(len(tally.total) if tally else 0)
 
         def loss(part: list[int], scores: Scores) -> Tensor:
-            terms = self.terms(own := [trajectories[index] for index in part], scores)
+            own = [trajectories[index] for index in part]
+            terms = self.terms(own, scores)
             if tally:
                 tallied.add_(tally.measure(own, scores))
             means.add_(torch.stack([term.detach().sum() for term in terms]) / actions)

@@ -56,7 +56,8 @@ class BatchTables(TrainBatch):
         versions = self.table(lambda x: x.sampler_versions or [version] * len(x.action_ids))
         is_stale = versions[known][mask] < version
         metrics: Metrics = {}
-        if len(fresh := gaps[~is_stale].abs()):
+        fresh = gaps[~is_stale].abs()
+        if len(fresh):
             metrics |= {"mismatch/max": float(fresh.max()), "mismatch/mean": float(fresh.mean())}
         if is_stale.any():
             metrics["lag/gap"] = float(gaps.abs().mean())

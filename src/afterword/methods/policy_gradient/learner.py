@@ -67,7 +67,8 @@ class PolicyGradient(Learner):
     def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
         metrics: Metrics = dict.fromkeys(_MEASURED.split()) | {"tokens/trained": 0}
         trajectories = [x for x in trajectories if x.reward is not None]
-        if not (minibatches := list(self._minibatches(trajectories, step))):
+        minibatches = list(self._minibatches(trajectories, step))
+        if not minibatches:
             return metrics
         batch = self._prepare(BatchTables(trajectories, self.engine), minibatches)
         kind = CentredLoss if self.settings.centres else PolicyLoss
@@ -77,11 +78,9 @@ class PolicyGradient(Learner):
             self.engine.optim_step()
         metrics |= {name: mean(each[name] for each in history) for name in history[0]}
         metrics |= {"tokens/trained": sum(x["tokens/trained"] for x in history)} | batch.metrics()
-        if self.settings.updates.kl_target:
-            metrics["kl/coef"] = coef = self.objective.kl_coef
-            coef = ops.adapted_kl_coef(
-                coef, metrics["kl/sequence"], self.settings.updates.kl_target
-            )
+        if target := self.settings.updates.kl_target:
+            metrics["kl/coef"] = self.objective.kl_coef
+            coef = ops.adapted_kl_coef(self.objective.kl_coef, metrics["kl/sequence"], target)
             self.objective = replace(self.objective, kl_coef=coef)
         return metrics
 
@@ -112,9 +111,8 @@ class PolicyGradient(Learner):
         batch.returns = None if returns is None else returns.to(penalties)
         if self.teacher:  # after any whitening, and with no credit for later tokens
             graded = self.teacher.logprobs(batch)
-            batch.advantages = batch.advantages + self.teacher_coef * (
-                graded - batch.sampler_logprobs
-            )
+            gaps = graded - batch.sampler_logprobs
+            batch.advantages = batch.advantages + self.teacher_coef * gaps
             batch.teacher_metrics = self.teacher.metrics(graded, batch)
 
         # With no other term in the loss, an advantage of zero gives a gradient of zero.

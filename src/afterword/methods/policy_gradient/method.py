@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from afterword.errors import UsageError
 from afterword.methods.common.online import OnlineSource, RolloutSetup
 from afterword.methods.common.reference_kl import check_thinking_has_kl
@@ -11,14 +13,12 @@ from afterword.methods.common.teacher import Teacher
 from afterword.methods.policy_gradient.advantages import ADVANTAGE_ARGUMENTS
 from afterword.methods.policy_gradient.critic import Critic
 from afterword.methods.policy_gradient.learner import LOSS_ARGUMENTS, PolicyGradient
-from afterword.methods.policy_gradient.settings import (
-    LearnerSettings,
-    PolicyGradientSettings,
-)
+from afterword.methods.policy_gradient.settings import LearnerSettings, PolicyGradientSettings
 from afterword.objectives import Objective
 from afterword.objectives.centring import HEAD_SIZE
 from afterword.objectives.presets import preset
 from afterword.sampling.top_tokens import TopTokens
+from afterword.settings.types import Source
 from afterword.training.method import Context, Method
 from afterword.user_code.functions import Signature, load_function, name_of
 
@@ -47,7 +47,8 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
         teacher = Teacher(settings.teaching.teacher, settings, setup, context)
         learner.learn_from(teacher, settings.teaching.teacher_coef)
     if objective.advantage == "gae":
-        learner.heads = learner.critic = Critic(width := setup.policy.width)
+        width = setup.policy.width
+        learner.heads = learner.critic = Critic(width)
         # Adam moves every weight by about lr, and so the value by about lr x width.
         lr = 3e-4 * 768 / width if settings.updates.value_lr is None else settings.updates.value_lr
         learner.head_lr = resolved["value_lr"] = lr
@@ -88,11 +89,12 @@ def resolve_objective(
     return objective, {k: "none" if x is None else x for k, x in choices if k not in replaced}
 
 
-def own_loss(settings: LearnerSettings, objective: Objective) -> Callable[..., Any] | None:
+def own_loss(settings: LearnerSettings, objective: Objective) -> Callable[..., Tensor] | None:
     """Load the user's loss, if any, and refuse a kl_coef that it would ignore."""
     loss = _load_own(settings.updates.loss, "loss", LOSS_ARGUMENTS)
     in_loss = objective.kl_coef and objective.kl_placement == "loss"
-    if loss and in_loss and not ((own := Signature(loss)).takes_any or "kl_coef" in own.names):
+    own = Signature(loss) if loss and in_loss else None
+    if own and not (own.takes_any or "kl_coef" in own.names):
         raise UsageError(
             "kl_coef would be ignored: your own loss does not take it. Let it take kl_coef and "
             "ref_logprobs, or give --kl-coef 0 or --kl-placement reward."
@@ -112,13 +114,12 @@ def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
             "group_size 1 leaves a completion nothing to be compared with. Raise group_size, or "
             "use an algorithm that needs no group, such as ppo or reinforce_pp."
         )
-    if settings.updates.minibatches > (
-        size := settings.run.prompts_per_step * settings.groups.group_size
-    ):
+    size = settings.run.prompts_per_step * settings.groups.group_size
+    if settings.updates.minibatches > size:
         raise UsageError(f"minibatches cannot be more than a step's {size} completions.")
 
 
-def _load_own(source: Any, role: str, offered: list[str]) -> Callable[..., Any] | None:
+def _load_own(source: Source, role: str, offered: list[str]) -> Callable[..., Tensor] | None:
     if source is None:
         return None
     function = load_function(source, role)

@@ -32,10 +32,8 @@ class DPO(PairLearner):
     def __init__(self, engine: Engine, settings: DPOSettings, source: PairSource) -> None:
         super().__init__(engine)
         weights = settings.dpo_loss_weights or [1.0] * len(settings.dpo_loss)
-        self.losses, self.beta = (
-            list(zip(settings.dpo_loss, weights, strict=True)),
-            settings.dpo_beta,
-        )
+        self.losses = list(zip(settings.dpo_loss, weights, strict=True))
+        self.beta = settings.dpo_beta
         self.reference, self.checksum = self.policy.frozen_copy(), source.pairs.checksum()
         # The reference never changes, so it reads each pair once. NaN: not yet.
         self.known, self.known_held_out = (
@@ -95,9 +93,8 @@ def build(settings: DPOSettings, context: Context) -> Method:
         )
     files = read_files(settings, with_margins=False)
     policy = context.load_policy()
-    encoder = ReplyEncoder(
-        policy.codec, settings, settings.lengths.limit(policy.codec.context_length)
-    )
+    limit = settings.lengths.limit(policy.codec.context_length)
+    encoder = ReplyEncoder(policy.codec, settings, limit)
     source = PairSource(settings, files, encoder, policy.codec)
     policy.codec.save_stops()
     learner = DPO(context.engine, settings, source)

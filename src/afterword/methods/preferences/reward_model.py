@@ -57,9 +57,8 @@ def build(settings: RewardModelSettings, context: Context) -> Method:
     files = read_files(settings, with_margins=True)
     policy, earlier_head = _load(settings, context)
     codec, head = policy.codec, earlier_head or ScoreHead(policy.width)
-    encoder = ScoreEncoder(
-        codec, settings, settings.lengths.limit(codec.context_length), files["data"].pairs
-    )
+    limit = settings.lengths.limit(codec.context_length)
+    encoder = ScoreEncoder(codec, settings, limit, files["data"].pairs)
     _prepare(policy.network, head, codec.tokenizer)
     source = PairSource(settings, files, encoder, codec)
     learner = RewardModel(context.engine, head, settings.center_coef)

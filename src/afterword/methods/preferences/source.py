@@ -53,10 +53,8 @@ class EncodedPairs:
                 cause = (
                     "the sides would be equal" if chosen == rejected else "a side would be empty"
                 )
-                reason = (
-                    f"{cause} once cut, so raise max_length" if was_cut else f"{EQUAL} as tokens"
-                )
-                file.left_out.add(pair.chosen.row, reason)
+                once_cut = f"{cause} once cut, so raise max_length"
+                file.left_out.add(pair.chosen.row, once_cut if was_cut else f"{EQUAL} as tokens")
                 continue
             self._sides += [_packed(chosen), _packed(rejected)]
             self._rows.append(pair.chosen.row)
@@ -118,10 +116,8 @@ class PairSource(Source):
     def __init__(
         self, settings: PairSettings, files: dict[str, PairFile], encoder: Encoder, codec: Codec
     ) -> None:
-        self.size, self.digests = (
-            settings.run.prompts_per_step,
-            {k: x.digest for k, x in files.items()},
-        )
+        self.size = settings.run.prompts_per_step
+        self.digests = {role: file.digest for role, file in files.items()}
         encoded = {k: EncodedPairs(x, encoder, settings.lengths.truncate) for k, x in files.items()}
         self.pairs, self.held_out = encoded["data"], encoded.get("eval_data")
         self.order = Order(len(self.pairs), settings.policy.seed, settings.run.shuffle)

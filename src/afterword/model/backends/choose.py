@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -24,13 +23,14 @@ def backend_for(device: torch.device) -> Backend:
 
 
 def backend_for_model(
-    device: torch.device, dtype: torch.dtype, one_pass: Callable[[Attention], Any]
+    device: torch.device, dtype: torch.dtype, one_pass: Callable[[Attention], None]
 ) -> Backend:
     """Return the device's fastest back end whose kernels are right for a model.
 
     `one_pass` runs that model on a few tokens, with the attention that it is given.
     """
-    if not isinstance(fallback := backend_for(device), CudaBackend):
+    fallback = backend_for(device)
+    if not isinstance(fallback, CudaBackend):
         return fallback
     try:
         from afterword.model.backends.cuda.probe import failed_kernels, shapes_in

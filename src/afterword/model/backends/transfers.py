@@ -1,9 +1,8 @@
 """Send numbers to a device without waiting for it. This needs torch alone, as `klpo` does."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 
@@ -12,7 +11,7 @@ def may_queue(device: torch.device) -> bool:
     return device.type != "mps"
 
 
-def upload(numbers: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
+def upload(numbers: ArrayLike, device: torch.device, dtype: type = np.int64) -> Tensor:
     """Upload integers from nested lists or an array."""
     return torch.from_numpy(np.asarray(numbers, dtype)).to(device, non_blocking=may_queue(device))
 

@@ -28,7 +28,9 @@ class StateCache(transformers.DynamicCache):
 
     rows: int
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, keys: Tensor, values: Tensor, *_: object, **__: object
+    ) -> tuple[Tensor, Tensor]:
         return keys, values
 
 
@@ -114,7 +116,8 @@ def _stacked(states: Sequence[State]) -> StateCache:
     rows = [state.row for state in states]
 
     def joined(values: list[Any]) -> Any:
-        if isinstance(first := values[0], dict):
+        first = values[0]
+        if isinstance(first, dict):
             return {key: joined([value[key] for value in values]) for key in first}
         if isinstance(first, Tensor) and first.ndim > 1:
             return torch.stack([value[row] for value, row in zip(values, rows, strict=True)])
@@ -127,7 +130,7 @@ def _stacked(states: Sequence[State]) -> StateCache:
     return cache
 
 
-def _bytes(value: Any) -> int:
+def _bytes(value: object) -> int:
     if isinstance(value, list | dict):
         return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
     return value.nbytes if isinstance(value, Tensor) else 0

@@ -36,7 +36,8 @@ def read(path: ForwardPath, rows: list[Trajectory], keep: bool) -> PathResult:
     with path.working_weights(sampling=False, keep=False), path.patches_applied():
         scored = score_actions(path, rows).logprobs
     with path.working_weights(sampling=True, keep=keep), path.patches_applied():
-        logits = _decoded(decoder := path.decoder(), rows)
+        decoder = path.decoder()
+        logits = _decoded(decoder, rows)
     responses = upload([row.response_ids for row in rows], logits.device)
     decoded = logits.log_softmax(-1).gather(2, responses[..., None]).flatten()
     return PathResult(torch.stack([scored, decoded]), float(logits.std()), decoder.cache_bytes())

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -113,7 +112,9 @@ class FastPath:
         kind = PagedDecoder if self.shares_prompts else RecurrentDecoder
         return self.long_rope.decoder(partial(kind, self))
 
-    def forward(self, attention: Attention, ids: Tensor, positions: Tensor, **cache: Any) -> Tensor:
+    def forward(
+        self, attention: Attention, ids: Tensor, positions: Tensor, **cache: object
+    ) -> Tensor:
         """Run the whole model, so that whatever it does before its head is included."""
         casts = self.dtype == torch.bfloat16
         # Inside another autocast, its cache of cast weights would outlive an update.
@@ -134,7 +135,7 @@ class FastPath:
     def _list_patches(self, sampling: bool, keep: bool) -> list[Patch]:
         """List every patch before any is applied, as a back end looks at the unpatched model."""
         backend, cast = self.backend, Cast(self.dtype)
-        found: dict[nn.Module, Callable[..., Any]] = {}
+        found: dict[nn.Module, Callable[..., Tensor]] = {}
         for module in self.model.modules():
             if is_linear(module):
                 found.setdefault(module, Linear(module, backend, cast, sampling, keep))
@@ -142,7 +143,8 @@ class FastPath:
                 found[module] = partial(F.gelu, approximate="tanh")
             elif sampling and keep and has_plain_adapter(module):
                 found[module] = AdaptedLinear(module, cast)
-            if sampling and keep and backend.merges_weights and (layers := mergeable(module)):
+            layers = mergeable(module) if sampling and keep and backend.merges_weights else []
+            if layers:
                 merged = MergedLinear(layers, backend, cast)
                 found |= {layer: partial(merged, index) for index, layer in enumerate(layers)}
         found[self.model.get_output_embeddings()] = self._capture

@@ -1,9 +1,8 @@
 """The output head, applied in chunks, so that a batch's logits never exist all at once."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,8 @@ from afterword.model.border import AutogradContext
 from afterword.model.layers.linear import Multiplier, WorkingMatmul
 
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
+
+Gradients = Sequence[Tensor | None]  # None where one is not needed
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,8 @@ class Head:
         weight: Tensor = self.layer.weight
         bias: Tensor | None = self.layer.bias
         if len(weight) > self.vocabulary:
-            weight, bias = (
-                weight[: self.vocabulary],
-                None if bias is None else bias[: self.vocabulary],
-            )
+            weight = weight[: self.vocabulary]
+            bias = None if bias is None else bias[: self.vocabulary]
         raw = WorkingMatmul.apply(
             hidden.to(self.dtype), weight, bias, self.weight, self.bias, self.backend, False, None
         )
@@ -74,6 +73,16 @@ class Head:
         if cap is not None:
             logits, scale = (logits * (scale / cap)).tanh_(), cap
         return logits if scale == temperature else logits * (scale / temperature)
+
+    def backward_chunk(self, grad: Tensor, hidden: Tensor, chunk: slice, totals: Gradients) -> None:
+        """Carry the gradient of a chunk's raw logits to the hidden states, weight and bias."""
+        grad_hidden, grad_weight, grad_bias = totals
+        if grad_hidden is not None:
+            grad_hidden[chunk] = self.backend.matmul(grad, self.weight.t())
+        if grad_weight is not None:
+            self.backend.add_matmul(grad_weight[: self.vocabulary], grad.t(), hidden[chunk].t())
+        if grad_bias is not None:
+            grad_bias[: self.vocabulary] += grad.sum(0)
 
     def chunks(self, tokens: int) -> Iterator[slice]:
         """Split tokens into the parts whose logits one matmul makes."""
@@ -89,11 +98,12 @@ class Head:
 
     @cached_property
     def bias(self) -> Tensor | None:
-        if (bias := self.layer.bias) is not None:
-            return bias.detach()[: self.vocabulary].to(self.dtype)
-        options: dict[str, Any] = {"dtype": self.dtype, "device": self.layer.weight.device}
-        level = self.shape.level
-        return torch.full((self.vocabulary,), -level, **options) if level else None
+        if self.layer.bias is not None:
+            return self.layer.bias.detach()[: self.vocabulary].to(self.dtype)
+        level, device = self.shape.level, self.layer.weight.device
+        if not level:
+            return None
+        return torch.full((self.vocabulary,), -level, dtype=self.dtype, device=device)
 
     @cached_property
     def _for_sampling(self) -> Multiplier:
@@ -149,7 +159,7 @@ class _Score(torch.autograd.Function):
         ctx: AutogradContext, grad_picked: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         (hidden, ids, entropies), head = ctx.saved_tensors, ctx.head
-        layer, vocabulary, matmul = head.layer, head.vocabulary, head.backend.matmul
+        layer, matmul = head.layer, head.backend.matmul
         if grad_picked is None:
             grad_picked = entropies.new_zeros(ids.shape)
         grad_hidden = torch.empty_like(hidden)
@@ -170,11 +180,7 @@ class _Score(torch.autograd.Function):
                 if head.shape.scale != ctx.temperature:
                     grad *= head.shape.scale / ctx.temperature
                 raw[tile] = grad
-            grad_hidden[chunk] = matmul(raw, head.weight.t())
-            if grad_weight is not None:
-                head.backend.add_matmul(grad_weight[:vocabulary], raw.t(), hidden[chunk].t())
-            if grad_bias is not None:
-                grad_bias[:vocabulary] += raw.sum(0)
+            head.backward_chunk(raw, hidden, chunk, (grad_hidden, grad_weight, grad_bias))
             del raw
         return grad_hidden, grad_weight, grad_bias, *[None] * 5
 

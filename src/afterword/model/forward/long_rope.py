@@ -65,7 +65,11 @@ class LongRope:
         return LongRopeDecoder(new(), new(), self.limit) if self.limit else new()
 
     def _angles(
-        self, forward: Callable[..., Any], is_long: np.ndarray, hidden: Tensor, position_ids: Tensor
+        self,
+        forward: Callable[..., tuple[Tensor, ...]],
+        is_long: np.ndarray,
+        hidden: Tensor,
+        position_ids: Tensor,
     ) -> tuple[Tensor, ...]:
         short = forward(hidden, position_ids.clamp(max=self.limit - 1))
         long = forward(hidden, nn.functional.pad(position_ids, (0, 1), value=self.limit))
@@ -102,7 +106,8 @@ class LongRopeDecoder:
         # A long sequence's start is read short too, since a short one may reuse those slots.
         starts = [x._replace(stop=min(x.stop, self.limit)) for x in chunks if x.start < self.limit]
         parts = []
-        if starts and (prediction := self.short.prefill(starts, hook)):
+        prediction = self.short.prefill(starts, hook) if starts else None
+        if prediction:
             parts.append(([x for chunk in starts for x in chunk.ready], prediction))
         parts += [self._read_long(x, hook) for x in chunks if x.ready and x.stop > self.limit]
         return _in_order([x for chunk in chunks for x in chunk.ready], parts) if parts else None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from afterword.model.backends.choose import backend_for
+from afterword.model.blocks import head_of
 from afterword.model.border import Network
 from afterword.model.forward.long_rope import LongRope
 from afterword.model.patches.config import soft_cap_patches
@@ -88,7 +89,7 @@ class PlainPath:
     def forward(self, ids: Tensor, **arguments: Any) -> tuple[Any, Tensor | None]:
         """Return the model's output, and its head's input if it has a head that we can find."""
         captured: list[Tensor] = []
-        head = getattr(self.model, "get_output_embeddings", lambda: None)()
+        head = head_of(self.model)
         with self.patches_applied(), ExitStack() as stack:
             if head is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, x: captured.extend(x)))

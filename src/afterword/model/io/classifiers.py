@@ -1,14 +1,13 @@
 """Open any named model that scores text, as a sequence classifier."""
 
 import copy
-from typing import Any
 
 import torch
 import transformers
 
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
-from afterword.model.border import Config
+from afterword.model.border import Config, Network
 from afterword.model.io import pretrained
 from afterword.model.io.peft_files import adapter_weights, with_adapter
 from afterword.model.io.saving import classifier_of
@@ -22,7 +21,9 @@ _LAST_LAYERS = (".score.weight", ".classifier.weight", ".classifier.out_proj.wei
 
 
 @kept_generators()
-def open_classifier(stored: StoredModel, dtype: torch.dtype | str, on_meta: bool = False) -> Any:
+def open_classifier(
+    stored: StoredModel, dtype: torch.dtype | str, on_meta: bool = False
+) -> Network:
     """Load a classifier on the CPU, or only its shapes. One with a random head is refused.
 
     A checkpoint or an adapter is float32, since merging into a narrower type would round it.
@@ -44,7 +45,7 @@ def open_classifier(stored: StoredModel, dtype: torch.dtype | str, on_meta: bool
     raise _no_head(stored)
 
 
-def _trained_by_a_run(stored: StoredModel, on_meta: bool) -> Any:
+def _trained_by_a_run(stored: StoredModel, on_meta: bool) -> Network:
     if on_meta:
         config = copy.deepcopy(open_shape(stored).model.config)
         config.num_labels = 1
@@ -58,7 +59,7 @@ def _trained_by_a_run(stored: StoredModel, on_meta: bool) -> Any:
     return classifier_of(model, opened.head, tokenizer)
 
 
-def _adapted(stored: StoredModel, on_meta: bool) -> Any:
+def _adapted(stored: StoredModel, on_meta: bool) -> Network:
     """Merge an adapter that peft trained on a classifier, whose head may be in either's files."""
     import peft  # slow to import, and most runs do without
 
@@ -81,7 +82,7 @@ def _adapted(stored: StoredModel, on_meta: bool) -> Any:
     return adapted.merge_and_unload().eval()
 
 
-def _empty(config: Config, dtype: torch.dtype | str) -> Any:
+def _empty(config: Config, dtype: torch.dtype | str) -> Network:
     with torch.device("meta"):
         return _AUTO.from_config(config, dtype=dtype)
 

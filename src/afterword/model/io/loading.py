@@ -3,7 +3,6 @@
 import copy
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,8 +10,8 @@ from torch import nn
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.model.backends.choose import choose_device, choose_precision
-from afterword.model.blocks import network_of, towers_of
-from afterword.model.border import Network
+from afterword.model.blocks import is_peft, network_of, towers_of
+from afterword.model.border import Network, Tokenizer
 from afterword.model.io import pretrained
 from afterword.model.io.merging import sampled
 from afterword.model.io.sources import Opened, open_model, open_shape
@@ -28,7 +27,7 @@ from afterword.runs.stored_models import resolve
 from afterword.settings.model import FrozenPrecision, ModelSettings, narrowest
 
 
-def load_tokenizer(settings: ModelSettings, training: TrainingSpec | None = None) -> Any:
+def load_tokenizer(settings: ModelSettings, training: TrainingSpec | None = None) -> Tokenizer:
     source = settings.tokenizer or settings.model
     if isinstance(source, nn.Module):
         source = getattr(source, "name_or_path", "")
@@ -100,7 +99,7 @@ def load_policy(settings: ModelSettings, training: TrainingSpec | None = None) -
     return policy
 
 
-def meta_model(settings: ModelSettings, training: TrainingSpec | None = None) -> Any:
+def meta_model(settings: ModelSettings, training: TrainingSpec | None = None) -> Network:
     """Build the model on the meta device, as `load_policy` would hold it. It reads no weights.
 
     `frozen_precision` must be resolved. A base that comes quantised is counted as nf4.
@@ -137,7 +136,7 @@ def origin_of(model: Network, processor: ModelFiles | None) -> Origin:
 
 def _for_inference(
     settings: ModelSettings, precision: FrozenPrecision, is_exact: bool
-) -> tuple[Any, Origin]:
+) -> tuple[Network, Origin]:
     model = settings.model
     if not isinstance(model, str):
         pretrained.check_quantisation(model)
@@ -157,8 +156,8 @@ def _for_inference(
 
 
 def _for_training(
-    source: Any, training: TrainingSpec, precision: FrozenPrecision, is_exact: bool
-) -> tuple[Any, Origin]:
+    source: str | Network, training: TrainingSpec, precision: FrozenPrecision, is_exact: bool
+) -> tuple[Network, Origin]:
     lora = training.lora
     if isinstance(source, str):
         opened = starting_point(source, training, precision, is_exact)
@@ -174,7 +173,7 @@ def _for_training(
         name = getattr(model, "name_or_path", "")
         has_processor = name and towers_of(network_of(model))
         origin = origin_of(model, resolve(name).files if has_processor else None)
-    if training.shard and any(map(storage.is_foreign, model.parameters())):
+    if training.shard and storage.has_foreign(model):
         raise UsageError(
             "shard cannot divide a model that comes quantised. Give its unquantised form, with "
             "--frozen-precision nf4."
@@ -186,7 +185,7 @@ def _for_training(
     if lora:
         model.active_peft_config.revision = origin.revision
     origin = replace(origin, precision=precision, checksum=frozen_checksum(model, precision))
-    if training.saves_bfloat16 and model is network_of(model):
+    if training.saves_bfloat16 and not is_peft(model):
         start = {name: sampled(x) for name, x in model.named_parameters() if x.requires_grad}
         origin = replace(origin, start=start)
     is_frozen = any(not weight.requires_grad for weight in model.parameters())
@@ -195,14 +194,14 @@ def _for_training(
     return model, origin
 
 
-def _made_trainable(model: Network, precision: FrozenPrecision, training: TrainingSpec) -> Any:
+def _made_trainable(model: Network, precision: FrozenPrecision, training: TrainingSpec) -> Network:
     """Add the adapters, or freeze the towers."""
     if training.lora:
         if not training.resumes:  # a run that has begun goes on as it began
             check_targets(model, training.lora["target_modules"])
         return with_lora(model, training.lora)
-    if model is network_of(model):
-        if precision == "nf4" or any(map(storage.is_foreign, model.parameters())):
+    if not is_peft(model):
+        if precision == "nf4" or storage.has_foreign(model):
             raise UsageError("Quantised weights cannot train. Give --lora-rank, to add adapters.")
         for tower in towers_of(model).values():
             tower.requires_grad_(False)
@@ -217,10 +216,10 @@ def _checked_kind(opened: Opened, name: str, training: TrainingSpec | None) -> O
 
 
 def _is_compact(model: Network, precision: FrozenPrecision) -> bool:
-    return precision != "fp32" or any(map(storage.is_foreign, model.parameters()))
+    return precision != "fp32" or storage.has_foreign(model)
 
 
-def _unfrozen(model: Network) -> Any:
+def _unfrozen(model: Network) -> Network:
     for weight in model.parameters():
         if weight.is_floating_point() and not storage.is_foreign(weight):
             weight.requires_grad_(True)

@@ -25,7 +25,10 @@ class Rounding:
     total: float = 0.0
 
     def note(self, start: Tensor | None, weight: Tensor) -> None:
-        if start is not None and start.shape == (end := sampled(weight)).shape:
+        if start is None:
+            return
+        end = sampled(weight)
+        if start.shape == end.shape:
             squares = (end - start).double().square() * (weight.numel() / max(len(end), 1))
             self.lost += float(squares[end.bfloat16() == start.bfloat16()].sum())
             self.total += float(squares.sum())
@@ -77,9 +80,9 @@ def plain_tensors(
     return walk(network, "")
 
 
-def flattened(model: Network, dtype: torch.dtype, rounding: Rounding) -> Any:
+def flattened(model: Network, dtype: torch.dtype, rounding: Rounding) -> Network:
     """Merge a peft model's adapter into new weights of `dtype`, and return its base model."""
-    network = network_of(model)
+    network: nn.Module = network_of(model)
     untie(network.config, network)
 
     def replace_children(parent: nn.Module) -> None:
@@ -94,12 +97,13 @@ def flattened(model: Network, dtype: torch.dtype, rounding: Rounding) -> Any:
     return network
 
 
-def merged_in_place(model: Network) -> Any:
+def merged_in_place(model: Network) -> Network:
     """Add a peft model's adapter to the very weights of its base model, and return that."""
     untie(network_of(model).config, model)
-    if any(map(_is_adapted, ends := ends_of(model))):
+    ends = ends_of(model)
+    if any(map(_is_adapted, ends)):
         # Merged into tied weights, an adapter on one of the two would change both.
-        layer = getattr(ends[-1], "base_layer", ends[-1])
+        layer = ends[-1].get_base_layer() if hasattr(ends[-1], "base_layer") else ends[-1]
         layer.weight = nn.Parameter(layer.weight.detach().clone())
     return model.merge_and_unload().requires_grad_(True)
 
@@ -120,7 +124,7 @@ def _is_adapted(module: nn.Module) -> bool:
 @torch.no_grad()
 def _merged(layer: Layer, rounding: Rounding) -> nn.Module:
     """Return a float32 copy of an adapted layer's base layer, with the adapter merged into it."""
-    is_quantised = any(map(storage.is_foreign, layer.parameters()))
+    is_quantised = storage.has_foreign(layer)
     layer = _dense_copy(layer)
     base = layer.get_base_layer() if "base_layer" in layer._modules else layer
     before = {name: sampled(weight) for name, weight in storage.own_weights(base).items()}
@@ -135,7 +139,7 @@ def _merged(layer: Layer, rounding: Rounding) -> nn.Module:
     return base
 
 
-def _dense_copy(layer: nn.Module) -> Any:
+def _dense_copy(layer: nn.Module) -> Layer:
     shared: dict[int, Any] = {id(weight): None for weight in layer.parameters()}  # scales go
     for module in layer.modules():
         if config := vars(module).get("config"):

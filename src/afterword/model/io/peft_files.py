@@ -28,7 +28,7 @@ def adapter_weights(files: ModelFiles) -> dict[str, Tensor]:
 
 def with_adapter(
     base: Network, files: ModelFiles, config: Config, apart: tuple[str, ...] = ()
-) -> Any:
+) -> Network:
     """Load an adapter, and refuse one whose weights do not all find their places.
 
     `apart` names the weights in its file that the caller reads itself.

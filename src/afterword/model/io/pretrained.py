@@ -10,7 +10,7 @@ from torch import nn
 
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
-from afterword.model.border import Config, Network
+from afterword.model.border import AutoClass, Config, Network
 from afterword.model.patches.loading import is_loaded, uninitialised, watching_weights
 from afterword.model.precision import mapped, storage
 from afterword.runs.classifier import ScoreHead, as_language_model
@@ -28,7 +28,7 @@ _PROCESSOR_FILES = (
 
 def read_model(
     files: ModelFiles, as_stored: bool, text_only: bool = False, on_meta: bool = False
-) -> tuple[Any, ScoreHead | None]:
+) -> tuple[Network, ScoreHead | None]:
     """Load a language model, with its score head if the files are a reward model's.
 
     It is float32. With `as_stored` its matrices are left as the files have them, and so are only
@@ -67,7 +67,7 @@ def some_of(keys: Iterable[str]) -> str:
     return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" * (len(names) > _NAMED))
 
 
-def auto_class(config: Config, text_only: bool = False) -> Any:
+def auto_class(config: Config, text_only: bool = False) -> AutoClass:
     """Choose the class to load. AutoModelForCausalLM lacks some families, and drops some towers."""
     saved_as = "".join(config.architectures or ())
     if saved_as.endswith("ForSequenceClassification"):
@@ -86,7 +86,7 @@ def is_text_only(names: Iterable[str]) -> bool:
     return not any("language_model." in name or "text_model." in name for name in names)
 
 
-def empty_model(config: Config, kind: Any, name: str) -> Any:
+def empty_model(config: Config, kind: AutoClass, name: str) -> Network:
     """Build a model whose weights are not yet set."""
     try:
         model = uninitialised(kind, config)
@@ -102,7 +102,7 @@ def check_quantisation(model: Network) -> None:
     config = getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)
     is_packed = any(weight.element_size() < 2 for weight in model.parameters())
     is_packed |= any("qweight" in name for name in model.state_dict())
-    if config and is_packed and not any(map(storage.is_foreign, model.parameters())):
+    if config and is_packed and not storage.has_foreign(model):
         method = getattr(config.quant_method, "value", config.quant_method)
         raise UsageError(
             f"The model is quantised with {method}, and only bitsandbytes and torchao can be read. "

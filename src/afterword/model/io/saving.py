@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from afterword._support.pretrained import no_progress_bars
-from afterword.model.blocks import network_of
-from afterword.model.border import Network, Tokenizer
+from afterword.model.blocks import is_peft, network_of
+from afterword.model.border import Config, Network, Tokenizer
 from afterword.model.io.merging import Rounding, plain_tensors, untie
 from afterword.model.origin import Origin
 from afterword.model.patches.saving import as_in_files, save_own_code
@@ -30,7 +30,7 @@ MUCH_LOST = 0.1  # of the squared update
 def held_precision(model: Network) -> SavePrecision:
     """Return bf16 if an adapter was trained on a compact base, and otherwise fp32."""
     is_compact = any(map(storage.is_compact, model.modules()))
-    return "bf16" if is_compact and model is not network_of(model) else "fp32"
+    return "bf16" if is_compact and is_peft(model) else "fp32"
 
 
 @no_progress_bars()
@@ -68,7 +68,7 @@ def save_model(
         return
     write_weights(tensors, folder)
     if precision == "bf16" and rounding.share > MUCH_LOST:
-        whole = ", and the adapter holds all of it" if model is not network_of(model) else ""
+        whole = ", and the adapter holds all of it" if is_peft(model) else ""
         log.warning(
             "Saving in bfloat16 rounds away about %.0f%% of what was learnt, as those changes are "
             "smaller than its steps. --save-precision fp32 keeps them%s.",
@@ -86,10 +86,7 @@ def save_adapter(
     head: ScoreHead | None = None,
 ) -> None:
     """Write a peft model's adapter. If it is sharded, all call this, as they do `save_model`."""
-    trained = None
-    if _is_sharded(model):
-        named = model.named_parameters()
-        trained = {name: storage.whole(x).cpu() for name, x in named if x.requires_grad}
+    trained = storage.trained_weights(model) if _is_sharded(model) else None
     if folder is not None:
         _save_companions(network_of(model), tokenizer, folder, origin)
         model.save_pretrained(folder, state_dict=trained)
@@ -112,7 +109,7 @@ def describe_model(model: Network, tokenizer: Tokenizer, folder: Path, origin: O
     _write_json(folder / ORIGIN_FILE, origin.record())
 
 
-def classifier_of(network: Network, head: ScoreHead, tokenizer: Tokenizer) -> Any:
+def classifier_of(network: Network, head: ScoreHead, tokenizer: Tokenizer) -> Network:
     classifier = as_classifier(network, head, tokenizer)
     classifier.score = copy.deepcopy(head.score)  # not rounded to a compact body's type
     return classifier
@@ -126,7 +123,7 @@ def _is_sharded(model: Network) -> bool:
     return any(hasattr(weight, "full_tensor") for weight in model.parameters())
 
 
-def _plain_config(network: Network, dtype: torch.dtype) -> Any:
+def _plain_config(network: Network, dtype: torch.dtype) -> Config:
     config = copy.deepcopy(network.config)
     config.architectures = [type(network).__name__.removeprefix("FSDP")]
     for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
@@ -140,7 +137,8 @@ def _save_companions(network: Network, tokenizer: Tokenizer, folder: Path, origi
     folder.mkdir(parents=True, exist_ok=True)
     tokenizer.save_pretrained(folder)
     origin.write_processor_files(folder)
-    if (config := getattr(network, "generation_config", None)) is not None:
+    config = getattr(network, "generation_config", None)
+    if config is not None:
         try:
             config.validate(strict=True)
         except ValueError:  # transformers loads such a one, but refuses to save it

@@ -2,14 +2,13 @@
 
 import logging
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 import transformers
 
 from afterword._support.generators import kept_generators
 from afterword.errors import UsageError
-from afterword.model.blocks import network_of, towers_of
+from afterword.model.blocks import is_peft, network_of, towers_of
 from afterword.model.border import Network
 from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding, flattened
@@ -42,9 +41,9 @@ class Opened:
 
     @property
     def has_adapter(self) -> bool:
-        return self.model is not network_of(self.model)
+        return is_peft(self.model)
 
-    def merged(self, dtype: torch.dtype, rounding: Rounding | None = None) -> Any:
+    def merged(self, dtype: torch.dtype, rounding: Rounding | None = None) -> Network:
         """Merge any adapter into its base, as that was held in training."""
         model = self.model
         if self.has_adapter:
@@ -149,9 +148,8 @@ def _open_checkpoint(stored: StoredModel, checkpoint: StoredCheckpoint, as_store
         if weight.is_floating_point():
             weight.requires_grad_(name in trained)
     if not all(weight.requires_grad for weight in weights.values()):
-        _check_base(
-            opened.model, stored, opened.source, state.get("model", {}).get("frozen weights")
-        )
+        checksum = state.get("model", {}).get("frozen weights")
+        _check_base(opened.model, stored, opened.source, checksum)
     for name in trained & weights.keys():
         weights[name].data = checkpoint.weight(name, weights[name].shape)
     mapped.mark(weights[name] for name in trained & weights.keys())
@@ -188,9 +186,8 @@ def _self_contained(checkpoint: StoredCheckpoint) -> Opened | None:
     config = about.load(transformers.AutoConfig)
     config.architectures = None  # a reward model trains as a language model
     model = pretrained.empty_model(config, pretrained.auto_class(config), str(checkpoint.path))
-    repeats = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(
-        model.named_parameters()
-    )
+    names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
+    repeats = names - dict(model.named_parameters()).keys()
     is_whole = model.state_dict().keys() - repeats == checkpoint.weight_names
     return Opened(model, None, about, about) if is_whole else None
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from afterword.errors import UsageError
-from afterword.model.border import Layer
+from afterword.model.border import Layer, Network
 from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding
 from afterword.model.io.saving import MUCH_LOST
@@ -48,19 +48,15 @@ def starting_point(
     opened = open_model(stored if is_narrow else stored.flat(), as_stored, text_only)
     had_adapter = opened.has_adapter
     model = opened.merged(torch.bfloat16 if is_narrow else torch.float32, rounding)
-    if (
-        is_narrow
-        and had_adapter
-        and not begun
-        and (precision == "nf4" or rounding.share > MUCH_LOST)
-    ):
+    loses_much = precision == "nf4" or rounding.share > MUCH_LOST
+    if is_narrow and had_adapter and not begun and loses_much:
         raise _would_round(stored, precision)
     if opened.precision != "fp32":
         hold(model, "bf16" if is_narrow else "fp32", torch.device("cpu"))
     return replace(opened, model=model)
 
 
-def _continued(opened: Opened, lora: dict[str, Any]) -> Any:
+def _continued(opened: Opened, lora: dict[str, Any]) -> Network:
     """Give the base a new adapter that computes what the opened one does; None if it cannot."""
     if not opened.has_adapter or opened.base is None:
         return None

@@ -1,7 +1,7 @@
 """Plug a back end's attention into transformers' own model code."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +85,7 @@ def _attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **_: object,
 ) -> tuple[Tensor, None]:
     """Answer a layer's call, in transformers' signature, by the `Attention` of the pass."""
     if attention_mask is not None:

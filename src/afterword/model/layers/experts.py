@@ -35,12 +35,11 @@ def expert_patches(
             yield Patch(experts, "forward", _Experts(layer, adapters or {}, dtype, sampling, keep))
         for router in filter(None, map(parent._modules.get, ("gate", "router"))):
             layer, adapters = unwrapped(router)
-            if (
-                adapters is not None
-                and not layer._modules
-                and (adapters or dtype == torch.bfloat16)
-            ):
-                yield Patch(router, "forward", _Router(router, layer, adapters, sampling and keep))
+            is_plain = adapters is not None and not layer._modules
+            if is_plain and (adapters or dtype == torch.bfloat16):
+                yield Patch(
+                    router, "forward", _Router(router, layer, adapters or {}, sampling and keep)
+                )
 
 
 class _Router:
@@ -146,10 +145,8 @@ class _Projection:
         down = self.adapter.lora_A[name].weight.unflatten(0, (experts, -1)).mT
         up = self.adapter.lora_B[name].weight.unflatten(1, (-1, experts)).permute(2, 1, 0)
         padding = -down.shape[2] % _ALIGNMENT
-        factors = (
-            F.pad(down, (0, padding)),
-            F.pad(up * self.adapter.scaling[name], (0, 0, 0, padding)),
-        )
+        up = up * self.adapter.scaling[name]
+        factors = F.pad(down, (0, padding)), F.pad(up, (0, 0, 0, padding))
         return tuple(factor.to(self.dtype).contiguous() for factor in factors)
 
     def _one_by_one(self, inputs: Tensor, ends: Tensor) -> Tensor:

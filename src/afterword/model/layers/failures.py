@@ -25,7 +25,8 @@ def reason_for(error: Exception) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _HELPERS
     )
-    if not (file := Path(frame.f_code.co_filename)).is_relative_to(_OURS):
+    file = Path(frame.f_code.co_filename)
+    if not file.is_relative_to(_OURS):
         return f"its forward is not standard ({first_line(error)})"
     place = f"{file.relative_to(_OURS.parent)}:{line}"
     return f"afterword has a bug at {place} ({first_line(error)}), which is worth reporting"

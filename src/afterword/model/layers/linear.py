@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from afterword.model.border import AutogradContext
+from afterword.model.border import AutogradContext, Layer
 from afterword.model.layers.recompute import Recompute, recompute_of
 from afterword.model.precision.storage import is_compact, widened
 
@@ -86,7 +86,7 @@ class Linear:
 class MergedLinear:
     """Runs layers that read the same tensor as one matmul, which is faster on a few tokens."""
 
-    def __init__(self, layers: list[Any], backend: Matmuls, cast: Cast) -> None:
+    def __init__(self, layers: list[Layer], backend: Matmuls, cast: Cast) -> None:
         self.cast, self.sizes = cast, [layer.out_features for layer in layers]
         weights = [layer.weight.detach().to(cast.dtype) for layer in layers]
         self.multiply = backend.sampling_weight(torch.cat(weights))
@@ -103,11 +103,11 @@ class MergedLinear:
         return self._unread.pop(index)
 
 
-def mergeable(module: nn.Module) -> list[Any]:
+def mergeable(module: nn.Module) -> list[Layer]:
     """Return the module's linear layers that, by their names, read the same tensor."""
     children = dict(module.named_children())
     for names in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
-        layers: list[Any] = [children.get(name) for name in names]
+        layers: list[Layer] = [children.get(name) for name in names]
         layers = [getattr(layer, "base_layer", layer) for layer in layers]  # under LoRA
         is_plain = all(type(layer) is nn.Linear and not is_compact(layer) for layer in layers)
         if is_plain and len({(x.in_features, x.bias is None) for x in layers}) == 1:

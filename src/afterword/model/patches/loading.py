@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers.initialization import no_init_weights
 
-from afterword.model.border import Config, Network
+from afterword.model.border import AutoClass, Config, Network
 
 WeightHook = Callable[[nn.Module, str, nn.Parameter], nn.Parameter | None]  # may replace it
 
@@ -36,7 +36,7 @@ def is_loaded(weight: Tensor) -> bool:
     return getattr(weight, "_is_hf_initialized", False)
 
 
-def uninitialised(auto_class: Network, config: Config) -> Network:
+def uninitialised(auto_class: AutoClass, config: Config) -> Network:
     """Build a float32 model without drawing its weights."""
     with no_init_weights():
         return auto_class.from_config(config, dtype=torch.float32)

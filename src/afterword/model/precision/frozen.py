@@ -63,7 +63,7 @@ def settle(part: nn.Module, device: torch.device) -> None:
 def paged_out(network: nn.Module) -> Iterator[None]:
     """While a lazily held model runs, drop each block's pages once it has computed."""
 
-    def release(block: nn.Module, *_: Any) -> None:
+    def release(block: nn.Module, *_: object) -> None:
         for weight in block.parameters():
             mapped.release(weight)
 
@@ -73,7 +73,7 @@ def paged_out(network: nn.Module) -> Iterator[None]:
         yield
 
 
-def twin_of(model: nn.Module, trains: bool) -> Any:
+def twin_of(model: nn.Module, trains: bool) -> Network:
     """Copy a model's modules and share its memory, so that `hold` leaves the original as it is.
 
     The parameters that train are the same objects in both.

@@ -74,6 +74,16 @@ def whole(tensor: Any) -> Tensor:
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach()
 
 
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    """Gather the weights that train onto the CPU. If they are sharded, every process must."""
+    named = model.named_parameters()
+    return {name: whole(x).cpu().contiguous() for name, x in named if x.requires_grad}
+
+
+def has_foreign(model: nn.Module) -> bool:
+    return any(map(is_foreign, model.parameters()))
+
+
 def store(
     module: nn.Module, precision: FrozenPrecision, device: torch.device, copy: bool = False
 ) -> None:

@@ -62,7 +62,8 @@ class Pool:
         async with self._slots:
             while True:
                 replica = self._choose(await self._ready(), request.group + len(failures))
-                self._in_use[version := replica.release.weights.version] += 1
+                version = replica.release.weights.version
+                self._in_use[version] += 1
                 try:
                     return await replica.generate(request.prompt_ids, parameters)
                 except Unavailable as problem:
@@ -100,7 +101,8 @@ class Pool:
     def _choose(self, ready: list[Replica], number: int) -> Replica:
         """Deal groups out in turn. Those of a server that is down are dealt out among the rest."""
         turn, place = divmod(number, len(self.replicas))
-        return own if (own := self.replicas[place]) in ready else ready[turn % len(ready)]
+        own = self.replicas[place]
+        return own if own in ready else ready[turn % len(ready)]
 
     async def _ready(self) -> list[Replica]:
         """Wait until some servers hold the newest weights, and return those."""

@@ -44,7 +44,8 @@ class Probe:
     ) -> None:
         codec = translator.codec
         self._least_context = max(map(len, prompts), default=0) + sampling.max_new_tokens
-        if not (prompts := [ids for ids in prompts if ids]):  # an agent writes its own
+        prompts = [ids for ids in prompts if ids]
+        if not prompts:  # an agent writes its own
             text = codec.opened(next(codec.encode([_TEXT])))
             prompts = [text[:length] for length in range(len(text), 0, -2)]
         spread = prompts[:: max(1, len(prompts) // PROMPTS)][:PROMPTS]
@@ -80,7 +81,8 @@ class Probe:
                 "has another tokenizer: the same ids mean other text. Start it with the "
                 "--tokenizer of the model that is being trained."
             )
-        if (context := await server.context_length()) < self._least_context:
+        context = await server.context_length()
+        if context < self._least_context:
             raise server.error(
                 f"holds {context:,} tokens in a context, and the longest prompt with its "
                 f"completion needs {self._least_context:,}. Raise its --max-model-len."

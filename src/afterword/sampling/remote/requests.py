@@ -1,11 +1,10 @@
 """Turn a request into vLLM's sampling parameters, and its answer into a trajectory."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from afterword.errors import RunError, UsageError
+from afterword.model.blocks import head_of
 from afterword.model.policy import Policy
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.remote.vllm import Choice, Json
@@ -21,8 +20,7 @@ class Translator:
 
     def __init__(self, policy: Policy) -> None:
         self.codec = codec = policy.codec
-        head: Any = getattr(policy.network, "get_output_embeddings", lambda: None)()
-        rows = getattr(head, "out_features", codec.vocabulary)
+        rows = getattr(head_of(policy.network), "out_features", codec.vocabulary)
         # A padded head has rows that no token stands for. vLLM would draw them.
         self._bias = dict.fromkeys(range(codec.vocabulary, rows)[:_MOST_BIASES], -1e4)
 
@@ -96,7 +94,8 @@ class Translator:
         )
 
     def _record(self, sampling: SamplingParams, choice: Choice) -> SamplerRecord | None:
-        if not isinstance(recorder := sampling.recorder, TopTokens):
+        recorder = sampling.recorder
+        if not isinstance(recorder, TopTokens):
             return None
         top = [entries[: recorder.k] for entries in choice.top]  # the drawn one may be an extra
         ids = torch.tensor([[token for token, _ in entries] for entries in top])

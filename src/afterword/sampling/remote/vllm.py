@@ -185,7 +185,8 @@ class VLLMClient:
 
 def _choice(reply: Json) -> Choice:
     (choice,), usage = reply["choices"], reply["usage"]
-    if (reason := choice["finish_reason"]) not in ("stop", "length"):  # the status is still 200
+    reason = choice["finish_reason"]
+    if reason not in ("stop", "length"):  # the status is still 200
         raise Unavailable(f"ended a request with {reason!r}")
     ids, entries = choice["token_ids"], choice["logprobs"]["content"]
     labels = [x["version"] for x in choice["weight_versions"] for _ in range(x["start"], x["end"])]

@@ -14,6 +14,7 @@ from afterword.model.border import Network
 from afterword.model.io.saving import save_model
 from afterword.model.policy import Policy
 from afterword.model.precision import storage
+from afterword.settings.model import SavePrecision
 
 PREFIX = "afterword-"  # of every label
 FULL_PREFIX = f"{PREFIX}full-"  # of those whose weights replace the server's own
@@ -66,10 +67,8 @@ class WeightFiles:
             else:
                 # The trainer's matmuls round the same way, so there is no loss to warn of.
                 origin = replace(policy.origin, start={})
-                is_narrow = policy.dtype == torch.bfloat16
-                save_model(
-                    model, policy.codec.tokenizer, folder, origin, "bf16" if is_narrow else "fp32"
-                )
+                precision: SavePrecision = "bf16" if policy.dtype == torch.bfloat16 else "fp32"
+                save_model(model, policy.codec.tokenizer, folder, origin, precision)
         return Weights(policy.version, label, self.folder / label, rank)
 
     def keep_only(self, labels: Collection[str]) -> None:
@@ -93,8 +92,7 @@ def _write_adapter(model: Network, folder: Path | None) -> None:
     """Write only what a server reads. peft's own saving also asks the Hub about the base."""
     import peft
 
-    named = model.named_parameters()
-    trained = {name: storage.whole(x).cpu().contiguous() for name, x in named if x.requires_grad}
+    trained = storage.trained_weights(model)
     if folder is not None:
         name = model.active_adapter
         model.peft_config[name].save_pretrained(folder)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -74,7 +73,7 @@ class _Attend(torch.autograd.Function):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        tiles: tuple[Any, ...],
+        tiles: tuple[Tensor, Tensor, int],
         scale: float,
     ) -> Tensor:
         ctx.save_for_backward(query, key, value)

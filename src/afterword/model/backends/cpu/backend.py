@@ -54,11 +54,8 @@ class CpuBackend(Backend):
         if logits.dtype != torch.float32 or not has_kernels(logits.dtype):
             return super().softmax_sums(logits, block)
         rows, width = logits.shape
-        results = (
-            logits.new_empty(rows),
-            logits.new_empty(rows, -(-width // block)),
-            logits.new_empty(rows),
-        )
+        top, moment = logits.new_empty(rows), logits.new_empty(rows)
+        results = top, logits.new_empty(rows, -(-width // block)), moment
         call("softmax_sums", logits.contiguous(), *results, rows, width, block)
         return results
 

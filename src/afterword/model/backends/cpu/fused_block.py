@@ -54,10 +54,8 @@ class FusedBlock:
         cache, module = options.get("afterword_attention"), self.block.self_attn
         if isinstance(cache, CpuKVCache) and options.get("attention_mask") is None:
             window = options["afterword_windows"][module.layer_idx]
-            layer, key = (
-                AttentionLayer(module, float(module.scaling), None, window),
-                (self, len(hidden)),
-            )
+            layer = AttentionLayer(module, float(module.scaling), None, window)
+            key = self, len(hidden)
             if key not in cache.plans and cache.has_kernel(layer):
                 cache.plans[key] = _Plan(self.block, layer, cache)
             if key in cache.plans:
@@ -74,10 +72,10 @@ class _Plan:
         attention, space = block.self_attn, cache.scratch
         self.hidden = space("hidden", 1, attention.q_proj.in_features)
         self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
-        steps: list[Any] = [*self._attention(block, layer, cache), *self._mlp(block, cache)]
-        self.steps = (
-            [KernelCall.in_turn(steps)] if all(isinstance(x, KernelCall) for x in steps) else steps
-        )
+        self.steps = [*self._attention(block, layer, cache), *self._mlp(block, cache)]
+        calls = [step for step in self.steps if isinstance(step, KernelCall)]
+        if len(calls) == len(self.steps):
+            self.steps = [KernelCall.in_turn(calls)]
 
     def run(self, hidden: Tensor) -> Tensor:
         """Run the block in place on the scratch tensor, where the last block left its output."""
@@ -93,7 +91,8 @@ class _Plan:
         vectors, width = [], attention.head_dim
         for name in "qkv":
             projection = getattr(attention, f"{name}_proj")
-            vectors.append(part := cache.scratch(name, projection.out_features // width, width))
+            part = cache.scratch(name, projection.out_features // width, width)
+            vectors.append(part)
             yield _linear(projection, normed, part)
             if norm := getattr(attention, f"{name}_norm", None):
                 yield _norm(norm, part, part)

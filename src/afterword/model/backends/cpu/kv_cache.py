@@ -46,7 +46,8 @@ class CpuKVCache(KVCache):
         if not self.has_kernel(layer):
             return super().attend(layer, query, key, value)
         query, key, value = (part[:, :, 0].contiguous() for part in (query, key, value))
-        self.attention_call(layer, query, key, value, output := torch.empty_like(query))()
+        output = torch.empty_like(query)
+        self.attention_call(layer, query, key, value, output)()
         return output[:, None]
 
     def has_kernel(self, layer: AttentionLayer) -> bool:

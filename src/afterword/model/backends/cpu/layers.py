@@ -13,7 +13,8 @@ class CpuLayerKernels:
 
     def norm(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         inputs = inputs.float().contiguous()
-        norm_call(inputs, weight, epsilon, outputs := torch.empty_like(inputs))()
+        outputs = torch.empty_like(inputs)
+        norm_call(inputs, weight, epsilon, outputs)()
         return outputs
 
     def norm_backward(
@@ -37,7 +38,8 @@ class CpuLayerKernels:
         return outputs
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        swiglu_call(gate.contiguous(), up.contiguous(), outputs := gate.new_empty(gate.shape))()
+        outputs = gate.new_empty(gate.shape)
+        swiglu_call(gate.contiguous(), up.contiguous(), outputs)()
         return outputs
 
     def swiglu_backward(self, gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -76,7 +76,8 @@ def matmul_call(
 def _multiplies_bfloat16() -> bool:
     """Probe the kernel, whose instruction differs between processors. Small integers are exact."""
     inputs, weight = (torch.arange(rows * 64.0).view(rows, 64) % 11 - 5 for rows in (5, 7))
-    matmul_call(inputs, weight.bfloat16(), None, outputs := torch.empty(5, 7))()
+    outputs = torch.empty(5, 7)
+    matmul_call(inputs, weight.bfloat16(), None, outputs)()
     return outputs.equal((inputs[:, None] * weight).sum(-1))
 
 
@@ -110,7 +111,8 @@ class SamplingWeight:
             return matmul_call(inputs, self.weight, bias, outputs, add, adapter)
 
         def by_library() -> None:
-            result = self(rounded := inputs.to(self.dtype), bias)
+            rounded = inputs.to(self.dtype)
+            result = self(rounded, bias)
             if adapter:
                 adapter.add_to(result, rounded)
             (outputs.add_ if add else outputs.copy_)(result)

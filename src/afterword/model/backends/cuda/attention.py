@@ -12,6 +12,7 @@ from afterword.model.backends.reference.attention import PackedAttention
 from afterword.model.backends.transfers import upload
 from afterword.model.border import AutogradContext
 from afterword.model.layers.attention import AttentionLayer
+from afterword.model.packing import PackedBatch
 
 
 class Visits(NamedTuple):
@@ -46,14 +47,15 @@ def sink_arguments(sinks: Tensor | None, unread: Tensor) -> tuple[Tensor, dict[s
 
 
 class TritonPackedAttention(PackedAttention):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, batch: PackedBatch, device: torch.device) -> None:
+        super().__init__(batch, device)
         self._visits: dict[tuple[int, int | None], tuple[Visits, Visits]] = {}
 
     def _attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         query, key, value = (part[0].transpose(0, 1).contiguous() for part in (query, key, value))
         constants = kernel_constants(layer, query, key, value)
-        if (shape := (constants["TILE"], layer.window)) not in self._visits:
+        shape = (constants["TILE"], layer.window)
+        if shape not in self._visits:
             self._visits[shape] = self._plan_visits(*shape)
         layout = self._ends_on_device, self.positions, len(query), layer.scale
         return _Attend.apply(
@@ -103,7 +105,7 @@ class _Attend(torch.autograd.Function):
         value: Tensor,
         sinks: Tensor | None,
         visits: tuple[Visits, Visits],
-        layout: tuple[Any, ...],
+        layout: tuple[Tensor, Tensor, int, float],
         constants: dict[str, Any],
     ) -> Tensor:
         (tokens, heads, _), (by_query, _) = query.shape, visits

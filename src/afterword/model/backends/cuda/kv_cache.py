@@ -76,7 +76,8 @@ class _Prefill(Prefill):
     def _attend(self, layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         query = query[0].transpose(0, 1).contiguous()
         constants = kernel_constants(layer, query, keys, values)
-        if (size := constants["TILE"]) not in self._tiles:
+        size = constants["TILE"]
+        if size not in self._tiles:
             self._tiles[size] = upload(self._plan(size), query.device, np.int32)
         output = query.new_empty(1, *query.shape[:2], values.shape[-1])
         (sinks, more), tiles = sink_arguments(layer.sinks, query), self._tiles[size]

@@ -40,7 +40,8 @@ class TritonLayerKernels:
         return _rotate(grad, cos, sin, dtype, backward=True)
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        _swiglu(kernels.swiglu, gate, up, outputs := gate.new_empty(gate.shape))
+        outputs = gate.new_empty(gate.shape)
+        _swiglu(kernels.swiglu, gate, up, outputs)
         return outputs
 
     def swiglu_backward(self, gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:

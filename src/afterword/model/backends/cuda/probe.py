@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,9 +50,10 @@ class _ShapeNotes:
         return query.new_zeros(rows, tokens, heads, value_width)
 
 
-def shapes_in(one_pass: Callable[[Attention], Any]) -> list[Shapes]:
+def shapes_in(one_pass: Callable[[Attention], None]) -> list[Shapes]:
     """Watch a model's pass. Its config would not tell that Gemma 4 has heads of two widths."""
-    one_pass(notes := _ShapeNotes())
+    notes = _ShapeNotes()
+    one_pass(notes)
     return list(dict.fromkeys(notes.seen))
 
 
@@ -162,14 +163,15 @@ KERNELS: dict[str, Callable[[_Trial], Pairs]] = {
 }
 
 
-def _attend(attention: Any, layer: AttentionLayer, *inputs: Tensor) -> Tensor:
+def _attend(attention: Attention, layer: AttentionLayer, *inputs: Tensor) -> Tensor:
     """Attend with queries, keys, values and, if there is a fourth input, those sinks."""
     return attention.attend(replace(layer, sinks=next(iter(inputs[3:]), None)), *inputs[:3])
 
 
 def _decoded(backend: Backend, layer: AttentionLayer, passes: list[list[Tensor]]) -> list[Tensor]:
     """Prefill two sequences, of 70 tokens and of 3, and decode them. Returns each pass's result."""
-    (cache := backend.kv_cache()).reserve(sum(x.shape[0] * x.shape[2] for x, _, _ in passes))
+    cache = backend.kv_cache()
+    cache.reserve(sum(x.shape[0] * x.shape[2] for x, _, _ in passes))
     slots = iter(reversed(range(cache.slots)))
     sequences = [CachedSequence([0] * n, list(islice(slots, n))) for n in (70, 3)]
     attention = cache.prefill([Chunk(x, 0, len(x.ids), []) for x in sequences])
@@ -182,7 +184,9 @@ def _decoded(backend: Backend, layer: AttentionLayer, passes: list[list[Tensor]]
     return results
 
 
-def _with_gradients(function: Any, inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
+def _with_gradients(
+    function: Callable[..., Tensor], inputs: list[Tensor], grad: Tensor
+) -> list[Tensor]:
     """Return a function's result, and then each input's gradient."""
     with torch.enable_grad():
         leaves = [part.detach().requires_grad_() for part in inputs]
@@ -190,5 +194,7 @@ def _with_gradients(function: Any, inputs: list[Tensor], grad: Tensor) -> list[T
         return [result.detach(), *torch.autograd.grad(result, leaves, grad.to(result.dtype))]
 
 
-def _compared(ours: list[Tensor], reference: Any, inputs: list[Tensor], grad: Tensor) -> Pairs:
+def _compared(
+    ours: list[Tensor], reference: Callable[..., Tensor], inputs: list[Tensor], grad: Tensor
+) -> Pairs:
     return zip(ours, _with_gradients(reference, [x.float() for x in inputs], grad), strict=True)
