@@ -18,7 +18,7 @@ from afterword.sampling.runner import Runner
 
 @pytest.fixture(autouse=True)
 def pretending(monkeypatch):
-    monkeypatch.setattr(choose, "_ACCELERATORS", ("pretend",))
+    monkeypatch.setattr(choose, "_ACCELERATOR", "pretend")
     monkeypatch.setattr(peft.peft_model, "infer_device", lambda: "cpu")
     assert choose.choose_device("auto").type == "pretend"
 

@@ -16,6 +16,7 @@ from afterword.settings.model import Precision
 log = logging.getLogger(__name__)
 
 _BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
+_ACCELERATOR = "cuda"  # what `auto` looks for. MPS has never been tested, so it must be asked for.
 
 
 def backend_for(device: torch.device) -> Backend:
@@ -56,8 +57,8 @@ def backend_for_model(
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":  # MPS has never been tested, so it must be asked for
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "auto":
+        name = _ACCELERATOR if torch.get_device_module(_ACCELERATOR).is_available() else "cpu"
     if not torch.get_device_module(name).is_available():
         raise UsageError(f"device is {name!r}, but torch finds none here. Use 'auto' or 'cpu'.")
     return torch.device(name)
