@@ -1,26 +1,39 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install -q $(PIP_FLAGS)
 TORCH := torch==2.13.0
 TRITON := triton==3.9.0
 CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 WORKLOADS ?= $(wildcard ../shared/bench)
 
-.PHONY: demo test test-all lint bench bench-quick gpu-check
+.PHONY: demo test test-all test-long test-kernels lint bench bench-quick gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
 
-test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+# Tests start many Pythons, which should neither compile the sources anew nor fight for the cores.
+PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/pytest -q
+# These begin first, so that neither worker is left with a long file at the end.
+SLOWEST := $(patsubst %,tests/long/test_%.py,pretend_device processes families server_kills releases)
 
-# With a GPU, `make test` has run the Triton kernels already. Without, Triton interprets them.
-test-all: test
-	$(BIN)/pip install -q -e '.[dev,frameworks]'
-	$(BIN)/pytest -q -n 2 --dist loadfile tests/long/test_*.py
+test: $(VENV)/.installed-dev
+	$(PYTEST) -n 2 --dist loadfile
+
+test-all: test test-kernels test-long
+
+test-long: $(VENV)/.installed-frameworks
+	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder \
+		$(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/long/test_*.py))
+
+# With a GPU, `make test` runs the Triton kernels. Without, Triton interprets them. It gets a folder
+# of its own, so that the other tests still meet a machine that lacks it.
+test-kernels: $(VENV)/.installed-dev
 	nvidia-smi -L >/dev/null 2>&1 || { \
-		$(BIN)/pip install -q $(TRITON) && TRITON_INTERPRET=1 $(BIN)/pytest -q -n 2 tests/model/backends/test_cuda.py; }
+		$(INSTALL) --upgrade --target $(VENV)/triton $(TRITON) && \
+		PYTHONPATH=$(abspath $(VENV))/triton TRITON_INTERPRET=1 \
+		$(PYTEST) tests/model/backends/test_cuda.py; }
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -47,17 +60,21 @@ gpu-check:
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	if [ "$$(uname)" != Linux ] || nvidia-smi -L >/dev/null 2>&1; then \
-		$(BIN)/pip install -q $(TORCH); \
+		$(INSTALL) $(TORCH); \
 	else \
-		$(BIN)/pip install -q $(TORCH)+cpu 2>/dev/null || \
-		$(BIN)/pip install -q $(TORCH)+cpu --index-url $(CPU_WHEELS); \
+		$(INSTALL) $(TORCH)+cpu 2>/dev/null || \
+		$(INSTALL) $(TORCH)+cpu --index-url $(CPU_WHEELS); \
 	fi
 	touch $@
 
 $(VENV)/.installed: pyproject.toml $(VENV)/.torch
-	$(BIN)/pip install -q -e .
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml $(VENV)/.torch
-	$(BIN)/pip install -q -e '.[dev]'
+	$(INSTALL) -e '.[dev]'
 	touch $@
+
+$(VENV)/.installed-frameworks: pyproject.toml $(VENV)/.torch
+	$(INSTALL) -e '.[dev,frameworks]'
+	touch $@ $(VENV)/.installed-dev

@@ -1,5 +1,7 @@
+import gc
 import itertools
 import json
+import os
 import signal
 
 import hypothesis
@@ -18,6 +20,8 @@ hypothesis.settings.load_profile("quick")
 torch.set_num_threads(1)  # tiny models gain nothing from more
 # A shell starts its background jobs with Ctrl-C ignored, and several tests send one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# No test can cut the power, so none need wait for the disk. A bad descriptor still fails.
+os.fsync = os.fstat
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -86,6 +90,11 @@ def cli(capsys, tmp_path, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
+
+
+def pytest_collection_finish():
+    """Spare every later garbage collection the objects that the imports have made."""
+    gc.freeze()
 
 
 def pytest_make_parametrize_id(val, argname):
