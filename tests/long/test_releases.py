@@ -216,7 +216,9 @@ def test_commands_under_torchrun(model_folder, stand_in):
     assert [len(tiny.lines(file)) for file in Path("runs").glob("*/metrics.jsonl")] == [2] * 5
 
 
-def test_an_agents_program_is_evaluated_trained_and_served(cli, chat_model, monkeypatch):
+def test_an_agents_program_is_evaluated_trained_and_served(cli, tool_model_folder, monkeypatch):
+    """The SDK fails on a reply that is cut off, so the model is one that has learnt to stop."""
+    sampling = {"max_new_tokens": 60, "temperature": 0.2}
     program, evaluating, training, serving = codes("agents")[:4]
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     Path("my_agent.py").write_text(program)
@@ -224,16 +226,16 @@ def test_an_agents_program_is_evaluated_trained_and_served(cli, chat_model, monk
         write_rows(name, [{"question": "What is 37 times 41?", "answer": ""}])  # in any reply
 
     ((_, *words),) = commands(evaluating)
-    status, out, err = cli(*shortened(words, chat_model))
+    status, out, err = cli(*with_flags(words, model=tool_model_folder, **sampling))
     assert status == 0 and json.loads(out)["reward/mean"] == 1, err
     ((_, *words),) = commands(training)
-    words = with_flags(shortened(words, chat_model), steps=1, prompts_per_step=1, group_size=2)
-    status, _, err = cli(*words)
+    brief = {"steps": 1, "prompts_per_step": 1, "group_size": 2, "lr": 1e-6}
+    status, _, err = cli(*with_flags(words, model=tool_model_folder, **sampling, **brief))
     assert status == 0 and tiny.lines("runs/clerk/metrics.jsonl")[0]["reward/mean"] == 1, err
 
     command, _, client = serving.partition("\n")
     build_parser().parse_args(command.split()[1:])  # test_serve_command.py starts the command
-    with afterword.load("runs/clerk").serve(max_new_tokens=4) as url:
+    with afterword.load("runs/clerk").serve(**sampling) as url:
         client = client.replace("http://127.0.0.1:8000/v1", url)
         assert subprocess.check_output(client, shell=True, text=True, timeout=120) == "1.0\n"
 

@@ -8,10 +8,10 @@ from afterword.doctor.learning import verdict
 TASK = {"reward": tiny.share_of_a, "eval_data": ["ba", "dc"], "eval_samples": 32}
 
 
-def test_auto_learns_where_the_default_rate_does_not(train):
-    default, auto = (train(**TASK, lr=lr, steps=12, prompts_per_step=6) for lr in (None, "auto"))
-    assert auto.evaluations[-1]["reward/mean"] > default.evaluations[-1]["reward/mean"] + 0.2
-    learning, message = verdict(read_history(default.folder))
+def test_auto_learns_where_a_small_fixed_rate_does_not(train):
+    fixed, auto = (train(**TASK, lr=lr, steps=12, prompts_per_step=6) for lr in (1e-5, "auto"))
+    assert auto.evaluations[-1]["reward/mean"] > fixed.evaluations[-1]["reward/mean"] + 0.2
+    learning, message = verdict(read_history(fixed.folder))
     assert learning is False and "--lr auto" in message
     assert verdict(read_history(auto.folder))[0] is True
 
