@@ -1,5 +1,7 @@
 """`--lr auto` and KLPO's replay learn on held-out prompts where their controls learn less."""
 
+from dataclasses import replace
+
 import tiny
 
 from afterword.doctor.history import read_history
@@ -11,7 +13,8 @@ TASK = {"reward": tiny.share_of_a, "eval_data": ["ba", "dc"], "eval_samples": 32
 def test_auto_learns_where_a_small_fixed_rate_does_not(train):
     fixed, auto = (train(**TASK, lr=lr, steps=12, prompts_per_step=6) for lr in (1e-5, "auto"))
     assert auto.evaluations[-1]["reward/mean"] > fixed.evaluations[-1]["reward/mean"] + 0.2
-    learning, message = verdict(read_history(fixed.folder))
+    # As a run of an earlier release, whose default this rate was.
+    learning, message = verdict(replace(read_history(fixed.folder), has_default_lr=True))
     assert learning is False and "--lr auto" in message
     assert verdict(read_history(auto.folder))[0] is True
 

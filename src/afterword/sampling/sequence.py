@@ -111,8 +111,8 @@ def _drawn(
     drawn, kept = draw(logits, uniforms[:, :2]), {}
     if sampling.recorder:
         tensors = sampling.recorder.at_token(logits, prediction.hidden, uniforms[:, 2:])
-        # Only CUDA promises that the next wait for the device also ends an earlier copy.
-        kept = {name: x.to("cpu", non_blocking=x.is_cuda) for name, x in tensors.items()}
+        # MPS does not promise that the next wait for the device also ends an earlier copy.
+        kept = {name: x.to("cpu", non_blocking=not x.is_mps) for name, x in tensors.items()}
     return torch.stack([part.to(uniforms.dtype) for part in drawn], 1), kept
 
 
