@@ -16,8 +16,8 @@ from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
 from afterword.model.io.loading import load_policy
 from afterword.rewards.workers import closing_workers
-from afterword.rollouts.collector import Collector, episodes_of
 from afterword.rollouts.prompts import encode_task
+from afterword.rollouts.task import Task, way_of
 from afterword.sampling.interface import SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.sampling import THINK_TAGS
@@ -70,27 +70,24 @@ WAYS = {
 }
 
 
-def collector(policy, way):
+def task(policy, way):
     given, codec = EvalSettings.parse(SETTINGS | way), policy.codec
     table = with_prompts(read_table(given.inputs.data), given.inputs)
     prompts, thinking = encode_task(table, codec, given), Thinking(codec.tokenizer, THINK_TAGS)
-    result = Collector(
-        table, prompts, PolicySampler(policy), SamplingParams.of(given.sampling), 8, thinking, None
-    )
-    result.episodes = episodes_of(given, table, codec)
-    return result
+    sampler, sampling = PolicySampler(policy), SamplingParams.of(given.sampling)
+    return Task(table, prompts, way_of(given, table, codec), sampler, sampling, 8, thinking, None)
 
 
 @closing_workers()
 def main():
     given = EvalSettings.parse(SETTINGS)
     policy = load_policy(given.policy)
-    collectors = {name: collector(policy, way) for name, way in WAYS.items()}
+    tasks = {name: task(policy, way) for name, way in WAYS.items()}
     seconds, actions = {name: [] for name in WAYS}, {name: [] for name in WAYS}
     for seed in range(1 + ROUNDS):  # the first is a warm-up
-        for name, each in collectors.items():
+        for name, each in tasks.items():
             start = time.perf_counter()
-            trajectories = each.collect(each.prompts, (seed,))
+            trajectories = each.sample(each.prompts, (seed,))
             print(f"{name}: {time.perf_counter() - start:.2f} s", flush=True)
             if seed:
                 seconds[name].append(round(time.perf_counter() - start, 3))

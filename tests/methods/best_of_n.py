@@ -2,7 +2,8 @@
 
 from pydantic import PositiveInt
 
-from afterword.methods.common.online import OnlineSource, RolloutSetup
+from afterword.methods.common.online import OnlineSource
+from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.registry import ALGORITHMS, Algorithm
 from afterword.rollouts.summary import by_group
 from afterword.settings.online import OnlineSettings

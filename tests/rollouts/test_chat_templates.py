@@ -10,9 +10,9 @@ from chats import call, reply, result, user
 
 from afterword import UsageError
 from afterword.chat.codec import Codec
-from afterword.chat.history import History
+from afterword.chat.context import TurnContext
 from afterword.chat.messages import Chat, normalised
-from afterword.chat.plain_tools import with_plain_tools
+from afterword.chat.plain_tools import with_listed_tools, with_plain_tools
 from afterword.chat.renderer import Renderer
 
 CHATS = {
@@ -83,8 +83,8 @@ def check_a_sampled_reply_reaches_its_second_turn(renderer, name):
     chat = Chat([user("Quince"), reply("Medlar", thinking="Muse", reasoning_content="Muse")])
     ((prompt, said),) = renderer.exchanges(chat)
     ending = renderer.codec.last_token(said)
-    history = History(renderer, Chat([user("Quince")]), prompt)
-    text = history.after(said.removesuffix(ending), ending, "Damson").history.text
+    context = TurnContext(renderer, Chat([user("Quince")]), prompt)
+    text = context.after(said.removesuffix(ending), ending, "Damson").text
     stored = chat.messages[1] if "Muse" in said else reply("Medlar")
     own = renderer.prompt(Chat([user("Quince"), stored, user("Damson")]))
     # A template may keep the line breaks that followed the thinking which it drops.
@@ -101,12 +101,13 @@ def test_every_template_trains_each_reply_after_its_own_prompt():
         for kind, messages in CHATS.items():
             tools = [chats.TIDE] if kind == "tool-calling" else None
             chat = Chat(normalised(messages, name), {"tools": tools} if tools else {}, name)
-            expected, problem = expectations(tokenizer, messages, tools)
-            label = kind
-            if problem and tools and (role := renderer.template._instruction_role):
-                plain = with_plain_tools(chat.messages, tools, role)
-                expected, problem = expectations(tokenizer, plain, None)
-                label = "tool-calling, as plain text"
+            label, shown = kind, messages
+            if tools and own_rendering(tokenizer, messages[:1], ["Highwater"], tools, True)[1]:
+                drops_calls = own_rendering(tokenizer, messages[:2], ["Oban"], None, False)[1]
+                write = with_plain_tools if drops_calls else with_listed_tools
+                shown = write(chat.messages, tools, renderer.template._instruction_role)
+                label, tools = f"{kind}, {write.__name__}", None
+            expected, problem = expectations(tokenizer, shown, tools)
             outcomes[label, problem or "trained"].append(name)
             if problem:
                 with pytest.raises(UsageError, match=f"{name}.* chat template(:| drops)"):
@@ -128,3 +129,6 @@ def test_every_template_trains_each_reply_after_its_own_prompt():
     for (kind, outcome), names in sorted(outcomes.items()):
         print(kind, outcome, len(names), "" if outcome == "trained" else " ".join(names))
     assert len(outcomes["plain", "trained"]) == len(chats.TEMPLATES) > 90
+    refused = [x for (kind, end), x in outcomes.items() if "tool" in kind and end != "trained"]
+    assert all(name.startswith("lfm2") for names in refused for name in names)  # they drop calls
+    assert "deepseek_r1_distill_training" in outcomes["tool-calling, with_plain_tools", "trained"]

@@ -20,7 +20,9 @@ from afterword.chat.codec import Codec
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
-from afterword.rollouts.episodes.tools import Tools
+from afterword.rollouts.episodes import driver
+from afterword.rollouts.episodes.tools import ToolWay
+from afterword.rollouts.episodes.way import Rollout
 from afterword.rollouts.prompts import encode_task
 from afterword.rollouts.summary import summarise
 from afterword.sampling.interface import SampleRequest, SamplingParams
@@ -71,7 +73,8 @@ def play(script, **settings):
     sampler = SimpleNamespace(submit=submit, serving=nullcontext, wait=wait)
     table = with_prompts(read_table(settings.inputs.data), settings.inputs)
     request = SampleRequest(encode_task(table, codec, settings)[0].ids, (0,))
-    return Tools.of(settings, table, codec).play(sampler, SamplingParams(8), [request], [0])[0]
+    rollout = Rollout(ToolWay(settings, table, codec), 0, request, SamplingParams(8), sampler)
+    return driver.play([rollout], sampler)[0]
 
 
 def results(episode):

@@ -19,7 +19,9 @@ from afterword.chat.codec import Codec
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
-from afterword.rollouts.episodes.tools import Tools
+from afterword.rollouts.episodes import driver
+from afterword.rollouts.episodes.tools import ToolWay
+from afterword.rollouts.episodes.way import Rollout
 from afterword.rollouts.prompts import encode_task
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
@@ -60,8 +62,8 @@ def play(work, scripts, **settings):
     table = with_prompts(read_table(settings.inputs.data), settings.inputs)
     ids = encode_task(table, codec, settings)[0].ids
     requests = [SampleRequest(ids, (0,), group=group) for group in range(len(scripts))]
-    tools = Tools.of(settings, table, codec)
-    return tools.play(sampler, SamplingParams(8), requests, [0] * len(scripts))
+    way = ToolWay(settings, table, codec)
+    return driver.play([Rollout(way, 0, x, SamplingParams(8), sampler) for x in requests], sampler)
 
 
 def results(episode):

@@ -19,8 +19,9 @@ from scoring import completion, score, scorer, totals
 from afterword import UsageError
 from afterword.data.table import Table
 from afterword.rewards.reward import RewardBatch
-from afterword.rollouts.episodes.calls import Failure
+from afterword.rollouts.episodes.calls import run_calls
 from afterword.rollouts.episodes.environment import Environments
+from afterword.rollouts.episodes.failures import Failure
 
 POOLED = """
 import multiprocessing
@@ -137,7 +138,7 @@ def test_no_exception_gets_past_as_itself(error, tmp_path):
         with pytest.raises(UsageError, match=f"{reward.__name__} raised {kind}"):
             score(reward, reward_timeout=5)
     pool, rows = environments(Leaves)
-    (failure,) = pool.run([pool.reset(rows[0], 0)])
+    (failure,) = run_calls([pool.reset(rows[0], 0, [])])
     assert f"Leaves raised {kind}" in failure.reason
     assert Path.cwd() == folder
 
@@ -207,8 +208,10 @@ def test_rewards_and_environments_get_copies():
     given = row()
     assert totals([trl, verl], ["a", "b"], given) == [3, 3]
     pool, rows = environments(Keeps, given)
-    ((environment, prompt),) = pool.run([pool.reset(rows[0], 0)])
-    pool.run([pool.step(environment, "a")])
+    made = []
+    (prompt,) = run_calls([pool.reset(rows[0], 0, made)])
+    (environment,) = made
+    run_calls([pool.step(environment, "a")])
     assert given == row() and prompt == row()["prompt"]
 
 
@@ -243,7 +246,7 @@ def test_a_lone_surrogate_fails_only_its_episode():
             return action, 0, False
 
     pool, _ = environments(Echo)
-    bad, good = pool.run([pool.step(Echo(), action) for action in ("a\udc80", "a")])
+    bad, good = run_calls([pool.step(Echo(), action) for action in ("a\udc80", "a")])
     assert isinstance(bad, Failure) and "surrogate" in bad.reason and good.observation == "a"
 
 

@@ -10,11 +10,10 @@ from functools import cached_property
 from typing import Any
 
 from afterword._support.spans import any_of
+from afterword.chat.messages import Json, Message
 from afterword.errors import UsageError
 
-Text = str | list[dict[str, Any]]
-
-
+Text = str | list[Message]
 Ids = tuple[int, ...]
 
 
@@ -42,7 +41,7 @@ class Codec:
             _text_config(model), "max_position_embeddings", None
         )
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> Json:
         """Describe what must be the same for stored ids to mean the same."""
         tokens = json.dumps(sorted(self.tokenizer.get_vocab().items()))
         digest = hashlib.sha256(tokens.encode()).hexdigest()[:16]
@@ -111,6 +110,10 @@ class Codec:
     def eos_texts(self) -> tuple[str, ...]:
         return tuple(filter(None, (self.decode([token]) for token in self.eos_ids)))
 
+    def ending(self, ids: Ids) -> str:
+        """Return the text of the EOS with which sampled ids end; "" if they were cut short."""
+        return self.decode([token for token in ids[-1:] if token in self.eos_ids])
+
     def find_eos(self, text: str) -> re.Match[str] | None:
         return re.search(any_of(self.eos_texts), text) if self.eos_texts else None
 
@@ -142,9 +145,9 @@ class Codec:
 
     def _check_embedded(self, ids: Sequence[int]) -> None:
         """Refuse a token that the model lacks, but only once used: some tokenizers have spares."""
-        if self._has_spares and (largest := max(ids, default=0)) >= self.vocabulary:
+        if self._has_spares and max(ids, default=0) >= self.vocabulary:
             raise UsageError(
-                f"The tokenizer has the token {self.decode([largest])!r}, and the model has no "
+                f"The tokenizer has the token {self.decode([max(ids)])!r}, and the model has no "
                 "embedding for it. Call model.resize_token_embeddings(len(tokenizer)) and save "
                 "it, or use its own tokenizer."
             )

@@ -8,7 +8,8 @@ from typing import Any
 from afterword._support.cells import checked_text, parsed, plain, structured, without_nulls
 from afterword.errors import UsageError
 
-Message = dict[str, Any]
+Json = dict[str, Any]
+Message = Json
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")} | {
@@ -26,10 +27,7 @@ _TEXT_KEYS = ("text", "value", "content")  # under which a part may have its tex
 _SPEAKER = re.compile(r"""["'](?:role|from)["']\s*:\s*["'](\w+)""")
 
 
-Json = dict[str, Any]
-
-
-def tool_name(tool: Any) -> str:
+def tool_name(tool: object) -> str:
     if not isinstance(tool, dict):
         return getattr(tool, "__name__", "")
     function = tool.get("function")
@@ -41,7 +39,7 @@ class Chat:
     """A list of messages, with the arguments that the chat template needs for them."""
 
     messages: list[Message]  # normalised
-    arguments: dict[str, Any] = field(default_factory=dict)  # for the template, with any `tools`
+    arguments: Json = field(default_factory=dict)  # for the template, with any `tools`
     where: str = "The chat"  # as an error message names it
 
 
@@ -51,7 +49,8 @@ def unpacked(value: Any, where: str) -> Any:
         return [value]
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
-    if not re.match(r"\s*\[\s*\{", value) or not (speaker := _SPEAKER.search(value)):
+    speaker = re.match(r"\s*\[\s*\{", value) and _SPEAKER.search(value)
+    if not speaker:
         return value
     found, is_known = parsed(value), speaker[1].lower() in _ROLES
     if isinstance(found, list):
@@ -99,16 +98,17 @@ def normalised(messages: list[Message], where: str, is_padded: bool = False) -> 
     return result
 
 
-def _is_message(item: Any) -> bool:
+def _is_message(item: object) -> bool:
     if not (isinstance(item, dict) and isinstance(item.get("role"), str)):
         return False
     others = ("tool_calls", "function_call", *REASONING_KEYS)
-    return isinstance(content := plain(item.get("content")), str | list) or (
-        item["role"] == "tool" if content is not None else any(plain(item.get(k)) for k in others)
-    )
+    content = plain(item.get("content"))
+    if content is None:
+        return any(plain(item.get(key)) for key in others)
+    return isinstance(content, str | list) or item["role"] == "tool"
 
 
-def _from_sharegpt(item: Any, where: str) -> Any:
+def _from_sharegpt(item: object, where: str) -> object:
     if not isinstance(item, dict) or item.get("role") or not isinstance(item.get("from"), str):
         return item
     speaker, text = item["from"].lower(), item.get("value")
@@ -124,7 +124,8 @@ def _normalised(given: Message, where: str, is_padded: bool) -> Message:
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = _ROLES.get(message["role"].strip().lower(), message["role"])
     reasoning = next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), "")
-    if not isinstance(content := message.get("content", ""), str):
+    content = message.get("content", "")
+    if not isinstance(content, str):
         if message["role"] == "tool" and not _has_parts(content):
             message["content"] = json.dumps(content, ensure_ascii=False, default=str)
         else:
@@ -139,14 +140,15 @@ def _normalised(given: Message, where: str, is_padded: bool) -> Message:
     if message.get("images"):
         raise UsageError(f"{where} has images, and only text can be trained on. Remove them.")
     old_form = message.pop("function_call", None)
-    if calls := structured(message.pop("tool_calls", None) or old_form, f"{where}: tool_calls"):
+    calls = structured(message.pop("tool_calls", None) or old_form, f"{where}: tool_calls")
+    if calls:
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [_call(call, where, is_padded) for call in calls]
         return message
     return message | {"content": message.get("content", "")}
 
 
-def _has_parts(content: Any) -> bool:
+def _has_parts(content: object) -> bool:
     return isinstance(content, list) and any(isinstance(x, dict) and "type" in x for x in content)
 
 
@@ -170,11 +172,12 @@ def _joined(parts: list[Any], where: str) -> tuple[str, str]:
     return text, thoughts
 
 
-def _call(call: Any, where: str, is_padded: bool) -> dict[str, Any]:
+def _call(call: object, where: str, is_padded: bool) -> Json:
     call = structured(call, f"{where}: a call")
     function = (call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not isinstance(name := function.get("name"), str):
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UsageError(f"{where} has a tool call with no name: {call!r:.60}.")
+    name = function["name"]
     given = function.get("arguments", function.get("parameters"))
     arguments = structured(given, f"{where}: the arguments of {name!r}") or {}
     if not isinstance(arguments, dict):

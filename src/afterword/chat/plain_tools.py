@@ -1,14 +1,13 @@
 """Write tools, calls and results as plain text, for a chat template that knows no tools."""
 
 import json
-from typing import Any
 
-from afterword.chat.messages import Message
+from afterword.chat.messages import Json, Message
 
 _HOW_TO_CALL = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 
 
-def with_plain_tools(messages: list[Message], tools: list[Any], role: str) -> list[Message]:
+def with_plain_tools(messages: list[Message], tools: list[Json], role: str) -> list[Message]:
     """Move calls and results into the messages' text, and the tools into a first one of `role`."""
     plain: list[Message] = []
     for before, message in zip([{}, *messages], messages, strict=False):
@@ -26,7 +25,7 @@ def with_plain_tools(messages: list[Message], tools: list[Any], role: str) -> li
 
 
 def with_listed_tools(
-    messages: list[Message], tools: list[Any], role: str, *advice: str
+    messages: list[Message], tools: list[Json], role: str, *advice: str
 ) -> list[Message]:
     """List the tools in a first message of `role`, with any lines of advice after them."""
     if not tools:
@@ -39,7 +38,7 @@ def with_listed_tools(
     return [messages[0] | {"content": text}, *messages[1:]]
 
 
-def _json(item: Any) -> str:
+def _json(item: Json) -> str:
     """Write a tool's schema, or a call, without the wrapper that names its type."""
     function = {k: x for k, x in item.get("function", item).items() if k != "strict"}
     return json.dumps(function, ensure_ascii=False, default=str)

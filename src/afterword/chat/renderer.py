@@ -47,13 +47,20 @@ class Renderer:
     def encode(self, prompts: Sequence[str]) -> list[Ids]:
         return [self.codec.opened(ids) for ids in self.codec.encode(prompts)]
 
-    def after_mark(self, chat: Chat, is_call: bool, has_ended: bool) -> str:
-        """Render what follows a sampled reply, for which the chat has a marked placeholder.
+    def after_reply(self, chat: Chat, place: int, has_ended: bool) -> str:
+        """Render what follows the sampled reply at `place` in a chat, by putting a mark for it.
 
         That includes the end-of-turn token, unless the reply `has_ended` with its own.
         """
-        text = self.prompt(chat).rpartition(MARK)[2]
-        if is_call and (eos := self.codec.find_eos(text)):
+        messages = list(chat.messages)
+        calls = messages[place].get("tool_calls")
+        messages[place] = {"role": "assistant", "content": MARK}
+        if calls:
+            last = calls[-1] | {"function": calls[-1]["function"] | {"arguments": {MARK: MARK}}}
+            messages[place] = {"role": "assistant", "tool_calls": [*calls[:-1], last]}
+        text = self.prompt(replace(chat, messages=messages)).rpartition(MARK)[2]
+        eos = self.codec.find_eos(text) if calls else None
+        if eos:
             text = text[eos.start() :]
         return text.removeprefix(self.codec.leading_token(text)) if has_ended else text
 

@@ -90,7 +90,8 @@ class Replies:
     def ending_after(self, text: str) -> str:
         """Return what sampled text still lacks to end its turn."""
         ending = self.layout.ending
-        if (last := self.codec.last_token(text)) and last in ending:
+        last = self.codec.last_token(text)
+        if last and last in ending:
             return ending.partition(last)[2]
         return ending if self.codec.last_token(ending) else ending + self._eos
 
@@ -100,7 +101,8 @@ class Replies:
         whole = self._finished(Chat([QUESTION, {}]), {"role": "assistant", "content": MARK})
         before, _, after = whole.partition(MARK)
         lead = before[len(self._header) :] if before.startswith(self._header) else ""
-        if eos := self.codec.find_eos(after):
+        eos = self.codec.find_eos(after)
+        if eos:
             ending = after[: eos.end()]
         elif after and self._header.endswith(after):  # it prompts for a reply, asked or not
             ending = self.codec.leading_token(after)
@@ -183,7 +185,8 @@ def split_reasoning(text: str, prompt: str) -> tuple[str, str]:
 
 
 def without_empty_thinking(reply: str) -> str:
-    return reply[empty.end() :] if (empty := _EMPTY_THINKING.match(reply)) else reply
+    empty = _EMPTY_THINKING.match(reply)
+    return reply[empty.end() :] if empty else reply
 
 
 def _with_last(chat: Chat, message: Message) -> Chat:

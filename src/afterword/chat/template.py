@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
-from afterword.chat.messages import REASONING_KEYS, Chat, Message
+from afterword.chat.messages import REASONING_KEYS, Chat, Json, Message
 from afterword.chat.plain_tools import with_listed_tools, with_plain_tools
 from afterword.errors import UsageError
 
@@ -111,7 +111,7 @@ class ChatTemplate:
             **arguments,
         )
 
-    def schemas(self, tools: list[Any]) -> list[Any]:
+    def schemas(self, tools: list[Json]) -> list[Json]:
         """Have the tokenizer turn any functions among the tools into their schemas."""
         if not any(map(callable, tools)):
             return tools
@@ -129,7 +129,9 @@ class ChatTemplate:
 
     @cached_property
     def _writes_calls(self) -> bool:
-        return MARK in self._probe([self._adapted(QUESTION), self._adapted(marked_call())])
+        """Whether it keeps a call that has content, as every parsed reply does."""
+        reply = marked_call() | {"content": ""}
+        return MARK in self._probe([self._adapted(QUESTION), self._adapted(reply)])
 
     @cached_property
     def _instruction_role(self) -> str:
@@ -167,7 +169,7 @@ class ChatTemplate:
 
 
 def _with_calls(message: Message, as_text: bool, needs_content: bool) -> Message:
-    def written(call: dict[str, Any]) -> dict[str, Any]:
+    def written(call: Json) -> Json:
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
         return call | {"function": call["function"] | {"arguments": text}}
 
@@ -189,10 +191,10 @@ def _marked(message: Message, index: int) -> Message:
     marked = message | {key: "Thoughts" for key in REASONING_KEYS if key in message}
     if message.get("content"):
         marked["content"] = f"{MARK}{index}z"
-    if calls := message.get("tool_calls"):
+    if message.get("tool_calls"):
         marked["tool_calls"] = [
             call | {"function": call["function"] | {"arguments": {"a": f"{MARK}{index}c{place}z"}}}
-            for place, call in enumerate(calls)
+            for place, call in enumerate(message["tool_calls"])
         ]
     return marked
 

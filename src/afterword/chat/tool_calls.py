@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from afterword.chat.arguments import argument_types, cast
 from afterword.chat.call_forms import FORMS, Form
@@ -29,7 +29,7 @@ class ReplyParser:
     def __init__(self, replies: Replies) -> None:
         self.replies, self.tokenizer = replies, replies.codec.tokenizer
 
-    def parse(self, text: str, prompt: str, tools: list[Any] | None, eos: str = "") -> Parsed:
+    def parse(self, text: str, prompt: str, tools: list[Json] | None, eos: str = "") -> Parsed:
         """Parse the text that was sampled after `prompt`. Only one of `tools` can be called.
 
         `eos` is the token that ended the text, if one did. In some forms it closes the call.
@@ -82,7 +82,7 @@ class ReplyParser:
         )
 
     def _calls(
-        self, text: str, eos: str, form: Form | TokenizerForm, tools: list[Any]
+        self, text: str, eos: str, form: Form | TokenizerForm, tools: list[Json]
     ) -> tuple[str, list[Json]]:
         """Return the text beside the calls, and the calls."""
         content, written = form.read(text, eos)

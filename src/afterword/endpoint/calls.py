@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
@@ -112,7 +112,7 @@ class Reply:
 # An answer is cancelled if its client disconnects. What it returns is called only if the reply
 # will be sent, so that one which nobody saw is never kept.
 Deliver = Callable[[], Reply]
-Answer = Callable[[Call], Awaitable[Deliver]]
+Answerer = Callable[[Call], Awaitable[Deliver]]
 
 
 class Function(BaseModel):
@@ -205,7 +205,8 @@ def _checked(messages: list[Message]) -> list[Message]:
 
 
 def _function(tool: Json) -> Function:
-    if (kind := tool.get("type", "function")) != "function":
+    kind = tool.get("type", "function")
+    if kind != "function":
         raise Refusal(f"Only tools of the type 'function' are supported; found {kind!r:.40}.")
     return Function.model_validate(tool.get("function", tool))
 
@@ -226,5 +227,5 @@ def with_instruction(messages: list[Message], instruction: str = "") -> list[Mes
     return system + messages[count:]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -52,7 +52,8 @@ class ChatCompletion(Body):
         finish = "length" if reply.is_cut_off else "stop"
         if reasoning := reply.message.get("reasoning_content"):
             message["reasoning_content"] = reasoning
-        if calls := [{"id": i, "type": "function", "function": x} for i, x in reply.tool_calls]:
+        calls = [{"id": i, "type": "function", "function": x} for i, x in reply.tool_calls]
+        if calls:
             message |= {"content": message["content"] or None, "tool_calls": calls}
             finish = finish if reply.is_cut_off else "tool_calls"
         return {

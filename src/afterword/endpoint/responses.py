@@ -125,7 +125,8 @@ def _output(reply: Reply) -> Iterator[Json]:
     if reasoning := reply.message.get("reasoning_content"):
         parts = [{"type": "reasoning_text", "text": reasoning}]
         yield {"type": "reasoning", "id": f"rs_{reply.id}", "summary": [], "content": parts}
-    if (text := reply.message.get("content", "")) or not reply.tool_calls:
+    text = reply.message.get("content", "")
+    if text or not reply.tool_calls:
         parts = [{"type": "output_text", "text": text, "annotations": []}]
         message = {"role": "assistant", "content": parts}
         yield {"type": "message", "id": f"msg_{reply.id}", **message, **done}

@@ -25,7 +25,7 @@ from starlette.routing import Route
 from afterword.chat.limits import MAX_BODY_BYTES, MAX_VALUES, check_shape
 from afterword.chat.messages import Json, Message
 from afterword.endpoint import chat_completions, responses
-from afterword.endpoint.calls import Answer, Call, Deliver, Refusal, check_count
+from afterword.endpoint.calls import Answerer, Call, Deliver, Refusal, check_count
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _REFUSALS = Refusal, UsageError, pydantic.ValidationError, HTTPException, Client
 
 @dataclass
 class _Client:
-    answer: Answer
+    answer: Answerer
     conversations: dict[str, list[Message]] = field(default_factory=dict)  # by response id
 
 
@@ -84,7 +84,7 @@ class Endpoint:
         )
         self._thread.start()
 
-    def admit(self, key: str | None, answer: Answer) -> None:
+    def admit(self, key: str | None, answer: Answerer) -> None:
         """Answer the calls that carry `key`. None admits calls with any key, or with none."""
         self._clients[_hashed(key)] = _Client(answer)
 
@@ -98,7 +98,8 @@ class Endpoint:
 
     def _client(self, request: Request) -> _Client:
         key = request.headers.get("authorization", "").partition(" ")[2]
-        if client := self._clients.get(_hashed(key)):
+        client = self._clients.get(_hashed(key))
+        if client:
             return client
         # Any web page can post to loopback, but a browser then names the page's origin.
         client = None if "origin" in request.headers else self._clients.get(None)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from operator import index as as_int
 
-from afterword._support.cells import checked_text
 from afterword.chat.codec import Codec, Ids
-from afterword.chat.messages import Chat, Message, checked_messages, normalised
+from afterword.chat.context import TurnContext
+from afterword.chat.joining import grown, joined
+from afterword.chat.messages import Chat, Message, normalised
 from afterword.chat.renderer import Renderer
-from afterword.chat.template import MARK
 from afterword.data.prompts import as_prompt
 from afterword.errors import UsageError
 from afterword.settings.data import DataSettings
-from afterword.trajectory import Trajectory, Turn
+from afterword.trajectory import Trajectory
 
 Prompt = str | list[Message] | Sequence[int] | Trajectory
 
@@ -38,53 +38,38 @@ class Prompter:
 
     def extended(self, start: Trajectory, sample: Trajectory) -> Trajectory:
         """Add a sample to the trajectory that it was drawn after. No id is encoded again."""
-        begun, count = len(start.response_ids), len(sample.response_ids)
-        if begun and start.temperature != sample.temperature:
+        if start.response_ids and start.temperature != sample.temperature:
             raise UsageError(f"Continue a trajectory at its own temperature, {start.temperature}.")
-        turn = Turn(len(start.earlier), begun, begun + count, sample.completion, sample.finish)
         reply = {"role": "assistant", "content": sample.completion}
         return replace(
-            _appended(start, sample.response_ids, is_action=True),
-            finish=sample.finish,
-            sampler_logprobs=start.sampler_logprobs + sample.sampler_logprobs,
-            sampler_entropies=start.sampler_entropies + sample.sampler_entropies,
-            sampler_versions=start.sampler_versions + sample.sampler_versions,
+            _detached(joined([sample], onto=start)),
             temperature=sample.temperature,
-            version=start.version if begun else sample.version,
-            prefilled=start.prefilled + sample.prefilled,
+            version=start.version if start.response_ids else sample.version,
             completion=sample.completion,
-            turns=(*start.turns, turn),
             messages=[] if isinstance(start.prompt, str) else [*start.messages, reply],
         )
 
     def observed(self, trajectory: Trajectory, observation: str | list[Message]) -> Trajectory:
         """Add what follows a reply: text as it is, or messages as the chat template writes them."""
-        where, messages = "The observation", trajectory.messages
-        if isinstance(trajectory.prompt, str):
-            if not isinstance(observation, str):
-                raise UsageError("This trajectory is no chat, so its observation must be text.")
-            text = checked_text(observation, where)
-        else:
+        messages, earlier = trajectory.messages, []
+        if not isinstance(trajectory.prompt, str):
             if not messages or messages[-1]["role"] != "assistant":
                 raise UsageError("In a chat, give all that follows a reply in one call of observe.")
-            if isinstance(observation, str):
-                observation = [{"role": "user", "content": observation}]
-            new = checked_messages(observation, where)
-            marked = [*trajectory.prompt, *messages[:-1], {"role": "assistant", "content": MARK}]
-            chat = Chat(normalised([*marked, *new], where), {}, where)
-            has_ended = trajectory.response_ids[-1] in self.codec.eos_ids
-            text, messages = self.renderer.after_mark(chat, False, has_ended), [*messages, *new]
-        (ids,) = self.codec.encode_after([(self.codec.decode(trajectory.response_ids), text)])
-        return replace(_appended(trajectory, ids, is_action=False), messages=messages)
+            earlier = normalised([*trajectory.prompt, *messages[:-1]], "The trajectory")
+        ending = self.codec.ending(trajectory.response_ids)
+        said = self.codec.decode(trajectory.response_ids).removesuffix(ending)
+        before = TurnContext(self.renderer, Chat(earlier), text="", only_grows=True)
+        after = before.after(said, ending, observation)
+        row = grown(trajectory.rows[-1], after.ids, is_action=False)
+        messages = [*messages, *after.chat.messages[len(earlier) + 1 :]]
+        return _detached(replace(trajectory, **row._asdict(), messages=messages))
 
 
-def _appended(trajectory: Trajectory, ids: Ids, is_action: bool) -> Trajectory:
-    earlier = trajectory.is_action or (True,) * len(trajectory.response_ids)
-    flags = earlier + (is_action,) * len(ids)
+def _detached(trajectory: Trajectory) -> Trajectory:
+    """Copy what a caller may edit, so that a trajectory shares none of it with its start."""
     return replace(
         trajectory,
-        response_ids=trajectory.response_ids + ids,
-        is_action=() if all(flags) else flags,
+        is_action=() if all(trajectory.is_action) else trajectory.is_action,
         reward_parts=dict(trajectory.reward_parts),
         notes=dict(trajectory.notes),
     )

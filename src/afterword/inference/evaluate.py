@@ -10,7 +10,7 @@ from afterword.data.prompts import PromptTable, with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.inference import statistics
-from afterword.inference.collecting import collectors, sample_rounds
+from afterword.inference.collecting import sample_rounds, tasks
 from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.memory_evaluation import evaluate_memory
 from afterword.inference.saved_samples import SavedSamples
@@ -103,9 +103,9 @@ def _sample(
     given: EvalSettings, table: PromptTable, scorer: Scorer, saved: SavedSamples | None
 ) -> Iterator[tuple[Metrics, list[Trajectory]]]:
     """Load a model, and yield its scored samples for each guidance, with a label that names it."""
-    for guidance, collector in collectors(given, table, scorer, OpenedModel(given.policy)):
+    for guidance, task in tasks(given, table, scorer, OpenedModel(given.policy)):
         label, trajectories = {} if guidance is None else {"guidance": guidance}, []
-        for part in sample_rounds(collector, given.policy.seed):
+        for part in sample_rounds(task, given.policy.seed):
             trajectories += part
             if saved:
                 saved.add({"model": given.policy.name} | label, part)

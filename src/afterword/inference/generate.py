@@ -9,7 +9,7 @@ from afterword._support.generators import kept_generators
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
-from afterword.inference.collecting import collectors, sample_rounds
+from afterword.inference.collecting import sample_rounds, tasks
 from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.settings import GenerateSettings
 from afterword.keywords import GenerateKeywords
@@ -36,11 +36,11 @@ def stream_completions(
         source = [given.prompt]
     table = with_prompts(read_table(source, given.inputs.header), given.inputs)
     check_one_guidance(given.guided)
-    for _, collector in collectors(given, table, None, opened):
+    for _, task in tasks(given, table, None, opened):
         is_silent = True
-        for trajectory in chain.from_iterable(sample_rounds(collector, given.policy.seed)):
+        for trajectory in chain.from_iterable(sample_rounds(task, given.policy.seed)):
             prompt, completion = trajectory.prompt, trajectory.completion
             is_silent = is_silent and isinstance(prompt, str) and not completion.strip()
             yield {"prompt": prompt, "completion": completion, "finish": trajectory.finish}
-        if is_silent and collector.thinking.tokenizer.chat_template:
+        if is_silent and task.thinking.tokenizer.chat_template:
             log.warning("Every completion is empty. The model has a chat template: try --chat.")

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from afterword.chat.builder import TurnBuilder, TurnContext
+from afterword.chat.builder import TurnBuilder
+from afterword.chat.context import TurnContext
 from afterword.chat.renderer import Renderer
 from afterword.endpoint import check_installed
 from afterword.endpoint.calls import Call, Deliver, Penalties
@@ -88,8 +89,8 @@ class Server:
         )
         if call.top_k is not None:
             sampling = replace(sampling, top_k=call.top_k if call.top_k > 0 else None)
-        names = builder.name_ids(context) if call.required_tool == "" else []
+        names = context.name_ids() if call.required_tool == "" else []
         if names or call.penalties != Penalties():
             adjust = Adjustment(call.penalties, context.ids, sampling.temperature, names)
             sampling = replace(sampling, adjust=adjust)
-        return context, self._handler.sampling(call, builder, context, sampling)
+        return context, self._handler.sampling(call, context, sampling)

@@ -27,7 +27,8 @@ def answer_reward(name: str, table: "Table", answer_column: int | str | None) ->
         column = "answer" if answer_column is None else answer_column
         answer_of = methodcaller("get", table.require(column, "answer_column"))
     for index, row in enumerate(table.rows):
-        if _answer(value := answer_of(row)) is None:
+        value = answer_of(row)
+        if _answer(value) is None:
             raise UsageError(
                 f"{table.where(index)} has the answer {value!r:.40}; the reward {name} needs "
                 "one text or number there. Fill it in or remove the row; for several answers, "
@@ -58,7 +59,7 @@ def _compare_all(
     return [compare(c, _answer(answer_of(c.row))) for c in batch.completions]
 
 
-def _answer(value: Any) -> Answer | None:
+def _answer(value: object) -> Answer | None:
     """Read a cell as one answer; return None if it is missing, or holds several."""
     if hasattr(value, "tolist"):  # NumPy's; a float32 is meant as it prints
         value = Decimal(str(value)) if isinstance(value.tolist(), float) else value.tolist()

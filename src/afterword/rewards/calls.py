@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
-from typing import Any
 
 from afterword.errors import UsageError
 from afterword.rewards.reward import Failed, RewardBatch, RewardError
@@ -27,7 +26,7 @@ def calling(name: str) -> Iterator[None]:
         ) from error
 
 
-def checked(name: str, result: Any, batch: RewardBatch) -> list[float | Failed | None]:
+def checked(name: str, result: object, batch: RewardBatch) -> list[float | Failed | None]:
     """Validate a reward's result as one finite number, None or Failed per completion.
 
     The other keys of a dict go to `batch.logged`.

@@ -51,7 +51,7 @@ def usable_positions(model: "PreTrainedModel") -> int | None:
     return positions
 
 
-def form_of(content: Any) -> str:
+def form_of(content: object) -> str:
     return "chats" if isinstance(content, Chat) else "plain text"
 
 

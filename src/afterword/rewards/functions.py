@@ -9,7 +9,7 @@ from collections.abc import Awaitable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from afterword.chat.messages import REASONING_KEYS
+from afterword.chat.messages import REASONING_KEYS, Json
 from afterword.errors import UsageError
 from afterword.rewards.reward import Completion, Reward, RewardBatch
 from afterword.user_code.containment import copied
@@ -26,12 +26,12 @@ _WITHOUT_THINKING = "completions_without_thinking"
 class _Function:
     """A user's reward function, called on a batch in the form that its signature asks for."""
 
-    def __init__(self, source: Any, columns: list[str]) -> None:
+    def __init__(self, source: object, columns: list[str]) -> None:
         self.source, self.columns = source, columns
         self.function = load_function(source, "reward")
         self.signature = Signature(self.function)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A worker imports a named function itself, so its module may hold locks and clients.
         return _Function, (self.source, self.columns)
 
@@ -46,7 +46,7 @@ class _Function:
         return self.function(**copied(select(_trl_arguments(batch, self.columns, names))))
 
 
-def function_reward(source: Any, table: "Table") -> Reward:
+def function_reward(source: object, table: "Table") -> Reward:
     """Load a user's function as a reward, and check that the table has what it needs.
 
     `source` is FILE.py:NAME, MODULE:NAME, or the function itself.
@@ -71,7 +71,7 @@ def function_reward(source: Any, table: "Table") -> Reward:
     return Reward(name, call, per_completion=offered is _VERL, is_async=is_async)
 
 
-def ground_truth(row: dict[str, Any]) -> Any:
+def ground_truth(row: Json) -> Any:
     """Return a row's answer, from where verl keeps it or from a column of a usual name."""
     row = {name.lower(): value for name, value in row.items()}
     if isinstance(row.get("reward_model"), dict):
@@ -79,7 +79,7 @@ def ground_truth(row: dict[str, Any]) -> Any:
     return row.get("ground_truth", row.get("answer"))
 
 
-def _trl_arguments(batch: RewardBatch, columns: list[str], named: list[str]) -> dict[str, Any]:
+def _trl_arguments(batch: RewardBatch, columns: list[str], named: list[str]) -> Json:
     completions = batch.completions
 
     reported: dict[str, list[float]] = defaultdict(list)
@@ -88,7 +88,7 @@ def _trl_arguments(batch: RewardBatch, columns: list[str], named: list[str]) -> 
         reported[name].append(float(value))  # several values of one name are averaged, as in TRL
         batch.logged[name] = [sum(reported[name]) / len(reported[name])] * len(completions)
 
-    offered: dict[str, Any] = {name: [c.row.get(name) for c in completions] for name in columns}
+    offered: Json = {name: [c.row.get(name) for c in completions] for name in columns}
     offered |= {
         "prompts": [c.row["prompt"] for c in completions],
         "completions": [as_reply(c, has_thinking=True) for c in completions],
@@ -114,7 +114,7 @@ def _trainer_state(batch: RewardBatch) -> SimpleNamespace:
     )
 
 
-def as_reply(completion: Completion, has_thinking: bool) -> str | list[dict[str, Any]]:
+def as_reply(completion: Completion, has_thinking: bool) -> str | list[Json]:
     """Return a completion in its prompt's form: text, or messages."""
     text = completion.text if has_thinking else completion.answer
     if not isinstance(completion.row["prompt"], list):
@@ -124,7 +124,7 @@ def as_reply(completion: Completion, has_thinking: bool) -> str | list[dict[str,
     return [{k: x for k, x in message.items() if k not in hidden} for message in messages]
 
 
-def _verl_arguments(completion: Completion) -> dict[str, Any]:
+def _verl_arguments(completion: Completion) -> Json:
     row, extra_info = completion.row, dict(completion.row.get("extra_info") or {})
     values = [row.get("data_source"), completion.text, ground_truth(row), extra_info]
     return copied(dict(zip(_VERL, values, strict=True)))

@@ -5,7 +5,7 @@ import json
 import logging
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import urlsplit
 
 from afterword._support.secrets import hide, hide_within, masked, without_known
@@ -17,6 +17,9 @@ from afterword.rewards.reward import Failed, Reward, RewardBatch, RewardError
 from afterword.rewards.rubric import Rubric, read_verdict
 from afterword.settings.judge import KEY_VARIABLE
 from afterword.settings.reward import RewardSettings
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +100,7 @@ class Judge:
 
         async def work() -> None:
             for chat in waiting:
-                verdicts[chat] = await self._ask(client, json.loads(chat))
+                verdicts[chat] = await self._ask(client, chat)
 
         try:
             async with client, asyncio.TaskGroup() as tasks:
@@ -107,14 +110,16 @@ class Judge:
             raise errors.exceptions[0] from None
         return verdicts
 
-    async def _ask(self, client: Any, messages: list[dict[str, str]]) -> JudgeResult:
+    async def _ask(self, client: "AsyncOpenAI", chat: str) -> JudgeResult:
         """Ask for one verdict. A fault that would meet every request ends the run."""
         import openai
 
         fields = self._fields
         try:
             response = await client.chat.completions.with_raw_response.create(
-                model=self.settings.judge.judge_model, messages=messages, extra_body=fields
+                model=str(self.settings.judge.judge_model),
+                messages=json.loads(chat),
+                extra_body=fields,
             )
         except openai.APITimeoutError:
             return JudgeResult(None, "It timed out. Raise reward_timeout.", "failed")
@@ -125,7 +130,7 @@ class Judge:
             is_our_choice = "temperature" in fields.keys() - self.settings.judge.judge_kwargs.keys()
             if is_our_choice and status in (400, 422) and "temperature" in body.lower():
                 self._drop_temperature()
-                return await self._ask(client, messages)
+                return await self._ask(client, chat)
             return self._refusal(status, body)
         return self._verdict(response.http_response.text)
 

@@ -72,7 +72,8 @@ def _parse_answer(text: str) -> list[Any]:
     """Read text that is all answer: bare LaTeX, or else a short sentence."""
     text = re.sub(r"(?<!\\right)\.$", "", " ".join(without_units(text).split()))
     is_sentence = _DELIMITED.search(text) or (_WORD.search(text) and not set(text) & set("\\^"))
-    if is_sentence and (found := _parse(text)):
+    found = _parse(text) if is_sentence else []
+    if found:
         return found
     for pattern, replacement in _RESPELLINGS:
         text = pattern.sub(replacement, text)  # type: ignore[call-overload]

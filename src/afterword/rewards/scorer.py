@@ -63,6 +63,12 @@ class Scorer:
         """The rewards whose time may be spent outside this process."""
         return [x for x in self.rewards if x.may_wait or x.name in self._keys]
 
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        """The reward models that it holds."""
+        held = (getattr(reward.score, "model", None) for reward in self.rewards)
+        return [model for model in held if isinstance(model, torch.nn.Module)]
+
     def score(self, batch: RewardBatch, ready: Parts | None = None) -> list[Score]:
         """Score each completion of a batch with every reward, but for those that are `ready`."""
         parts = dict(ready or {})
@@ -166,7 +172,7 @@ class Rewards:
             self._workers = Workers(self.settings.reward_workers)
         return Scorer(rewards, self.weights, self.settings.reward_timeout, self._workers)
 
-    def _reward(self, source: Any, table: Table) -> Reward:
+    def _reward(self, source: object, table: Table) -> Reward:
         if isinstance(source, str):
             kind, colon, argument = source.partition(":")
             if source in ("math", "exact"):
@@ -190,7 +196,7 @@ class Rewards:
         return replace(function_reward(source, table), is_local=is_local, may_wait=not is_local)
 
 
-def _classifier(source: Any, device: Any) -> Reward:
+def _classifier(source: object, device: torch.device) -> Reward:
     """Load a reward model from NAME[:LABEL], or wrap a live one."""
     from afterword.rewards.classifier import Classifier  # imports transformers
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from statistics import pstdev
 
 from afterword._support import activity, seeds
-from afterword.rollouts.collector import Collector
 from afterword.rollouts.failure_scores import held_out_score, with_failures_counted
 from afterword.rollouts.summary import Metrics, mean, reward_interval, summarise
+from afterword.rollouts.task import Task
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -16,15 +16,19 @@ log = logging.getLogger(__name__)
 SAMPLES_PER_ROUND = 256  # what one reward call sees, and its time limit covers
 
 
-def sample_all(collector: Collector, seed: int) -> Iterator[list[Trajectory]]:
-    """Yield scored trajectories for all of a collector's prompts, a round at a time.
+def rows_per_round(task: Task) -> int:
+    return max(1, SAMPLES_PER_ROUND // task.group_size) * task.processes.size
+
+
+def sample_all(task: Task, seed: int) -> Iterator[list[Trajectory]]:
+    """Yield scored trajectories for all of a task's prompts, a round at a time.
 
     Every evaluation draws the same random numbers, so two of them differ only by the model.
     """
-    size = max(1, SAMPLES_PER_ROUND // collector.group_size) * collector.processes.size
-    for start in activity.counted(range(0, len(collector.prompts), size), "rounds"):
-        prompts = collector.prompts[start : start + size]
-        yield collector.collect(prompts, (seed, seeds.EVALUATION), first_group=start)
+    size = rows_per_round(task)
+    for start in activity.counted(range(0, len(task.prompts), size), "rounds"):
+        prompts = task.prompts[start : start + size]
+        yield task.score(task.sample(prompts, (seed, seeds.EVALUATION), first_group=start))
 
 
 def evaluation_metrics(trajectories: list[Trajectory]) -> Metrics:

@@ -17,17 +17,17 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Prompt:
+class EncodedPrompt:
     """A row's prompt as token ids."""
 
     index: int  # in its table
     ids: Ids
 
 
-def encode_task(table: PromptTable, codec: Codec, settings: TaskSettings) -> list[Prompt]:
+def encode_task(table: PromptTable, codec: Codec, settings: TaskSettings) -> list[EncodedPrompt]:
     """Encode a table's prompts for the way that they are played."""
     if settings.episodes.has_agent:  # which writes its own
-        return [Prompt(index, ()) for index in range(len(table.rows))]
+        return [EncodedPrompt(index, ()) for index in range(len(table.rows))]
     if settings.episodes.env is None:  # whose reset may begin a chat
         check_plain_prompts(table, settings.inputs)
     return encode_prompts(table, Renderer(codec, template_arguments(settings)), settings.sampling)
@@ -43,16 +43,16 @@ def check_plain_prompts(table: PromptTable, settings: DataSettings) -> None:
 
 def encode_prompts(
     table: PromptTable, renderer: Renderer, settings: SamplingSettings
-) -> list[Prompt]:
+) -> list[EncodedPrompt]:
     """Render and encode a table's prompts; refuse, cut or drop those that are too long."""
     encoded = renderer.encode([renderer.prompt(content) for content in table.contents])
-    prompts = [Prompt(*pair) for pair in enumerate(encoded)]
+    prompts = [EncodedPrompt(*pair) for pair in enumerate(encoded)]
     return _within_limit(prompts, table, renderer.codec, settings)
 
 
 def _within_limit(
-    prompts: list[Prompt], table: Table, codec: Codec, settings: SamplingSettings
-) -> list[Prompt]:
+    prompts: list[EncodedPrompt], table: Table, codec: Codec, settings: SamplingSettings
+) -> list[EncodedPrompt]:
     room = codec.context_limit() - settings.max_new_tokens
     if room < 1:
         raise UsageError(
@@ -65,7 +65,7 @@ def _within_limit(
         return prompts
     if settings.long_prompts == "cut":
         log.warning("Cut %d of %d prompts to their last %d tokens.", len(long), len(prompts), limit)
-        return [Prompt(prompt.index, _cut(prompt.ids, limit, codec)) for prompt in prompts]
+        return [EncodedPrompt(prompt.index, _cut(prompt.ids, limit, codec)) for prompt in prompts]
     if settings.long_prompts == "drop" and len(long) < len(prompts):
         log.warning("Dropped %d of %d prompts, as over %d tokens.", len(long), len(prompts), limit)
         return [prompt for prompt in prompts if len(prompt.ids) <= limit]

@@ -147,11 +147,10 @@ def _episode_metrics(notes: list[dict[str, Any]]) -> Metrics:
         "episodes/failed": sum("failure" in x for x in notes),
         "episodes/crashed": sum("crashed" in x for x in notes),
     }
-    if built := [x for x in notes if {"forks", "tool_calls", "tool_failures"} <= x.keys()]:
-        calls, later = (
-            sum(x["tool_calls"] for x in built),
-            sum(max(x["turns"] - 1, 0) for x in built),
-        )
+    built = [x for x in notes if {"forks", "tool_calls", "tool_failures"} <= x.keys()]
+    if built:
+        calls = sum(x["tool_calls"] for x in built)
+        later = sum(max(x["turns"] - 1, 0) for x in built)
         metrics["turns/forked"] = sum(x["forks"] for x in built) / max(later, 1)
         metrics["tools/calls"] = calls / len(built)
         tried = calls - sum(x.get("tool_calls_not_run", 0) for x in built)

@@ -54,7 +54,8 @@ def copied(value: Any) -> Any:
 
 def _is_ctrl_c(error: BaseException) -> bool:
     """Check for a KeyboardInterrupt that no `raise` in the user's own code made."""
-    if not isinstance(error, KeyboardInterrupt) or not (last := error.__traceback__):
+    last = error.__traceback__
+    if not isinstance(error, KeyboardInterrupt) or not last:
         return False
     while last.tb_next:
         last = last.tb_next

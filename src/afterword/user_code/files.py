@@ -24,7 +24,8 @@ def import_file(path: Path) -> ModuleType:
     """Import a file as a module. Two rewards from one file share it, until the file is edited."""
     source = path.read_bytes()
     search(path.parent)  # so that it can import its neighbours, as a script can
-    if root := _package_root(path, source):
+    root = _package_root(path, source)
+    if root:
         search(root)
         name = ".".join([_name(root), *path.relative_to(root).with_suffix("").parts])
     else:
@@ -70,9 +71,11 @@ class _Finder:
     """An import finder for the module names that spell a path."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if not (match := _NAME.fullmatch(name)):
+        match = _NAME.fullmatch(name)
+        if not match:
             return None
-        if not (path := _path(match[1])).is_dir():
+        path = _path(match[1])
+        if not path.is_dir():
             return importlib.util.spec_from_file_location(name, path)
         spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = [str(path)]

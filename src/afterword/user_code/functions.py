@@ -16,7 +16,7 @@ from afterword.user_code.containment import LIBRARIES, Escaped, contained
 _MOST_CHARACTERS = 4000  # of an error's message
 
 
-def load_function(source: Any, role: str) -> Callable[..., Any]:
+def load_function(source: object, role: str) -> Callable[..., Any]:
     """Import the function that FILE.py:NAME or MODULE:NAME names; return a live one as it is."""
     if callable(source):
         return source
@@ -30,13 +30,14 @@ def load_function(source: Any, role: str) -> Callable[..., Any]:
             module = _import(where)
     except Exception as error:
         raise UsageError(f"Cannot import {where} for the {role}: {describe(error)}") from error
-    if not callable(function := getattr(module, name, None)):
+    function = getattr(module, name, None)
+    if not callable(function):
         known = [key for key, value in vars(module).items() if callable(value)]
         raise UsageError(f"{where} has no function {name!r}. {suggestion(name, known)}")
     return function
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     function = getattr(function, "func", function)  # a functools.partial
     return getattr(function, "__name__", type(function).__name__)
 
@@ -81,7 +82,8 @@ class Signature:
 
     def check(self, offered: list[str], function_name: str, table_name: str) -> None:
         """Refuse a function that requires an argument which a table does not offer."""
-        if missing := self.missing(offered):
+        missing = self.missing(offered)
+        if missing:
             raise UsageError(
                 f"{function_name} needs the argument {missing[0]!r}, which is not a column of "
                 f"{table_name}. It can take: {', '.join(offered)}."

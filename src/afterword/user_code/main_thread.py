@@ -10,14 +10,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from afterword.user_code.alarm import Alarm, OutOfTime, can_interrupt
 from afterword.user_code.containment import contained
-from afterword.user_code.threads import Thread
+from afterword.user_code.threads import in_thread
 
 # A function waits if it uses the processor for less than this share of such a stretch of its time.
 _WAITING_SHARE, _STRETCH_SECONDS = 0.1, 0.2
@@ -64,8 +64,7 @@ class MainThread:
         caller's own work until the future is done.
         """
         future: Future[Any] = Future()
-        with closing(Thread()) as thread:
-            watching = thread.submit(partial(self._watch, self._usage[name], future, meanwhile))
+        watching = in_thread(partial(self._watch, self._usage[name], future, meanwhile))
         try:
             with contained(), _outside_event_loop():
                 future.set_result(Alarm(seconds).call(function))

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import cache
 from queue import SimpleQueue
 from types import FrameType
@@ -47,6 +47,12 @@ class Thread:
                 future.set_result(function())
             except BaseException as error:
                 future.set_exception(error)
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Run one function on a new thread."""
+    with closing(Thread()) as thread:
+        return thread.submit(function)
 
 
 class EventLoop:

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from afterword.user_code.containment import LIBRARIES
 from afterword.user_code.processes import kill_tree
 from afterword.user_code.threads import Thread, event_loop
 
-__all__ = ["Job", "OutOfTime", "Thread", "call", "report_unstopped", "start", "wait"]
+__all__ = ["Job", "OutOfTime", "call", "report_unstopped", "start", "wait"]
 
 log = logging.getLogger(__name__)
 
@@ -78,11 +78,11 @@ class Job:
         self.thread: Thread | None = None
         if inspect.iscoroutinefunction(function):
             self.future = self.task = start(_awaited(function))
-        elif thread:
-            self.thread, self.future = thread, thread.submit(partial(self._run, function))
         else:
-            with closing(Thread()) as self.thread:
-                self.future = self.thread.submit(partial(self._run, function))
+            self.thread = thread or Thread()
+            self.future = self.thread.submit(partial(self._run, function))
+            if not thread:
+                self.thread.close()
 
     def stop(self) -> None:
         """Cancel the call if it is async, or else kill any process that it is waiting for."""
@@ -108,11 +108,9 @@ class Job:
 def report_unstopped() -> None:
     """Give the jobs that were stopped a moment to end, and warn of those that do not."""
     jobs = []
-    while True:
-        try:
+    with suppress(Empty):
+        while True:
             jobs.append(_stopped.get_nowait())
-        except Empty:
-            break
     if any(job.task for job in jobs):
         _replace_blocked_loop()
     plain = {job.future: job.thread for job in jobs if job.thread and not job.task}

@@ -8,61 +8,52 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
 from afterword._support.stopwatch import Stopwatch
 from afterword.rollouts.background import BackgroundSampler
-from afterword.rollouts.batches import Batches
-from afterword.rollouts.collector import Scoring
+from afterword.rollouts.prompts import EncodedPrompt
 from afterword.rollouts.summary import Metrics, mean
+from afterword.rollouts.task import Scoring, Task
 from afterword.trajectory import Trajectory
-from afterword.user_code.time_limit import Thread
+from afterword.user_code.threads import in_thread
 
 log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 1.0  # of waiting at the end of a run, before the user is told why
 
-
-class Start(NamedTuple):
-    """One step's groups, as `Batches` finds them."""
-
-    step: int
-    position: int
-    groups: int
+Start = tuple[list[EncodedPrompt], tuple[int, ...]]  # a step's prompts and seed
+_Started = Future[tuple[list[Trajectory], Scoring | None]]
 
 
 class Lookahead:
     """This process's share of each step that has been started, and is not yet trained on."""
 
-    def __init__(self, batches: Batches) -> None:
-        self.batches, self.collector = batches, batches.collector
-        self._background = BackgroundSampler(self.collector.sampler)
-        self._started: deque[Future[Scoring]] = deque()
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._background = BackgroundSampler(task.sampler)
+        self._started: deque[_Started] = deque()
         self._errors: list[BaseException] = []  # in the order of time
 
     def __len__(self) -> int:
         return len(self._started)
 
-    def next_groups(self, starts: Sequence[Start]) -> list[list[Trajectory]]:
+    def next_step(self, starts: Sequence[Start]) -> list[Trajectory]:
         """Start these steps with the present weights; then finish the oldest step, and return it.
 
         All processes call this together.
         """
-        collector, sampler = self.collector, self.collector.sampler
-        with collector.stopwatch("sample"), sampler.serving():  # which gives a server the weights
+        task = self._task
+        with task.stopwatch("sample"), task.sampler.serving():  # which gives a server the weights
             self._started.extend(map(self._start, starts))
-            if not self._samples_at_once:
-                with collector.waiting_for_samples():
+            if task.may_wait:
+                with task.waiting_for_samples():
                     self._serve_until(self._started[0])
-        with collector.stopwatch("reward"), collector.stopwatch("wait"):
+        with task.stopwatch("reward"), task.stopwatch("wait"):
             has_failed = self._started[0].exception() is not None
         if has_failed:
             raise self._errors[0]  # one failure may cause others, as when it ends the workers
-        trajectories = collector.finish(self._started.popleft().result())
-        return self.batches.grouped(trajectories)
+        return task.score(*self._started.popleft().result())
 
     def close(self) -> None:
         """Give up what was started. A reward cannot be interrupted, and is left to end."""
@@ -72,31 +63,28 @@ class Lookahead:
             wait(self._started)
         self._started.clear()
 
-    @property
-    def _samples_at_once(self) -> bool:
-        """Whether sampling is all arithmetic in this process, and so has no waiting to overlap."""
-        return self.collector.episodes is None and not self.collector.sampler.is_remote
-
-    def _start(self, start: Start) -> Future[Scoring]:
+    def _start(self, start: Start) -> _Started:
         # A stopwatch of its own, as the loop's times the training thread and waits for its device.
-        sampler = self.collector.sampler if self._samples_at_once else self._background
-        collector = replace(self.collector, sampler=sampler, stopwatch=Stopwatch())
-        sample = partial(collector.sample, *self.batches.prompts_and_seed(*start))
-        sampled = sample() if self._samples_at_once else None
+        task = replace(self._task, stopwatch=Stopwatch())
+        sampled = None
+        if task.may_wait:
+            task.sampler = self._background
+        else:  # sampling is all arithmetic in this process, and has no waiting to overlap
+            sampled = task.sample(*start)
 
-        def collect() -> Scoring:
+        def collect() -> tuple[list[Trajectory], Scoring | None]:
             try:
-                scoring = collector.scoring(sample() if sampled is None else sampled)
-                return scoring if self._background.is_closed else collector.score_ahead(scoring)
+                trajectories = task.sample(*start) if sampled is None else sampled
+                is_unused = self._background.is_closed
+                return trajectories, None if is_unused else task.score_ahead(trajectories)
             except BaseException as error:
                 self._errors.append(error)
                 raise
 
-        with closing(Thread()) as thread:
-            return thread.submit(collect)
+        return in_thread(collect)
 
-    def _serve_until(self, oldest: Future[Scoring]) -> None:
-        sampler = self.collector.sampler
+    def _serve_until(self, oldest: _Started) -> None:
+        sampler = self._task.sampler
         sampler.wait([oldest])
         # What is left unanswered would hold the cache through the update, and start no tool.
         while not sampler.is_remote and (requests := self._background.unanswered()):

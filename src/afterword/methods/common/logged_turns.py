@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from afterword.chat.history import History
+from afterword.chat.context import TurnContext
 from afterword.chat.messages import Chat, Message
 from afterword.chat.renderer import Exchange, Renderer
 from afterword.data.logs import NEW_CONTEXT, OBSERVATION
@@ -15,20 +15,20 @@ def logged_exchanges(
     """Yield each reply in `turns`, after its context. Each is ended, but a last one `cut_off`."""
     is_chat = isinstance(prompt, Chat)
     chat = prompt if isinstance(prompt, Chat) else Chat([])
-    history = History(renderer, chat, renderer.prompt(prompt))
+    context = TurnContext(renderer, chat, renderer.prompt(prompt))
     for reply, answers in _replies(turns):
         if is_chat:
             ending = renderer.replies.ending_after(reply)
         else:
             ending = renderer.codec.tokenizer.eos_token or ""
-        yield Exchange(history.text, reply if cut_off and not answers else reply + ending)
+        yield Exchange(context.text, reply if cut_off and not answers else reply + ending)
         if not answers:
             continue
         role, text = answers[0]["role"], answers[0].get("content") or ""
         if role == NEW_CONTEXT:  # it is logged as rendered, so later turns can only be added to it
-            history = replace(history, text=text, has_placeholders=True)
+            context = replace(context, text=text, only_grows=True)
         else:
-            history = history.after(reply, ending, text if role == OBSERVATION else answers).history
+            context = context.after(reply, ending, text if role == OBSERVATION else answers)
 
 
 def _replies(turns: Sequence[Message]) -> list[tuple[str, list[Message]]]:

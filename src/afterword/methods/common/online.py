@@ -1,193 +1,62 @@
-"""Sample a step's groups and score held-out prompts, for every online method."""
+"""Sample and score each step's groups, for every online method."""
 
-import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
 
-from afterword.chat.codec import Ids
-from afterword.chat.thinking import Thinking
-from afterword.data.kinds import advice, has_pairs
+from afterword._support import seeds
 from afterword.data.order import Order
-from afterword.data.prompts import PromptTable, with_prompts
-from afterword.data.table import read_data
+from afterword.errors import UsageError
 from afterword.methods.common.lag import Lookahead, Start, lag_metrics
-from afterword.rewards.scorer import Rewards, Scorer
-from afterword.rewards.workers import close_with_workers
-from afterword.rollouts.batches import Batches
-from afterword.rollouts.collector import Collector, episodes_of
-from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics, sample_all
-from afterword.rollouts.prompts import encode_task
-from afterword.rollouts.summary import Metrics, group_metrics, is_tied, summarise
-from afterword.sampling.interface import Recorder, SamplingParams
-from afterword.sampling.remote.sampler import ServerSampler
-from afterword.settings.online import OnlineSettings, RolloutSettings
-from afterword.training.method import Context, Source, StepBatch, Workload
+from afterword.methods.common.setup import RolloutSetup
+from afterword.objectives import overlong_penalty
+from afterword.rollouts.evaluation import rows_per_round
+from afterword.rollouts.failure_scores import score_crashes
+from afterword.rollouts.summary import by_group, group_metrics, is_tied, summarise
+from afterword.sampling.interface import Recorder
+from afterword.settings.online import RolloutSettings
+from afterword.training.method import Source, StepBatch
 from afterword.trajectory import Trajectory
-
-log = logging.getLogger(__name__)
-
-Evaluation = Callable[[], tuple[Metrics, list[Trajectory]]]
-
-
-class RolloutSetup:
-    """The policy, and a collector for each of `data` and `eval_data` that is given."""
-
-    def __init__(
-        self, settings: RolloutSettings, context: Context, needs_reward: bool = True
-    ) -> None:
-        self.settings, self.steps = settings, settings.run.steps
-        sources = {"data": settings.inputs.data, "eval_data": settings.run.eval_data}
-        tables = {role: self._read(x, role) for role, x in sources.items() if x is not None}
-        needs_reward = needs_reward and not settings.episodes.pays
-        rewards = Rewards(settings.rewards, context.device, needs_reward)
-        scorers = {role: rewards.scorer(table) for role, table in tables.items()}
-        self.digests = {role: table.digest() for role, table in tables.items()}
-        self.policy = context.load_policy()
-        codec = self.policy.codec
-        self.thinking = Thinking(
-            codec.tokenizer, settings.thinking.think_tags, settings.thinking.think_unclosed
-        )
-        sampling = SamplingParams.of(settings.sampling)
-        prompts = {role: encode_task(table, codec, settings) for role, table in tables.items()}
-        epochs = 0.0
-        if "data" in prompts:
-            self.steps = settings.run.count_steps(
-                len(prompts["data"]), settings.run.prompts_per_step
-            )
-            epochs = self.steps * settings.run.prompts_per_step / len(prompts["data"])
-        servers = self._servers([x.ids for part in prompts.values() for x in part], context)
-        self.collectors = {
-            role: Collector(
-                table,
-                prompts[role],
-                servers or context.engine.new_sampler(),
-                sampling,
-                settings.groups.group_size,
-                self.thinking,
-                scorers[role],
-                self.steps,
-                context.processes,
-                context.stopwatch,
-                episodes_of(settings, table, codec),
-                epochs,
-            )
-            for role, table in tables.items()
-        }
-
-    def _read(self, source: object, role: str) -> PromptTable:
-        settings = self.settings
-        table = read_data(source, role, settings.inputs)
-        if has_pairs(table):
-            algorithm = settings.run.algorithm
-            log.warning("%s Of them, %s learns from the prompts alone.", advice(table), algorithm)
-        return with_prompts(table, settings.inputs, settings.episodes.has_agent)
-
-    def _servers(self, prompts: list[Ids], context: Context) -> ServerSampler | None:
-        """Return the sampler that all collectors share, if the settings name servers."""
-        settings = self.settings
-        if not isinstance(settings, OnlineSettings) or not settings.servers.server:
-            return None
-        folder, sampling = Path(settings.run.out, "server"), SamplingParams.of(settings.sampling)
-        sampler = ServerSampler(
-            self.policy, settings.servers, folder, context.processes, prompts, sampling
-        )
-        close_with_workers(sampler.close)
-        return sampler
-
-    def batches(self) -> Batches:
-        """Return the source of training groups, in the run's order of prompts."""
-        settings, collector = self.settings, self.collectors["data"]
-        order = Order(len(collector.prompts), settings.policy.seed, settings.run.shuffle)
-        return Batches(collector, order, settings.groups.overlong_buffer)
-
-    def describe(self, source: Source) -> None:
-        """Tell the plan what is sampled for a source, and which reward models score it."""
-        settings, collectors = self.settings, self.collectors
-        if "data" in collectors:
-            source.workload = self._workload(
-                "data", settings.run.prompts_per_step, settings.groups.group_size
-            )
-        if held_out := collectors.get("eval_data"):
-            samples = settings.groups.eval_samples
-            rows = max(1, SAMPLES_PER_ROUND // samples) * held_out.processes.size
-            rows = min(rows, len(held_out.prompts))
-            source.held_out_workload = self._workload("eval_data", rows, samples)
-        source.models = reward_models(x.scorer for x in collectors.values())
-
-    def _workload(self, role: str, rows: int, group_size: int) -> Workload:
-        settings, collector = self.settings, self.collectors[role]
-        lengths, new = (
-            [len(prompt.ids) for prompt in collector.prompts],
-            settings.sampling.max_new_tokens,
-        )
-        rounds = 1
-        if collector.episodes:  # what comes between the turns is not known yet
-            limit = self.policy.codec.context_limit(settings.episodes.max_episode_tokens)
-            new = max(new, min(settings.episodes.max_turns * new, limit - max(lengths)))
-            rounds += settings.groups.max_lag
-        rounds = 0 if collector.sampler.is_remote else rounds
-        return Workload(lengths, rows, group_size, new, rounds=rounds)
-
-    def evaluation(self) -> Evaluation | None:
-        """Return a function that scores the held-out prompts, or None if there are none."""
-        settings, collector = self.settings, self.collectors.get("eval_data")
-        if collector is None:
-            return None
-        collector.group_size = settings.groups.eval_samples
-        if settings.groups.eval_temperature is not None:
-            collector.sampling = replace(
-                collector.sampling, temperature=settings.groups.eval_temperature
-            )
-
-        def evaluate() -> tuple[Metrics, list[Trajectory]]:
-            trajectories = [x for part in sample_all(collector, settings.policy.seed) for x in part]
-            return evaluation_metrics(trajectories), trajectories
-
-        return evaluate
-
-
-def reward_models(scorers: Iterable[Scorer | None]) -> list[nn.Module]:
-    """Find the models that these scorers' rewards hold."""
-    held = (getattr(x.score, "model", None) for each in scorers if each for x in each.rewards)
-    return [model for model in held if isinstance(model, nn.Module)]
 
 
 class OnlineSource(Source):
-    """A source that samples from the policy, up to `max_lag` steps ahead, and resamples ties."""
+    """A source that samples a task's groups, up to `max_lag` steps ahead, and resamples ties."""
 
     def __init__(
         self,
-        settings: OnlineSettings,
+        settings: RolloutSettings,
         setup: RolloutSetup,
         resample_tied: int = 0,
         recorder: Callable[[], Recorder] | None = None,
     ) -> None:
+        if settings.groups.overlong_buffer > settings.sampling.max_new_tokens:
+            raise UsageError("overlong_buffer cannot be more than max_new_tokens.")
         self.settings, self.resample_tied, self.recorder = settings, resample_tied, recorder
-        self.batches, self.digests, self.position = setup.batches(), setup.digests, 0
-        self.steps = setup.steps
-        setup.describe(self)
+        self.task, self.digests, self.steps = setup.tasks["data"], setup.digests, setup.steps
+        self.order = Order(len(self.task.prompts), settings.policy.seed, settings.run.shuffle)
+        self.position = 0
         # The positions of the coming steps' prompts. A resume samples them again.
         self.ahead: deque[int] = deque()
-        self.lookahead = Lookahead(self.batches)
+        self.lookahead = Lookahead(self.task)
         self.description = (
             f"{self.steps} steps of {settings.run.prompts_per_step} prompts x "
             f"{settings.groups.group_size} samples: "
-            f"{self.batches.collector.epochs:.2g} passes over {self.batches.order.size:,} prompts."
+            f"{self.task.epochs:.2g} passes over {self.order.size:,} prompts."
         )
+        self._describe_to_plan(setup)
 
     def batch(self, step: int) -> StepBatch:
-        wanted, collector = self.settings.run.prompts_per_step, self.batches.collector
+        wanted = self.settings.run.prompts_per_step
         if self.recorder:
-            collector.sampling = replace(collector.sampling, recorder=self.recorder())
+            self.task.sampling = replace(self.task.sampling, recorder=self.recorder())
         groups = self._first_round(step)
         for _ in range(self.resample_tied):
-            if missing := wanted - sum(not is_tied(group) for group in groups):
-                groups += self.batches.groups(step, self._take(missing), missing, len(groups))
+            missing = wanted - sum(not is_tied(group) for group in groups)
+            if missing:
+                groups += self.groups(step, self._take(missing), missing, len(groups))
         fresh = [x for group in groups for x in group]
         metrics = summarise(fresh) | group_metrics(groups)
         if self.resample_tied:
@@ -197,6 +66,14 @@ class OnlineSource(Source):
         if self.settings.groups.max_lag:
             metrics |= lag_metrics(trained, step)
         return StepBatch(trained, fresh, metrics)
+
+    def groups(
+        self, step: int, position: int, count: int, first: int = 0
+    ) -> list[list[Trajectory]]:
+        """Sample `count` groups from `position` in the data, numbered in the step from `first`."""
+        prompts, seed = self._start(step, position, count)
+        sampled = self.task.sample(prompts, seed, first)
+        return self._grouped(self.task.score(sampled))
 
     def state(self) -> dict[str, Any]:
         return {"position": self.position} | ({"ahead": list(self.ahead)} if self.ahead else {})
@@ -213,13 +90,49 @@ class OnlineSource(Source):
         count = min(settings.groups.max_lag, self.steps - step) + 1
         while len(self.ahead) < count:
             self.ahead.append(self._take(wanted))
-        starts = [Start(step + n, self.ahead[n], wanted) for n in range(len(self.lookahead), count)]
+        positions = list(self.ahead)
         self.ahead.popleft()
-        if settings.groups.max_lag:
-            return self.lookahead.next_groups(starts)
-        return self.batches.groups(*starts[0])
+        if not settings.groups.max_lag:
+            return self.groups(step, positions[0], wanted)
+        unstarted = range(len(self.lookahead), count)
+        starts = [self._start(step + n, positions[n], wanted) for n in unstarted]
+        return self._grouped(self.lookahead.next_step(starts))
+
+    def _start(self, step: int, position: int, count: int) -> Start:
+        prompts = [self.task.prompts[index] for index in self.order.take(position, count)]
+        return prompts, (self.order.seed, seeds.TRAINING, step)
+
+    def _grouped(self, trajectories: list[Trajectory]) -> list[list[Trajectory]]:
+        """Add any overlong penalty, score crashed episodes, and split a batch into its groups."""
+        buffer = self.settings.groups.overlong_buffer
+        if buffer:
+            lengths = torch.tensor(list(map(_longest_turn, trajectories)), dtype=torch.float64)
+            penalties = overlong_penalty(lengths, self.task.sampling.max_new_tokens, buffer)
+            for trajectory, penalty in zip(trajectories, penalties.tolist(), strict=True):
+                trajectory.reward_parts["overlong"] = penalty
+                if trajectory.reward is not None:
+                    trajectory.reward += penalty
+        groups = by_group(trajectories)
+        score_crashes(groups)  # after the penalty, so that crashing is no way around it
+        return groups
 
     def _take(self, count: int) -> int:
         """Reserve the next `count` prompts, and return their position in the data's order."""
         self.position += count
         return self.position - count
+
+    def _describe_to_plan(self, setup: RolloutSetup) -> None:
+        """Say what is sampled, and which reward models score it."""
+        self.workload = setup.workload(self.task, self.settings.run.prompts_per_step)
+        held_out = setup.tasks.get("eval_data")
+        if held_out:
+            rows = min(rows_per_round(held_out), len(held_out.prompts))
+            self.held_out_workload = setup.workload(held_out, rows)
+        self.models = [
+            x for task in setup.tasks.values() if task.scorer for x in task.scorer.models
+        ]
+
+
+def _longest_turn(trajectory: Trajectory) -> int:
+    """Return the longest turn's length: max_new_tokens limits each turn, and not their sum."""
+    return max((x.stop - x.start for x in trajectory.turns), default=len(trajectory.action_ids))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from afterword.chat.codec import Codec
 from afterword.engine.batch import TrainBatch
 from afterword.errors import UsageError
-from afterword.methods.common.online import RolloutSetup
+from afterword.methods.common.setup import RolloutSetup
 from afterword.model.io.loading import load_policy
 from afterword.model.policy import Policy
 from afterword.model.precision.frozen import frozen_checksum
@@ -34,7 +34,7 @@ class Teacher:
             source = _frozen_view(source, student)
         self.policy = context.load_frozen(source).requires_grad_(False)
         self._check_vocabulary(student.codec)
-        prompts = (x.ids for collector in setup.collectors.values() for x in collector.prompts)
+        prompts = (x.ids for task in setup.tasks.values() for x in task.prompts)
         self._check_length(
             max(map(len, prompts), default=-math.inf) + settings.sampling.max_new_tokens
         )

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from afterword.engine.batch import BatchLoss, TrainBatch
 from afterword.engine.engine import Engine
-from afterword.methods.common.online import Evaluation, OnlineSource, RolloutSetup
+from afterword.methods.common.online import OnlineSource
+from afterword.methods.common.setup import Evaluation, RolloutSetup
 from afterword.methods.common.teacher import Teacher, tokens_read
 from afterword.methods.distillation.head_kl import summed_kl
 from afterword.methods.distillation.settings import DistillSettings

@@ -13,7 +13,8 @@ from afterword._support.terminal import messages
 from afterword.distributed.torchrun import joined
 from afterword.errors import RunError, UsageError, explained_failures
 from afterword.keywords import CollectKeywords
-from afterword.methods.common.online import RolloutSetup
+from afterword.methods.common.online import OnlineSource
+from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.klpo.records import Recording, has_plain_head
 from afterword.methods.klpo.settings import CollectSettings
 from afterword.methods.klpo.store import Store
@@ -64,14 +65,14 @@ def _count_shards(path: Path) -> int:
 
 def _fill(path: Path, given: CollectSettings, context: Context) -> None:
     setup, writes = RolloutSetup(given, context), context.processes.is_first
-    policy, batches, size = setup.policy, setup.batches(), given.run.prompts_per_step
+    policy, source, size = setup.policy, OnlineSource(given, setup), given.run.prompts_per_step
     records = given.records
     will_be_frozen = given.lora.lora_rank > 0 or "moment" in (records.record, records.correction)
     recording = Recording(policy, records, will_be_frozen and has_plain_head(policy), reused=True)
     recorder, estimator = recording.recorder(), recording.estimator
     if recording.kind != "sparse" and given.records.sizes_draws:
         raise UsageError("budget and head_size would be ignored: they need --record sparse.")
-    batches.collector.sampling = replace(batches.collector.sampling, recorder=recorder)
+    source.task.sampling = replace(source.task.sampling, recorder=recorder)
     form = f"sparse {estimator.correction} {estimator.budget}/{estimator.draws}"
     about = {
         "temperature": given.sampling.temperature,
@@ -92,7 +93,7 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         rewards: list[float | None] = []
         # Numbered on from the store's last shard, so that adding to it repeats no sample.
         for step in range(written + 1, written + given.run.steps + 1):
-            groups = batches.groups(step, (step - 1) * size, size)
+            groups = source.groups(step, (step - 1) * size, size)
             rollouts = [x for group in groups for x in group if x.reward is not None]
             is_last_try = step - written == min(given.run.steps, _MOST_UNSCORED)
             if is_last_try and not (rollouts or rewards):

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.methods.common.online import OnlineSource, RolloutSetup
+from afterword.methods.common.online import OnlineSource
 from afterword.methods.common.reference_kl import check_thinking_has_kl
+from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.common.teacher import Teacher
 from afterword.methods.klpo import records
 from afterword.methods.klpo.learner import KLPO

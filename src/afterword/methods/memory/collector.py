@@ -15,9 +15,9 @@ from afterword.methods.memory.policy import Answer, MemoryPolicy, Past
 from afterword.methods.memory.scripts import Line, Script
 from afterword.rewards.reward import Completion, RewardBatch
 from afterword.rewards.scorer import Scorer
-from afterword.rollouts.collector import add_score, completion_of
 from afterword.rollouts.evaluation import SAMPLES_PER_ROUND, evaluation_metrics
 from afterword.rollouts.summary import Metrics, mean
+from afterword.rollouts.task import add_score, completion_of
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.trajectory import Trajectory
 

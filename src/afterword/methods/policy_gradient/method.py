@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from afterword.errors import UsageError
-from afterword.methods.common.online import OnlineSource, RolloutSetup
+from afterword.methods.common.online import OnlineSource
 from afterword.methods.common.reference_kl import check_thinking_has_kl
+from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.common.teacher import Teacher
 from afterword.methods.policy_gradient.advantages import ADVANTAGE_ARGUMENTS
 from afterword.methods.policy_gradient.critic import Critic

@@ -5,15 +5,16 @@ import math
 import subprocess
 import tempfile
 from concurrent.futures import wait
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
-from typing import IO, Any
+from typing import IO
 
 from afterword._support.secrets import hide_within, masked
-from afterword.rollouts.agents.program import Outcome
+from afterword.chat.messages import Json
 from afterword.rollouts.agents.variables import command_variables
+from afterword.rollouts.episodes.failures import Failure
 from afterword.user_code.processes import kill_group, kill_tree
-from afterword.user_code.threads import Thread
+from afterword.user_code.threads import in_thread
 
 _KEPT_BYTES = 4096  # of the end of each output
 _DRAINING_SECONDS = 2.0  # a daemon that the command started may hold its pipes open for ever
@@ -28,7 +29,7 @@ class Command:
         self._command = command
         hide_within(command)
 
-    def start(self, base_url: str, api_key: str, row: dict[str, Any]) -> "_Running":
+    def start(self, base_url: str, api_key: str, row: Json) -> "_Running":
         with tempfile.TemporaryFile("w+") as stdin:  # a pipe would block if it were never read
             print(json.dumps(row, default=_listed), file=stdin)
             stdin.seek(0)
@@ -49,20 +50,20 @@ class _Running:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
         self._stdout, self._stderr = _Tail(process.stdout), _Tail(process.stderr)
-        with closing(Thread()) as thread:
-            self.future = thread.submit(self._watch)
+        self.future = in_thread(self._watch)
 
-    def outcome(self) -> Outcome:
-        if status := self._process.returncode:
-            return Outcome(failure=f"exited with status {status}", has_crashed=True)
+    def outcome(self) -> float | Failure | None:
+        status = self._process.returncode
+        if status:
+            return Failure(f"{Command.name} exited with status {status}", has_crashed=True)
         lines = self._stdout.text.splitlines()
         last = lines[-1].strip() if lines else ""
         if last in ("None", "null"):
-            return Outcome()
+            return None
         with suppress(ValueError):
-            if math.isfinite(reward := float(last)):
-                return Outcome(reward)
-        return Outcome(failure="did not print a finite number, or null, as its last line")
+            if math.isfinite(float(last)):
+                return float(last)
+        return Failure(f"{Command.name} did not print a finite number, or null, as its last line")
 
     def stop(self) -> str:
         if not self.future.done():
@@ -83,8 +84,7 @@ class _Tail:
     def __init__(self, pipe: IO[bytes] | None) -> None:
         assert pipe
         self._bytes = b""
-        with closing(Thread()) as thread:
-            self.reading = thread.submit(partial(self._read, pipe))
+        self.reading = in_thread(partial(self._read, pipe))
 
     @property
     def text(self) -> str:
@@ -96,5 +96,5 @@ class _Tail:
                 self._bytes = (self._bytes + data)[-_KEPT_BYTES:]
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> object:
     return value.tolist() if hasattr(value, "tolist") else str(value)

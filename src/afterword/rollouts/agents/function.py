@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from afterword._support.secrets import masked
+from afterword.chat.messages import Json
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.rollouts.agents.program import Outcome
 from afterword.rollouts.agents.variables import turn_off_tracing
-from afterword.rollouts.episodes.failures import is_outage
+from afterword.rollouts.episodes.failures import Failure
 from afterword.user_code.containment import contained, copied
-from afterword.user_code.functions import Signature, describe, load_function, name_of
+from afterword.user_code.functions import Signature, load_function, name_of
 from afterword.user_code.time_limit import Job
 
 
@@ -21,7 +21,7 @@ class FunctionProgram:
 
     at_once = 256
 
-    def __init__(self, source: Any, table: Table) -> None:
+    def __init__(self, source: object, table: Table) -> None:
         turn_off_tracing()
         self._function = load_function(source, "agent")
         self.name, self._signature = name_of(self._function), Signature(self._function)
@@ -32,31 +32,30 @@ class FunctionProgram:
                 "client. For a program that reads them from the environment, use --agent-command."
             )
 
-    def start(self, base_url: str, api_key: str, row: dict[str, Any]) -> "_Running":
+    def start(self, base_url: str, api_key: str, row: Json) -> "_Running":
         arguments = self._signature.select(row | {"base_url": base_url, "api_key": api_key})
-        return _Running(partial(self._function, **copied(arguments)))
+        return _Running(self.name, partial(self._function, **copied(arguments)))
 
 
 class _Running:
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, name: str, function: Callable[[], object]) -> None:
+        self._name = name
         self._job = Job(function)
         self.future = self._job.future
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> float | Failure | None:
         try:
             with contained():
                 value = self.future.result()
         except Exception as error:
-            return Outcome(failure=f"raised {describe(error)}", has_crashed=not is_outage(error))
+            return Failure.raised(self._name, error)
         if value is None:
-            return Outcome()
-        try:
-            if not isinstance(value, str) and math.isfinite(reward := float(value)):
-                return Outcome(reward)
-        except (TypeError, ValueError, OverflowError, RuntimeError):
-            pass
+            return None
+        with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            if not isinstance(value, str) and math.isfinite(float(value)):
+                return float(value)
         shown = masked(f"{value!r:.500}")
-        return Outcome(failure=f"returned {shown:.60}, which is not a finite number or None")
+        return Failure(f"{self._name} returned {shown:.60}, which is not a finite number or None")
 
     def stop(self) -> str:
         self._job.stop()

@@ -5,16 +5,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from afterword.chat.builder import TooLong, TurnBuilder, TurnContext
+from afterword.chat.builder import TooLong, TurnBuilder
+from afterword.chat.context import TurnContext
 from afterword.chat.messages import REASONING_KEYS, Chat
 from afterword.chat.renderer import Renderer
+from afterword.chat.sizes import MOST_TOKENS
 from afterword.chat.template import QUESTION
 from afterword.endpoint.calls import Call, Refusal, Reply, too_long, with_instruction
 from afterword.errors import UsageError
-from afterword.sampling.interface import ConditionalStop, Sampler, SampleRequest, SamplingParams
+from afterword.sampling.interface import ConditionalStop, SamplingParams
 from afterword.trajectory import Trajectory
 
-_MOST_TOKENS = 2**20  # in one context, also where the model states no limit
 _MOST_CHARACTERS_PER_TOKEN = 64  # on average; a longer text is refused before it is encoded
 
 
@@ -43,27 +44,12 @@ class RequestHandler:
         self, renderer: Renderer, max_tokens: int | None = None, system_prompt: str | None = None
     ) -> None:
         self.renderer, self.system_prompt = renderer, system_prompt
-        self.max_tokens = min(renderer.codec.context_limit(max_tokens), _MOST_TOKENS)
+        self.max_tokens = min(renderer.codec.context_limit(max_tokens), MOST_TOKENS)
         # Refuses a model with no template now, and teaches the codec which token ends a turn.
         renderer.prompt(Chat([QUESTION], where="An agent's call"))
         # These would steer transformers and not the template: one replaces it with the caller's.
         own = inspect.signature(renderer.codec.tokenizer.apply_chat_template).parameters
         self._reserved = own.keys() - {"documents"}
-
-    def submit(
-        self,
-        call: Call,
-        builder: TurnBuilder,
-        sampler: Sampler,
-        sampling: SamplingParams,
-        seed: tuple[int, ...],
-        group: int = 0,
-    ) -> OpenCall:
-        """Encode a call, and begin to sample its reply."""
-        context = self.context(call, builder)
-        own = self.sampling(call, builder, context, sampling)
-        future = sampler.submit(SampleRequest(context.ids, seed, group=group), own)
-        return OpenCall(call, builder, context, future)
 
     def context(self, call: Call, builder: TurnBuilder) -> TurnContext:
         """Render and encode a call. That can take a while, so it is not for an event loop."""
@@ -89,15 +75,15 @@ class RequestHandler:
         return context
 
     def sampling(
-        self, call: Call, builder: TurnBuilder, context: TurnContext, sampling: SamplingParams
+        self, call: Call, context: TurnContext, sampling: SamplingParams
     ) -> SamplingParams:
         """End a reply where its call asks, and within the room that the context leaves."""
         end_tags = self.renderer.parser.end_tags if call.is_single_call and call.tools else ()
 
         def has_ended(text: str) -> bool:
-            if builder.find_stop(context, text, call.stop):
+            if context.find_stop(text, call.stop):
                 return True
-            return bool(end_tags) and "tool_calls" in builder.parse(context, text).message
+            return bool(end_tags) and "tool_calls" in context.parse(text).message
 
         strings = call.stop + end_tags
         return replace(

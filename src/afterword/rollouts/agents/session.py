@@ -8,28 +8,21 @@ from dataclasses import replace
 from afterword.chat.builder import TurnBuilder
 from afterword.endpoint.calls import Call, Deliver, Refusal, Reply
 from afterword.rollouts.agents.handler import OpenCall, RequestHandler
-from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
+from afterword.rollouts.episodes.way import Rollout
 from afterword.trajectory import Trajectory
 
 
 class Session:
     """The calls under one key. The server's thread answers them, and the sampler's ends it."""
 
-    def __init__(
-        self,
-        answerer: RequestHandler,
-        sampler: Sampler,
-        sampling: SamplingParams,
-        request: SampleRequest,
-        max_turns: int,
-    ) -> None:
-        self._answerer, self._sampler, self._sampling = answerer, sampler, sampling
-        self._request, self._max_turns = request, max_turns
-        self._builder = TurnBuilder(answerer.renderer)
+    def __init__(self, handler: RequestHandler, rollout: Rollout, max_turns: int) -> None:
+        self._handler, self._rollout, self._max_turns = handler, rollout, max_turns
+        self._builder = TurnBuilder(handler.renderer)
         self._exchanges: list[OpenCall] = []
         self._delivered: set[int] = set()  # places in `_exchanges`
         self._sampled_at = time.monotonic()
-        self._lock, self._has_ended, self._met_limit = threading.Lock(), False, False
+        self._lock = threading.Lock()
+        self._has_ended = self._met_limit = False
         self._placing = threading.Lock()  # a rollout's calls take their places one at a time
         self.refusal = ""  # of its latest call, if that was refused
 
@@ -74,19 +67,20 @@ class Session:
         return min(reversed(same), key=self._delivered.__contains__)
 
     def _submit(self, call: Call) -> int:
-        place, limit = len(self._exchanges), self._sampling.max_new_tokens
-        sampling = replace(self._sampling, max_new_tokens=min(limit, call.max_tokens or limit))
+        place, rollout = len(self._exchanges), self._rollout
+        limit = rollout.sampling.max_new_tokens
+        sampling = replace(rollout.sampling, max_new_tokens=min(limit, call.max_tokens or limit))
         try:
             if place == self._max_turns:
                 raise Refusal(f"This rollout has made its {place} calls (max_turns).", "max_turns")
-            seed, group = (*self._request.seed, place), self._request.group
-            exchange = self._answerer.submit(
-                call, self._builder, self._sampler, sampling, seed, group
-            )
+            context = self._handler.context(call, self._builder)
         except Refusal as refusal:
             self._met_limit, self.refusal = True, str(refusal)
             raise
         self.refusal = ""
+        sampling = self._handler.sampling(call, context, sampling)
+        request = rollout.request.later(context.ids, place)
+        exchange = OpenCall(call, self._builder, context, rollout.sampler.submit(request, sampling))
         exchange.future.add_done_callback(self._note_time)
         with self._lock:
             self._exchanges.append(exchange)

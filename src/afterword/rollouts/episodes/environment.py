@@ -10,10 +10,11 @@ from numbers import Real
 from typing import Any
 
 from afterword._support.cells import checked_text
-from afterword.chat.messages import checked_messages
+from afterword.chat.codec import Text
+from afterword.chat.messages import Json, checked_messages
 from afterword.data.table import Table
 from afterword.errors import UsageError
-from afterword.rollouts.episodes.calls import Caller, UserCall
+from afterword.rollouts.episodes.calls import UserCall, run_calls
 from afterword.user_code.containment import contained, copied
 from afterword.user_code.functions import Signature, describe, load_function, name_of
 
@@ -22,83 +23,84 @@ from afterword.user_code.functions import Signature, describe, load_function, na
 class Step:
     """An environment's reply to one action. A tuple or a dict of these fields does as well."""
 
-    observation: str | list[dict[str, Any]] = ""  # added to the context
+    observation: Text = ""  # added to the context
     reward: float = 0.0  # added to the episode's
     done: bool = False
-    context: str | list[dict[str, Any]] | None = None  # replaces the whole context
+    context: Text | None = None  # replaces the whole context
 
 
 class Truncated(Step):
     """A step after which the environment ended the episode at a limit of its own."""
 
 
-class Environments(Caller):
+class Environments:
     """A user's environment class, or a function that makes instances."""
 
-    def __init__(self, source: Any, table: Table, seconds: float) -> None:
-        self.make: Any = load_function(source, "environment")
-        super().__init__(name_of(self.make), seconds)
+    def __init__(self, source: object, table: Table, seconds: float) -> None:
+        self.make = load_function(source, "environment")
+        self.name = name_of(self.make)
+        self._call = partial(UserCall, self.name, seconds)
         is_class = inspect.isclass(self.make)
         kind: Any = self.make if is_class else type(self._example())
         if not all(callable(getattr(kind, method, None)) for method in ("reset", "step")):
-            raise UsageError(
-                f"The environment {self.name} must be a class with reset and step, or a function "
-                "that returns an instance of one."
-            )
-        self._reset = Signature(reset := partial(kind.reset, None))
+            raise self._refusal()
+        reset = partial(kind.reset, None)
+        self._reset = Signature(reset)
         self._reset.check(table.columns, f"{self.name}.reset", table.name)
         self._reset.takes_any &= is_class  # a wrapper would hand columns on to what takes none
         seed = inspect.signature(reset).parameters.get("seed")
         self._wants_seed = seed is not None and seed.default is None
 
-    def reset(self, row: dict[str, Any], seed: int, made: list[Any] | None = None) -> UserCall:
-        """Prepare to make an instance and reset it. That gives it and its first prompt.
+    def reset(self, row: Json, seed: int, made: list[Any]) -> UserCall:
+        """Prepare to make an instance and reset it. That gives its first prompt.
 
         A prompt of None means the row's own. `seed` is for a `reset` that takes one, as
-        Gymnasium's does, where the row has none. The instance is put in `made`, for `close`,
+        Gymnasium's does, where the row has none. The instance is put in `made`,
         even if its `reset` fails.
         """
-        made = [] if made is None else made
         arguments = ({"seed": seed} if self._wants_seed else {}) | self._reset.select(row)
 
-        def begin() -> Any:
+        def begin() -> object:
             made.append(self.make())
             return made[0].reset(**copied(arguments))
 
-        def check(value: Any) -> Any:
+        def check(value: object) -> Text | None:
             if isinstance(value, tuple) and len(value) == 2:
                 value = _followed(row["prompt"], _observation(*value))
-            return made[0], _checked_prompt(value)
+            return _checked_prompt(value)
 
-        return UserCall(begin, check)
+        return self._call(begin, check)
 
     def step(self, environment: Any, action: str) -> UserCall:
         """Prepare to give an instance its action. That gives a `Step`."""
-        return UserCall(lambda: environment.step(action), _checked_step)
+        return self._call(lambda: environment.step(action), _checked_step)
 
     def close(self, made: list[Any]) -> UserCall:
         """Prepare to close the instance in `made`, if there is one and it has a `close`."""
 
-        def close() -> Any:
+        def close() -> object:
             return made[0].close() if made and hasattr(made[0], "close") else None
 
-        return UserCall(close, lambda _: None)
+        return self._call(close, lambda _: None)
 
-    def _example(self) -> Any:
+    def _example(self) -> object:
         """Make an instance, only to see its class, and close it."""
         try:
             with contained():
                 example = self.make()
         except Exception as error:
-            raise UsageError(
-                f"The environment {self.name} must be a class with reset and step, or a function "
-                f"that returns an instance of one. It raised {describe(error)}"
-            ) from error
-        self.run([self.close([example])])  # it may well fail, as it was never reset
+            raise self._refusal(f" It raised {describe(error)}") from error
+        run_calls([self.close([example])])  # it may well fail, as it was never reset
         return example
 
+    def _refusal(self, more: str = "") -> UsageError:
+        return UsageError(
+            f"The environment {self.name} must be a class with reset and step, or a function "
+            f"that returns an instance of one.{more}"
+        )
 
-def _observation(observation: Any, info: Any) -> str:
+
+def _observation(observation: object, info: object) -> str:
     """Read a Gymnasium-style observation. gem's games keep their board in the info's `suffix`."""
     if not isinstance(observation, str):
         raise TypeError(f"an observation must be text; found {observation!r:.40}")
@@ -106,7 +108,7 @@ def _observation(observation: Any, info: Any) -> str:
     return f"{observation.rstrip()}\n{suffix}" if suffix else observation
 
 
-def _followed(prompt: Any, observation: str) -> Any:
+def _followed(prompt: Text, observation: str) -> Text:
     """Put the first observation after a row's prompt."""
     if isinstance(prompt, str):
         return f"{prompt}\n\n{observation}"
@@ -116,7 +118,7 @@ def _followed(prompt: Any, observation: str) -> Any:
     return [*prompt, {"role": "user", "content": observation}]
 
 
-def _checked_prompt(value: Any) -> Any:
+def _checked_prompt(value: object) -> Text | None:
     """Check and copy text or messages, since an environment may go on changing its own."""
     if value is not None and not isinstance(value, str):
         value = checked_messages(copied(value), "Its text")
@@ -124,7 +126,7 @@ def _checked_prompt(value: Any) -> Any:
     return value
 
 
-def _checked_step(value: Any) -> Step:
+def _checked_step(value: object) -> Step:
     if not isinstance(value, Step | tuple | Mapping):
         raise TypeError(f"step must return (observation, reward, done); found {value!r:.40}")
     if isinstance(value, tuple) and len(value) == 5:

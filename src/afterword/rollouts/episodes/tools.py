@@ -3,112 +3,73 @@
 import inspect
 import json
 import logging
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Generator
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from afterword._support.secrets import without_known
-from afterword.chat.builder import TurnBuilder, TurnReply
+from afterword.chat.builder import TurnBuilder
 from afterword.chat.codec import Codec
-from afterword.chat.messages import Chat, Message
+from afterword.chat.context import TurnReply
+from afterword.chat.messages import Chat, Json, Message
 from afterword.chat.renderer import Renderer
-from afterword.chat.sizes import SizeLimit
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
-from afterword.rollouts.episodes.calls import Caller, Failure, UserCall
-from afterword.rollouts.episodes.failures import warn_of_failures
-from afterword.rollouts.episodes.pacing import Play, at_own_pace
-from afterword.sampling.interface import Sampler, SampleRequest, SamplingParams
+from afterword.rollouts.episodes.calls import UserCall
+from afterword.rollouts.episodes.failures import Failure, failed
+from afterword.rollouts.episodes.way import Limits, Play, Rollout, Way
 from afterword.settings.online import TaskSettings
-from afterword.trajectory import Trajectory
 from afterword.user_code.containment import Escaped, copied
 from afterword.user_code.functions import load_function, name_of
 
 log = logging.getLogger(__name__)
 
-Functions = dict[str, Callable[..., Any]]
+Functions = dict[str, Callable[..., object]]
 
 
-def template_arguments(settings: TaskSettings) -> dict[str, Any]:
+def template_arguments(settings: TaskSettings) -> Json:
     """Return the settings' arguments for the chat template, with the schemas of any tools."""
     schemas = list(map(_schema, _functions(settings).values()))
     return (settings.inputs.chat_template_kwargs or {}) | ({"tools": schemas} if schemas else {})
 
 
-@dataclass
-class Tools:
-    """The rollouts of a table's chats with some functions to call."""
+class ToolWay(Way):
+    """Between turns, the functions that the reply calls are run."""
 
-    functions: Functions
-    chats: list[Chat]
-    renderer: Renderer
-    max_turns: int
-    max_tokens: int  # in one context
-    seconds: float  # for one call
-
-    def __post_init__(self) -> None:
-        self._size_limit = SizeLimit(self.renderer.codec, self.max_tokens)
-        self._late: set[str] = set()  # the tools that have been named for timing out
-
-    @classmethod
-    def of(cls, settings: TaskSettings, table: PromptTable, codec: Codec) -> "Tools | None":
-        """Build from the settings; return None if they name no tools."""
-        if not settings.episodes.tools:
-            return None
-        arguments, chats = template_arguments(settings), []
+    def __init__(self, settings: TaskSettings, table: PromptTable, codec: Codec) -> None:
+        arguments = template_arguments(settings)
+        self._chats: list[Chat] = []
         for index, chat in enumerate(table.contents):
             if isinstance(chat, str):
                 raise UsageError(f"{table.where(index)} is plain text, so tools need --chat.")
-            chats.append(replace(chat, arguments=arguments | chat.arguments))
-        renderer = Renderer(codec)
-        renderer.parser.check()
-        tokens = codec.context_limit(settings.episodes.max_episode_tokens)
-        functions = _functions(settings)
-        return cls(
-            functions,
-            chats,
-            renderer,
-            settings.episodes.max_turns,
-            tokens,
-            settings.episodes.env_timeout,
-        )
+            self._chats.append(replace(chat, arguments=arguments | chat.arguments))
+        self._renderer = Renderer(codec)
+        self._renderer.parser.check()
+        self._limits = Limits(settings.episodes, codec)
+        self._functions = _functions(settings)
+        self._seconds = settings.episodes.env_timeout
+        self._late: set[str] = set()  # the tools that have been named for timing out
 
-    def play(
-        self,
-        sampler: Sampler,
-        sampling: SamplingParams,
-        requests: Sequence[SampleRequest],
-        indices: Sequence[int],
-    ) -> list[Trajectory]:
-        """Play an episode for each request and table row."""
-        plays = [
-            self._play(request, self.chats[index], sampling)
-            for request, index in zip(requests, indices, strict=True)
-        ]
-        caller = Caller("The tool", self.seconds)
-        with sampler.serving():
-            trajectories = at_own_pace(plays, caller, sampler, sampling, closers={})
-        warn_of_failures(trajectories, requests)
-        return trajectories
-
-    def _play(self, request: SampleRequest, chat: Chat, sampling: SamplingParams) -> Play:
-        builder, failures, is_done, failure = TurnBuilder(self.renderer), 0, False, ""
-        not_run = 0  # calls of the last reply
-        context = replace(builder.context(chat), ids=request.prompt_ids)  # which may have been cut
-        for turn in range(self.max_turns):
-            if len(context.ids) + sampling.max_new_tokens > self.max_tokens:
+    def play(self, rollout: Rollout) -> Play:
+        builder, limits = TurnBuilder(self._renderer), self._limits
+        chat = self._chats[rollout.row]
+        context = replace(builder.context(chat), ids=rollout.request.prompt_ids)  # perhaps cut
+        is_done, failure = False, ""
+        failed_calls = not_run = 0
+        for turn in range(limits.turns):
+            if not limits.leave_room(context, rollout):
                 failure = "" if turn else "its prompt leaves no room within max_episode_tokens"
                 break
-            sample = yield request.later(context.ids, turn)
+            sample = yield rollout.request.later(context.ids, turn)
             reply = builder.add(context, sample)
             is_done = not (reply.error or "tool_calls" in reply.message)
-            if is_done or turn + 1 == self.max_turns:
+            if is_done or turn + 1 == limits.turns:
                 not_run = len(reply.message.get("tool_calls", ()))
                 break
-            results, failed = yield from self._results(reply)
-            failures += failed
-            if any(self._is_too_long(result) for result in results):
+            results, failures = yield from self._results(reply)
+            failed_calls += failures
+            named = (x for x in results if "name" in x)  # a malformed call's result has no name
+            if any(limits.refuse(f"The tool {x['name']}", x["content"]) for x in named):
                 break
             chat = replace(chat, messages=[*chat.messages, reply.message, *results])
             try:
@@ -117,61 +78,67 @@ class Tools:
                 failure = str(error)
                 break
         whole = builder.trajectory()
-        whole.notes["tool_failures"] += failures
-        whole.notes |= {"tool_calls_not_run": not_run} if not_run else {}
-        whole.notes |= {"failure": failure} if failure else {}
-        return whole if is_done else replace(whole, finish="length")
+        whole.notes["tool_failures"] += failed_calls
+        if not_run:
+            whole.notes["tool_calls_not_run"] = not_run
+        if not is_done:
+            whole.finish = "length"
+        return failed(whole, Failure(failure)) if failure else whole
 
-    def _results(self, reply: TurnReply) -> Generator[UserCall, Any, tuple[list[Message], int]]:
+    def _results(
+        self, reply: TurnReply
+    ) -> Generator[UserCall, str | Failure, tuple[list[Message], int]]:
         """Make a reply's calls in turn; return a tool message for each, and how many failed."""
         if reply.error:
             return [{"role": "tool", "content": f"Error: the call is malformed: {reply.error}"}], 0
-        messages, failed = [], 0
+        messages, failures = [], 0
         for call in reply.message["tool_calls"]:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             result = yield self._call(name, copied(arguments))
             if isinstance(result, Failure):
-                if result.error is None:
-                    self._warn_of_timeout(name)
-                result, failed = _as_text(f"Error: {_cause(result)}"), failed + 1
+                failures += 1
+                result = _as_text(f"Error: {self._cause(name, result)}")
             messages.append(
                 {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
             )
-        return messages, failed
+        return messages, failures
 
-    def _call(self, name: str, arguments: dict[str, Any]) -> UserCall:
-        def refuse() -> None:
-            raise LookupError(f"no tool is named {name}. Use {', '.join(self.functions)}.")
+    def _call(self, name: str, arguments: Json) -> UserCall:
+        def refuse(**_: object) -> None:
+            raise LookupError(f"no tool is named {name}. Use {', '.join(self._functions)}.")
 
-        function = partial(self.functions[name], **arguments) if name in self.functions else refuse
-        return UserCall(function, _as_text, "" if inspect.iscoroutinefunction(function) else name)
+        function = partial(self._functions.get(name, refuse), **arguments)
+        plain_tool = "" if inspect.iscoroutinefunction(function) else name
+        return UserCall("The tool", self._seconds, function, _as_text, plain_tool)
 
-    def _is_too_long(self, result: Message) -> bool:
-        name = result.get("name")  # none, for a malformed call
-        return bool(name) and self._size_limit.refuses(f"The tool {name}", result["content"])
-
-    def _warn_of_timeout(self, name: str) -> None:
+    def _cause(self, name: str, failure: Failure) -> str:
+        """Describe a failure for the model, without the paths and settings that a warning names."""
+        error = failure.error.__cause__ if isinstance(failure.error, Escaped) else failure.error
+        if error is not None:
+            return without_known(f"{type(error).__name__}: {error}")  # as in a request's URL
         if name not in self._late:
             self._late.add(name)
             log.warning(
                 "The tool %s timed out after %g seconds (env_timeout). The model is told so, and "
                 "tools/failed counts such calls.",
                 name,
-                self.seconds,
+                self._seconds,
             )
+        return "the tool timed out."
 
 
 def _functions(settings: TaskSettings) -> Functions:
     functions: Functions = {}
     for source in settings.episodes.tools:
         function = load_function(source, "tool")
-        if (name := name_of(function)) in functions:
+        name = name_of(function)
+        if name in functions:
             raise UsageError(f"Two tools are named {name}. Rename one.")
         functions[name] = function
     return functions
 
 
-def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+def _schema(function: Callable[..., object]) -> Json:
     from transformers.utils import get_json_schema
 
     try:
@@ -185,16 +152,8 @@ def _schema(function: Callable[..., Any]) -> dict[str, Any]:
         ) from None
 
 
-def _as_text(result: Any) -> str:
+def _as_text(result: object) -> str:
     """Write a result for the model: dicts and lists as JSON, and nothing that UTF-8 lacks."""
     if isinstance(result, dict | list):
         result = json.dumps(result, ensure_ascii=False, default=str)
     return str(result).encode(errors="replace").decode()
-
-
-def _cause(failure: Failure) -> str:
-    """Describe a failure without the paths and settings that a warning would name."""
-    error = failure.error.__cause__ if isinstance(failure.error, Escaped) else failure.error
-    if error is None:
-        return "the tool timed out."
-    return without_known(f"{type(error).__name__}: {error}")  # as in the URL of a failed request
