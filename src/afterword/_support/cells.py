@@ -6,8 +6,8 @@ import math
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
+from afterword._support.json_types import JsonValue
 from afterword.errors import UsageError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -18,7 +18,7 @@ _NUMPY = re.compile(
 )
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> JsonValue:
     """Copy a value into plain lists and dicts, with None for pandas' NaN."""
     if isinstance(value, str):
         return value
@@ -33,7 +33,7 @@ def plain(value: Any) -> Any:
     return None if isinstance(value, float) and math.isnan(value) else value
 
 
-def parsed(text: str) -> Any:
+def parsed(text: str) -> JsonValue:
     """Parse text as JSON, or as pandas' to_csv writes values; return None if it is neither."""
     try:
         return json.loads(text)
@@ -46,18 +46,19 @@ def parsed(text: str) -> Any:
         return None
 
 
-def structured(value: Any, where: str) -> Any:
+def structured(value: object, where: str) -> JsonValue:
     """Read a cell that must hold a list or an object. An empty one gives None."""
     if not isinstance(value, str):
         return plain(value)
     if value.strip() in ("", "null", "None"):
         return None
-    if not isinstance(found := parsed(value), list | dict):
+    found = parsed(value)
+    if not isinstance(found, list | dict):
         raise UsageError(f"{where} must be a list or an object, in JSON; found {value!r:.60}.")
     return found
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: JsonValue) -> JsonValue:
     """Drop null keys, which Parquet gives an object for the keys of others in its column."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}

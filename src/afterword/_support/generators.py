@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -40,7 +40,7 @@ def kept_generators(device: torch.device | None = None) -> Iterator[None]:
             module.set_rng_state(accelerator)
 
 
-def _own_generator(device: torch.device) -> Any:
+def _own_generator(device: torch.device) -> ModuleType | None:
     """Return the device's torch module, if it has a generator of its own."""
     module = torch.get_device_module(device)
     return module if hasattr(module, "get_rng_state") else None

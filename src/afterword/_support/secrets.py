@@ -7,9 +7,10 @@ variable such as SEARCH_API_KEY.
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+
+from afterword._support.json_types import JsonValue
 
 MASK = "<hidden>"
 
@@ -49,19 +50,17 @@ def hide(secret: str) -> None:
         _hidden.add(secret)
 
 
-def hide_within(value: Any, name: str = "") -> None:
+def hide_within(value: object, name: str = "") -> None:
     """Pass to `hide` each key in a command, or in JSON-like data."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            hide_within(item, str(key))
-    elif isinstance(value, list):
-        for item in value:
-            hide_within(item, name)
-    elif isinstance(value, str):
-        if _is_secret(name, value):
-            hide(value)
-        for start, end in _spans(value):
-            hide(value[start:end])
+
+    def hidden(name: str, text: str) -> str:
+        if _is_secret(name, text):
+            hide(text)
+        for start, end in _spans(text):
+            hide(text[start:end])
+        return text
+
+    _map_text(hidden, value, name)
 
 
 def masked(text: str) -> str:
@@ -74,24 +73,25 @@ def masked(text: str) -> str:
     return without_known("".join([*parts, text[position:]]))
 
 
-def masked_values(value: Any, name: str = "") -> Any:
+def masked_values(value: JsonValue, name: str = "") -> JsonValue:
     """Mask every key in JSON-like data, where a field's name can also give a key away."""
-    if isinstance(value, dict):
-        return {key: masked_values(item, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [masked_values(item, name) for item in value]
-    if isinstance(value, str):
-        return MASK if _is_secret(name, value) else masked(value)
-    return value
+    return _map_text(lambda key, text: MASK if _is_secret(key, text) else masked(text), value, name)
 
 
-def without_known(value: Any) -> Any:
+def without_known(value: JsonValue) -> JsonValue:
     """Mask only the keys given to `hide` and those in the environment, and guess at no others.
 
     This is for data, such as a chat: text, or lists and dicts of it.
     """
     variables = {x for name, x in os.environ.items() if _looks_random(x) and _is_secret(name, x)}
-    return _replaced(value, sorted(_hidden | variables, key=len, reverse=True))
+    secrets = sorted(_hidden | variables, key=len, reverse=True)
+
+    def replaced(_: str, text: str) -> str:
+        for secret in secrets:
+            text = text.replace(secret, MASK)
+        return text
+
+    return _map_text(replaced, value)
 
 
 @contextmanager
@@ -105,15 +105,13 @@ def masked_arguments() -> Iterator[None]:
         sys.argv, sys.orig_argv = originals
 
 
-def _replaced(value: Any, secrets: list[str]) -> Any:
+def _map_text(change: Callable[[str, str], str], value: JsonValue, name: str = "") -> JsonValue:
+    """Copy JSON-like data, with `change(name of its field, text)` in the place of each text."""
     if isinstance(value, dict):
-        return {name: _replaced(item, secrets) for name, item in value.items()}
+        return {key: _map_text(change, item, str(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [_replaced(item, secrets) for item in value]
-    if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, MASK)
-    return value
+        return [_map_text(change, item, name) for item in value]
+    return change(name, value) if isinstance(value, str) else value
 
 
 def _spans(text: str) -> list[tuple[int, int]]:

@@ -22,7 +22,8 @@ def find_spans(text: str, tags: Tags) -> Iterator[Span]:
     closers, position = dict(tags), 0
     opener = re.compile(any_of(closers))
     while tag := opener.search(text, position):
-        end = text.find(closer := closers[tag.group()], tag.end())
+        closer = closers[tag.group()]
+        end = text.find(closer, tag.end())
         if end < 0:
             yield Span(tag.start(), tag.end(), len(text), len(text), closed=False)
             return

@@ -1,7 +1,7 @@
 """A safetensors file that carries its format's version, and a few values as its metadata."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from afterword._support.formats import VERSIONS, check_version
 from afterword.errors import UsageError
 
 
-def save(kind: str, path: Path, tensors: dict[str, Tensor], about: dict[str, Any]) -> None:
+def save(kind: str, path: Path, tensors: dict[str, Tensor], about: Mapping[str, object]) -> None:
     """Write tensors atomically, with the format's version and `about` as metadata."""
     metadata = {name: str(x) for name, x in {"format_version": VERSIONS[kind], **about}.items()}
     with atomic.building(path) as built:

@@ -12,12 +12,14 @@ def converse(model: MemoryModel, file: Path | None) -> None:
     state = model.load(file) if file and file.exists() else model.reset()
     if file:
         model.save(state, file)  # a place that cannot be written is refused before the first turn
-    if is_typed := sys.stdin.isatty():
+    is_typed = sys.stdin.isatty()
+    if is_typed:
         say("/reset empties the memory, and Ctrl-D leaves.", "dim")
     while True:
         if is_typed:
             console.print("> ", end="")
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         if line.strip() == "/reset":
             state = model.reset()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import afterword
+from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError
 from afterword.inference.settings import (
     EvalSettings,
@@ -29,8 +30,9 @@ def demo(name: str, out: str | None, seed: int) -> None:
 
 def train(**settings: Any) -> None:
     """Train a model."""
-    if isinstance(plan := afterword.train(**settings), dict):  # of a dry run
-        _print(plan)
+    result = afterword.train(**settings)
+    if isinstance(result, dict):  # the plan of a dry run
+        _print(result)
 
 
 def evaluate(**settings: Any) -> None:
@@ -121,8 +123,9 @@ def doctor(runs: list[str], json: bool, report: str | None) -> None:
         for finding in found:
             show(f"- {finding.kind}, since step {finding.step}: {finding.message}")
     default = histories[0].folder / "report.html" if len(runs) == 1 else "comparison.html"
+    path = Path(report or default)
     try:
-        write_report(histories, path := Path(report or default))
+        write_report(histories, path)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Give --report FILE.") from None
     logging.getLogger(__name__).info("The report is %s.", path)
@@ -147,7 +150,7 @@ def check(function: str, algorithm: str | None) -> int:
     return int(algorithm is not None and not verdict.equals)
 
 
-def _print(values: dict[str, Any]) -> None:
+def _print(values: JsonObject) -> None:
     from afterword.runs.folder import json_line
 
     print(json_line(values))

@@ -1,6 +1,7 @@
 """Make flags from the settings' classes. Values stay text here; the classes convert and check."""
 
 import argparse
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
@@ -17,45 +18,37 @@ _EMPTIED = {"system_prompt": ("", "the system prompt"), "stop": ([], "the stop s
 class _Once(argparse.Action):
     """Store a flag's value, and refuse a second one that differs."""
 
-    def __call__(
-        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
-    ) -> None:
+    def __call__(self, parser: Any, space: Namespace, values: object, _: str | None = None) -> None:
         if parser.values_given.setdefault(self.dest, values) != values:
             # Without the values, since one may be a key.
             parser.error(f"{self.option_strings[0]} is given twice, and takes one value. Keep one")
-        setattr(namespace, self.dest, values)
+        setattr(space, self.dest, values)
 
 
 class _Switch(argparse.BooleanOptionalAction):
     """A flag and its --no- form, of which only one may be given."""
 
-    def __call__(
-        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
-    ) -> None:
-        if parser.values_given.setdefault(self.dest, option_string) != option_string:
+    def __call__(self, parser: Any, space: Namespace, _: object, given: str | None = None) -> None:
+        if parser.values_given.setdefault(self.dest, given) != given:
             parser.error(f"{' and '.join(self.option_strings)} are both given. Keep one")
-        super().__call__(parser, namespace, values, option_string)
+        super().__call__(parser, space, None, given)
 
 
 class _Without(argparse.Action):
     """A flag that empties a setting, and so does not go with the flag that fills it."""
 
-    def __call__(
-        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
-    ) -> None:
-        if vars(namespace).get(self.dest):
-            parser.error(f"{flag(self.dest)} and {option_string} are both given. Keep one")
+    def __call__(self, parser: Any, space: Namespace, _: object, given: str | None = None) -> None:
+        if vars(space).get(self.dest):
+            parser.error(f"{flag(self.dest)} and {given} are both given. Keep one")
         parser.values_given[self.dest] = self.const
-        setattr(namespace, self.dest, self.const)
+        setattr(space, self.dest, self.const)
 
 
 class _MoreFiles(argparse.Action):
     """Collect the names of data files, from one flag or from several."""
 
-    def __call__(
-        self, parser: Any, namespace: Any, values: Any, option_string: str | None = None
-    ) -> None:
-        setattr(namespace, self.dest, Files([*vars(namespace).get(self.dest, []), *values]))
+    def __call__(self, parser: object, space: Namespace, names: Any, _: str | None = None) -> None:
+        setattr(space, self.dest, Files([*vars(space).get(self.dest, []), *names]))
 
 
 class Parser(argparse.ArgumentParser):
@@ -65,7 +58,7 @@ class Parser(argparse.ArgumentParser):
         # An abbreviation that works today would break when a new flag begins the same way.
         super().__init__(allow_abbrev=False, **options)
         self.register("action", None, _Once)  # in place of argparse's, with which the last wins
-        self.values_given: dict[str, Any] = {}
+        self.values_given: dict[str, object] = {}
 
     def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
         self.values_given = {}
@@ -157,7 +150,7 @@ def description(setting: Setting) -> str:
     return f"{text} Default: {'on' if default is True else default}."
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def _parts(annotation: object) -> Iterator[object]:
     yield annotation
     yield get_origin(annotation)
     for argument in get_args(annotation):

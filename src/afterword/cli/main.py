@@ -27,7 +27,7 @@ def build_parser() -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(name: str, function: Callable[..., Any], usage: str, **options: Any) -> Parser:
+    def add(name: str, function: Callable[..., int | None], usage: str, **options: Any) -> Parser:
         about = function.__doc__
         command = subparsers.add_parser(
             name,
@@ -99,7 +99,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: far fewer page faults
     try:
         values = vars(build_parser().parse_args(arguments))
-        if full := values.pop("help", None):
+        full = values.pop("help", None)
+        if full:
             print(short_help(full, values), end="")
             full.exit()
         from afterword._support.terminal import messages

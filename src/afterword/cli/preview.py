@@ -3,8 +3,8 @@
 import logging
 from itertools import takewhile
 from operator import eq
-from typing import Any
 
+from afterword._support.json_types import JsonObject
 from afterword.chat.messages import Chat
 from afterword.data.kinds import has_pairs
 from afterword.data.pairs import LeftOut, Pair, read_pairs
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _NOT_FOR_DIALOGUES = "prompt_column chat text_column reward_column chosen_column rejected_column"
 
 
-def preview(settings: PreviewSettings) -> list[dict[str, Any]]:
+def preview(settings: PreviewSettings) -> list[JsonObject]:
     """Read the data as dialogues, pairs, scored samples or prompts, whichever it holds."""
     inputs, named = settings.inputs, settings.scored
     table = read_table(inputs.data, inputs.header)
@@ -42,10 +42,10 @@ def preview(settings: PreviewSettings) -> list[dict[str, Any]]:
     return table.rows
 
 
-def _shown(sample: Sample) -> dict[str, Any]:
+def _shown(sample: Sample) -> JsonObject:
     match sample.content:
         case str(prompt) if sample.turns:
-            content: dict[str, Any] = {"prompt": prompt, "messages": sample.turns}
+            content: JsonObject = {"prompt": prompt, "messages": sample.turns}
         case Chat(messages, arguments) if sample.turns:
             content = {"prompt": messages, "messages": sample.turns, **arguments}
         case [str(prompt), str(completion)]:
@@ -73,7 +73,7 @@ def _reads_pairs(table: Table, settings: PreviewSettings) -> bool:
     return names_sides or (has_pairs(table) and not names_samples)
 
 
-def _shown_pair(pair: Pair) -> dict[str, Any]:
+def _shown_pair(pair: Pair) -> JsonObject:
     """Show the prompt once, and then what each side adds to it."""
     chosen, rejected = _shown(pair.chosen), _shown(pair.rejected)
     if "messages" in chosen and "messages" in rejected:
@@ -85,7 +85,7 @@ def _shown_pair(pair: Pair) -> dict[str, Any]:
     return {"prompt": None} | sides | chosen | ({"margin": pair.margin} if pair.margin else {})
 
 
-def _shown_dialogue(dialogue: Dialogue) -> dict[str, Any]:
+def _shown_dialogue(dialogue: Dialogue) -> JsonObject:
     first, *rest = dialogue.turns
     turns = [{"query": x.query, "answer": x.answer, "scored": x.is_scored} for x in rest]
     return {"query": first.query, "answer": first.answer, "interactions": turns}

@@ -16,7 +16,9 @@ def short_help(full: argparse.ArgumentParser, given: dict[str, Any]) -> str:
     """Format the help for the usual flags, and for those of any algorithm in `given`."""
     name = algorithm_name(given)
     settings, usual = ALGORITHMS[name].settings, _USUAL.split()
-    titled = {"Usual flags": {k: x for k in usual if (x := settings.fields().get(k))}}
+    titled = {
+        "Usual flags": {key: settings.fields()[key] for key in usual if key in settings.fields()}
+    }
     if given.keys() & {"algorithm", "memory", "rollouts"}:
         titled[f"Flags of {name}"] = own_fields(settings)
     layout = partial(argparse.HelpFormatter, max_help_position=25)  # room for --eval-data's files

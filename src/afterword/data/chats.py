@@ -5,9 +5,9 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 from afterword._support.cells import checked_text, plain, structured, without_nulls
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.chat.messages import Chat, Message, normalised, tool_name, unpacked
 from afterword.data.table import Table
 from afterword.errors import UsageError
@@ -42,7 +42,7 @@ class ChatReader:
         is_padded = any(_dict_arguments(messages)) and self._is_padded
         return Chat(normalised(messages, where, is_padded), self.arguments(index), where)
 
-    def arguments(self, index: int) -> dict[str, Any]:
+    def arguments(self, index: int) -> JsonObject:
         """Read a row's chat template arguments, with its tools."""
         row, where = self.table.rows[index], self.table.where(index)
         given = structured(row.get(self._arguments or ""), f"{where}: {self._arguments!r}") or {}
@@ -76,7 +76,7 @@ class ChatReader:
         return len(calls) > 1 and all(call.keys() == used for call in calls)
 
 
-def tool_schemas(cell: Any, where: str) -> list[Any] | None:
+def tool_schemas(cell: object, where: str) -> list[JsonValue] | None:
     """Read the tools in a cell; None if it holds something else, such as names for a reward."""
     if isinstance(cell, str) and cell.strip()[:1] not in ("", "[", "{"):
         return None
@@ -89,7 +89,7 @@ def tool_schemas(cell: Any, where: str) -> list[Any] | None:
     return without_nulls(tools) if _has_padding(tools) else tools
 
 
-def _has_padding(schema: Any) -> bool:
+def _has_padding(schema: object) -> bool:
     """Check for Parquet's nulls: a JSON schema has none, but for a default or a constant."""
     if isinstance(schema, dict):
         others = (value for key, value in schema.items() if key not in ("default", "const"))
@@ -97,7 +97,7 @@ def _has_padding(schema: Any) -> bool:
     return isinstance(schema, list) and any(map(_has_padding, schema))
 
 
-def _dict_arguments(cell: Any) -> Iterator[Mapping[str, Any]]:
+def _dict_arguments(cell: JsonValue) -> Iterator[Mapping[str, JsonValue]]:
     """Yield the arguments of each call in a cell of messages, unless they are stored as text."""
     if isinstance(cell, str):
         cell = unpacked(cell, "A cell") if "tool_calls" in cell else ()
@@ -110,7 +110,7 @@ def _dict_arguments(cell: Any) -> Iterator[Mapping[str, Any]]:
                 yield function["arguments"]
 
 
-def _is_media(cell: Any) -> bool:
+def _is_media(cell: JsonValue) -> bool:
     """Check whether a cell holds an image, audio or video.
 
     Text that names no such file may be anything, such as a container's image.

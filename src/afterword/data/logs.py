@@ -1,14 +1,13 @@
 """Read the episodes in a run's own samples log, whose `messages` hold the turns."""
 
-from typing import Any
-
 from afterword._support.cells import plain
+from afterword._support.json_types import JsonObject
 from afterword.chat.messages import Message
 
 OBSERVATION, NEW_CONTEXT = "environment", "new context"  # roles that only an environment's log has
 
 
-def logged_turns(row: dict[str, Any]) -> list[Message]:
+def logged_turns(row: JsonObject) -> list[Message]:
     """Return what followed a line's prompt, if that is more than its one completion."""
     messages = plain(row.get("messages"))
     if not isinstance(messages, list) or len(messages) < 2:
@@ -17,7 +16,7 @@ def logged_turns(row: dict[str, Any]) -> list[Message]:
     return messages if is_log and messages[-1]["role"] == "assistant" else []
 
 
-def is_played(row: dict[str, Any]) -> bool:
+def is_played(row: JsonObject) -> bool:
     """Check whether a line's replies are an environment's actions, which are logged as sampled.
 
     Those of tools and agents are logged as parsed messages, and their notes count forks.
@@ -37,7 +36,7 @@ def whole_chat(prompt: list[Message], turns: list[Message]) -> list[Message]:
     return [*prompt[:keeps_system], *turns]
 
 
-def unlogged_replies(row: dict[str, Any]) -> int:
+def unlogged_replies(row: JsonObject) -> int:
     """Count the replies that a line lacks, because its agent left them out of its last chat."""
     notes = row.get("notes")
     turns = notes.get("turns") if isinstance(notes, dict) else None
@@ -45,7 +44,7 @@ def unlogged_replies(row: dict[str, Any]) -> int:
     return max(turns - logged, 0) if isinstance(turns, int) else 0
 
 
-def has_no_reply(row: dict[str, Any]) -> bool:
+def has_no_reply(row: JsonObject) -> bool:
     """Check whether a line is of an episode that failed before the model was asked."""
     notes = row.get("notes")
     return isinstance(notes, dict) and notes.get("turns") == 0

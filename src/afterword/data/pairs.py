@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
+from afterword._support.json_types import JsonValue
 from afterword.chat.messages import Chat, unpacked_reply
 from afterword.data.kinds import CHOSEN_COLUMNS, REJECTED_COLUMNS, required
 from afterword.data.samples import Sample, SampleReader
@@ -90,7 +90,9 @@ def read_pairs(
             yield Pair(chosen, rejected, size)
 
 
-def _sides(reader: SampleReader, index: int, columns: list[str], cells: list[Any]) -> list[Sample]:
+def _sides(
+    reader: SampleReader, index: int, columns: list[str], cells: list[JsonValue]
+) -> list[Sample]:
     where = reader.table.where(index)
     for column, cell in zip(columns, cells, strict=True):
         is_chat = isinstance(cell, list | tuple) and isinstance(cell[0], dict)
@@ -123,7 +125,7 @@ def _awaits_reply(text: str) -> bool:
     return text.rstrip().endswith(":")
 
 
-def _is_blank(cell: Any) -> bool:
+def _is_blank(cell: object) -> bool:
     if isinstance(cell, str):
         return not cell.strip()
     return cell is None or (isinstance(cell, list | tuple) and not cell)

@@ -2,9 +2,9 @@
 
 import json
 from dataclasses import dataclass, replace
-from typing import Any
 
 from afterword._support.cells import checked_text, plain, structured
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.chat.messages import Chat, Message, checked_messages, unpacked
 from afterword.data.chats import ChatReader
 from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS, required
@@ -61,7 +61,7 @@ def prompt_column(table: Table, settings: DataSettings) -> str | None:
 
 
 def read_prompt(
-    table: Table, row: dict[str, Any], column: str, settings: DataSettings, where: str
+    table: Table, row: JsonObject, column: str, settings: DataSettings, where: str
 ) -> str | list[Message]:
     """Read a row's prompt, with the columns that Alpaca and ShareGPT keep beside it."""
     value = unpacked(row.get(column), where)
@@ -74,7 +74,7 @@ def read_prompt(
 
 
 def with_own_system(
-    table: Table, row: dict[str, Any], column: str, messages: list[Message]
+    table: Table, row: JsonObject, column: str, messages: list[Message]
 ) -> list[Message]:
     """Prepend the system message that ShareGPT keeps in the column `system`."""
     is_sharegpt = column.lower() == "conversations"
@@ -88,7 +88,7 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     return [{"role": "system", "content": system}, *messages]
 
 
-def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[Message]:
+def as_prompt(value: JsonValue, settings: DataSettings, where: str) -> str | list[Message]:
     """Validate a prompt, and apply the settings `chat` and `system_prompt` to it."""
     if value is None or (isinstance(value, str | list) and not value):
         raise UsageError(f"{where} is empty. Fill it in, or remove the row.")
@@ -102,7 +102,7 @@ def as_prompt(value: Any, settings: DataSettings, where: str) -> str | list[Mess
 
 
 def _from_alpaca(
-    table: Table, row: dict[str, Any], column: str, as_chat: bool, where: str
+    table: Table, row: JsonObject, column: str, as_chat: bool, where: str
 ) -> str | list[Message]:
     beside = [name for name in ("input", "context") if name != column.lower()]
     parts = [row[column], *(_cell(table, row, name) for name in beside)]
@@ -118,7 +118,7 @@ def _from_alpaca(
     return with_system(messages, system or None)
 
 
-def _cell(table: Table, row: dict[str, Any], name: str) -> str:
+def _cell(table: Table, row: JsonObject, name: str) -> str:
     value = plain(row.get(table.find(name) or ""))
     if not isinstance(value, str | None):
         value = json.dumps(value, ensure_ascii=False, default=str)

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from afterword._support.cells import parsed, plain
+from afterword._support.json_types import JsonObject
 from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS
 from afterword.data.table import Table
 
@@ -35,20 +35,20 @@ def with_input_unpacked(table: Table) -> Table:
     return replace(table, rows=rows)
 
 
-def _openai_input(cell: Any) -> dict[str, Any] | None:
+def _openai_input(cell: object) -> JsonObject | None:
     if isinstance(cell, str) and cell.lstrip().startswith("{"):
         cell = parsed(cell)
     return plain(cell) if isinstance(cell, dict) and "messages" in cell else None
 
 
-def _is_question(cell: Any) -> bool:
+def _is_question(cell: object) -> bool:
     cell = plain(cell)
     if isinstance(cell, list):
         return bool(cell) and isinstance(cell[0], dict)
     return isinstance(cell, str) and bool(cell.strip())
 
 
-def _is_held(row: dict[str, Any], column: str, replies: Sequence[str]) -> bool:
+def _is_held(row: JsonObject, column: str, replies: Sequence[str]) -> bool:
     """Check whether the sides of a pair are texts whose common beginning has the question."""
     question, sides = plain(row[column]), [row.get(name) for name in replies]
     if isinstance(question, list):

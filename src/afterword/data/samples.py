@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 from afterword._support.cells import checked_text, plain, without_nulls
+from afterword._support.json_types import JsonValue
 from afterword.chat.messages import Chat, Message, checked_messages, unpacked, unpacked_reply
 from afterword.data.chats import ChatReader
 from afterword.data.kinds import CHAT_COLUMNS
@@ -26,7 +26,7 @@ class Sample:
     `content` is text, alternating prompts and outputs, a chat or token ids.
     """
 
-    content: str | list[Any] | Chat
+    content: str | list[JsonValue] | Chat
     reward: float | None
     row: int
     cut_off: bool = False  # by the token limit of the run that wrote it
@@ -67,12 +67,13 @@ class SampleReader:
             self.chats.check_plain(index)
         return samples
 
-    def _sample(self, index: int, column: str, content: Any) -> Sample:
+    def _sample(self, index: int, column: str, content: JsonValue) -> Sample:
         table, settings, completion = self.table, self.settings, None
         row, where = table.rows[index], table.where(index)
         finish = row.get(self.finish or "")
         is_whole = settings.prompt_column is None and column.lower() in WHOLE_COLUMNS
-        if self.prompt != column and not is_whole and (prompt := self._prompt(index, content)):
+        prompt = None if is_whole or self.prompt == column else self._prompt(index, content)
+        if prompt:
             if finish and column == "completion" and logged_turns(row):
                 return self._episode(index, prompt, content, finish == "length")
             content, completion = _joined(prompt, content, bool(finish), where)
@@ -88,7 +89,7 @@ class SampleReader:
         content = self.chats.chat(content, index) if _is_chat(content) else content
         return Sample(content, None, index, finish == "length", completion)
 
-    def _prompt(self, index: int, output: Any) -> str | list[Message] | None:
+    def _prompt(self, index: int, output: JsonValue) -> str | list[Message] | None:
         """Read the prompt of a row's output; return None if the table has no prompts."""
         row, column, settings = self.table.rows[index], self.prompt, self.settings
         has_own = _is_chat(output) and output[0]["role"] in ("system", "user")
@@ -121,7 +122,7 @@ class SampleReader:
         return Sample(self.chats.chat(messages, index), None, index)
 
 
-def _content(value: Any, where: str) -> Any:
+def _content(value: JsonValue, where: str) -> JsonValue:
     value = "" if value is None else value
     if isinstance(value, str):
         return checked_text(value, where)
@@ -135,25 +136,25 @@ def _content(value: Any, where: str) -> Any:
     return checked_messages(value, where)
 
 
-def _is_chat(content: Any) -> bool:
+def _is_chat(content: JsonValue) -> bool:
     return isinstance(content, list) and isinstance(content[0], dict)
 
 
 def _joined(
-    prompt: str | list[Message], output: Any, was_sampled: bool, where: str
-) -> tuple[list[Any], str | None]:
+    prompt: str | list[Message], output: JsonValue, was_sampled: bool, where: str
+) -> tuple[list[JsonValue], str | None]:
     """Join a prompt and an output; return the sample, and any text that continues it.
 
     Nothing in the prompt is trained.
     """
-    if isinstance(prompt, str) and isinstance(output, str):
-        return [prompt, output], None
     if isinstance(output, str):
-        prompt = _untrained(list[Any](prompt), len(prompt))
+        if isinstance(prompt, str):
+            return [prompt, output], None
+        prompt = _untrained(prompt, len(prompt))
         if was_sampled or prompt[-1]["role"] == "assistant":
             return prompt, output
         return [*prompt, {"role": "assistant", "content": output}], None
-    replies, prompt = checked_messages(output, where), list[Any](prompt)
+    replies, prompt = checked_messages(output, where), list[JsonValue](prompt)
     has_own_system = prompt[0]["role"] == "system" and replies[0]["role"] != "system"
     system = [prompt.pop(0)] if has_own_system else []
     shared = _shared(prompt, replies, keep_last=False)
@@ -163,7 +164,7 @@ def _joined(
     return [*system, *_untrained(prompt, len(prompt)), *replies], None
 
 
-def _shared(first: Any, second: Any, keep_last: bool = True) -> int:
+def _shared(first: JsonValue, second: JsonValue, keep_last: bool = True) -> int:
     """Count the leading messages that two chats share. With `keep_last`, never all of either."""
     if not (first and _is_chat(first) and _is_chat(second)):
         return 0
@@ -172,7 +173,7 @@ def _shared(first: Any, second: Any, keep_last: bool = True) -> int:
     return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
-def _said(message: Message) -> Any:
+def _said(message: Message) -> JsonValue:
     return without_nulls(plain([message.get(key) for key in ("role", "content", "tool_calls")]))
 
 

@@ -4,8 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
 
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.data.kinds import (
     CHOSEN_COLUMNS,
     REJECTED_COLUMNS,
@@ -61,7 +61,7 @@ def scored_samples(
 
 def _outputs(
     table: Table, named: ScoredColumns, needs_reward: bool
-) -> dict[str, Callable[[dict[str, Any], str], float | None]]:
+) -> dict[str, Callable[[JsonObject, str], float | None]]:
     """Map each column that holds samples to a function that reads their score."""
     if has_pairs(table) and named.text_column is None and named.reward_column is None:
         chosen = required(table, None, "text_column", CHOSEN_COLUMNS)
@@ -78,7 +78,7 @@ def _outputs(
     # In a run's own log, null means that the reward abstained; elsewhere it is a gap in the data.
     may_abstain = bool(table.find("finish"))
 
-    def score(row: dict[str, Any], where: str) -> float | None:
+    def score(row: JsonObject, where: str) -> float | None:
         value = row.get(reward)
         return None if value is None and may_abstain else number(value, f"{where}: {reward!r}")
 
@@ -89,7 +89,7 @@ def has_rewards(table: Table, named: ScoredColumns) -> bool:
     return named.reward_column is not None or any(map(table.find, REWARD_COLUMNS))
 
 
-def number(value: Any, where: str) -> float:
+def number(value: JsonValue, where: str) -> float:
     """Read a cell that must hold a finite number."""
     text = str(value).strip().lower().replace("\N{MINUS SIGN}", "-")
     try:

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.data.readers.files import READERS, SPREADSHEETS, check_distinct, kind_of, read_file
 from afterword.data.readers.folders import FileReader, read_folder, read_hub
 from afterword.data.readers.rows import Rows, restore_gaps
@@ -31,7 +32,7 @@ class Table:
     """Rows with named columns."""
 
     name: str
-    rows: list[dict[str, Any]]
+    rows: list[JsonObject]
     # Why the header may be a row. Asking for a column by name settles that; a position does not.
     doubt: str | None = field(default=None, kw_only=True)
     # The source's columns, by which positions count, where `rows` have gained or moved some.
@@ -53,14 +54,16 @@ class Table:
             names = self.positions or self.columns
             if int(column) >= len(names):
                 return None
-            if (column := names[int(column)]) in self.columns:
+            column = names[int(column)]
+            if column in self.columns:
                 return column
         wanted = str(column).strip().lower()
         return next((name for name in self.columns if name.lower() == wanted), None)
 
     def require(self, column: int | str, setting: str) -> str:
         """Find a column, or raise an error that names the `setting` which chooses it."""
-        if (name := self.find(column)) is None:
+        name = self.find(column)
+        if name is None:
             raise UsageError(
                 f"{self.name} has no column {column!r}. Give --{setting.replace('_', '-')} a name, "
                 f"or a position from 0. {suggestion(str(column), self.columns)}"
@@ -96,7 +99,7 @@ def read_data(source: object, role: str, settings: DataSettings) -> Table:
 
 
 def read_table(
-    source: Any, header: bool | None = None, role: str = "data", is_resumed: bool = False
+    source: object, header: bool | None = None, role: str = "data", is_resumed: bool = False
 ) -> Table:
     """Read the rows of a path or a Hub name, of several, or of an object from Python.
 
@@ -114,7 +117,7 @@ def read_table(
     return read_source(source, read, role)
 
 
-def read_source(source: Any, read: FileReader, role: str) -> Table:
+def read_source(source: object, read: FileReader, role: str) -> Table:
     """Read one source as a table. `read` gives the rows of each of its files."""
     name = source if isinstance(source, str) else role
     found = open_source(source, read, role)
@@ -145,7 +148,7 @@ def _joined(tables: list[Table]) -> Table:
     return whole
 
 
-def as_table(name: str, values: Iterable[Any]) -> Table:
+def as_table(name: str, values: Iterable[object]) -> Table:
     """Copy each value into a row. Bare text, or a list of messages, is a prompt."""
     table = Table(name, [])
     spellings: dict[str, str] = {}
@@ -165,8 +168,9 @@ def open_source(source: object, read: FileReader, role: str) -> Rows:
     return _open(source, read, role) if isinstance(source, str) else _from_python(source, role)
 
 
-def _from_python(source: Any, role: str) -> Rows:
-    if hasattr(source, "iterrows"):  # a pandas DataFrame
+def _from_python(source: object, role: str) -> Rows:
+    pandas = sys.modules.get("pandas")  # a frame exists only once it is imported
+    if pandas and isinstance(source, pandas.DataFrame):
         check_distinct(list(source.columns), role)
         return Rows(source.to_dict("records"), is_typed=True)
     if isinstance(source, Mapping) or not isinstance(source, Iterable):
@@ -189,15 +193,15 @@ def _open(name: str, read: FileReader, role: str) -> Rows:
     return read_hub(base, config, split)
 
 
-def _respelled(row: Mapping[Any, Any], spellings: dict[str, str]) -> dict[str, Any]:
+def _respelled(row: Mapping[JsonValue, JsonValue], spellings: dict[str, str]) -> JsonObject:
     """Unify keys that differ from row to row only in case or spaces."""
     keys = [str(key).strip() for key in row]
     names = [spellings.setdefault(key.lower(), key) for key in keys]
     return dict(zip(names if len(set(names)) == len(names) else row, row.values(), strict=True))
 
 
-def _too_deep(row: Mapping[str, Any]) -> bool:
-    level: list[Any] = [row]
+def _too_deep(row: Mapping[str, JsonValue]) -> bool:
+    level: list[JsonValue] = [row]
     for _ in range(MAX_NESTING):
         children = (
             x for item in level for x in (item if isinstance(item, list) else item.values())
@@ -208,5 +212,5 @@ def _too_deep(row: Mapping[str, Any]) -> bool:
     return True
 
 
-def _stable(value: Any) -> str:
+def _stable(value: object) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

@@ -32,7 +32,8 @@ def all_findings(history: RunHistory) -> list[Finding]:
     history = history.latest_stage()
     found = []
     for kind, check in CHECKS.items():
-        if (kind in _OF_A_STUDENT or not history.distills) and (result := check(history)):
+        result = check(history) if kind in _OF_A_STUDENT or not history.distills else None
+        if result:
             spell, message = result
             if history.settings.get("lr") == "auto":  # there is then no rate to lower
                 message = re.sub(r"\blr\b", "step_kl", message)

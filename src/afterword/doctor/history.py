@@ -5,10 +5,11 @@ import math
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError
 from afterword.runs.folder import RunFolder
 from afterword.settings.config_file import Config, read_config
@@ -38,9 +39,9 @@ class RunHistory:
     """A run's settings, and its logged metrics and evaluations."""
 
     folder: Path
-    settings: dict[str, Any]
-    lines: list[dict[str, Any]]
-    evaluations: list[dict[str, Any]]
+    settings: JsonObject
+    lines: list[JsonObject]
+    evaluations: list[JsonObject]
     prompts_are_messages: bool = False
     has_default_lr: bool = False  # the user named none
 
@@ -81,7 +82,7 @@ class RunHistory:
         steps, values = np.array(known, dtype=float).reshape(-1, 2).T
         return Series(steps.astype(int), values)
 
-    def evaluations_with(self, interval: str) -> list[dict[str, Any]]:
+    def evaluations_with(self, interval: str) -> list[JsonObject]:
         """List the evaluations that have an interval, unless a reward failed on most samples."""
         return [
             line

@@ -28,9 +28,9 @@ def long_waits(history: RunHistory) -> Found:
         return None
     # Only slow steps count, and only if most steps are slow.
     lines = [
-        {"step": x["step"], "share": (wait > _LEAST_SECONDS) * wait / x["time/step"]}
+        {"step": x["step"], "share": _waiting_share(x["time/wait"], x["time/step"])}
         for x in history.lines
-        if (wait := x.get("time/wait"))
+        if x.get("time/wait")
     ]
     bad = latest_spell(replace(history, lines=lines), "share", lambda x: x > 0.5)
     if not bad:
@@ -40,3 +40,7 @@ def long_waits(history: RunHistory) -> Found:
         f"{bad.value:.0%} of a step is spent waiting for rewards, episodes or a server. If those "
         f"can take more calls at once, a run with --max-lag {lag} would train meanwhile."
     )
+
+
+def _waiting_share(wait: float, step: float) -> float:
+    return wait / step if wait > _LEAST_SECONDS else 0.0

@@ -49,7 +49,8 @@ def _judged(history: RunHistory, fatal: Finding | None) -> tuple[bool | None, st
     if held_out and held_out.fell and training and training.rose:
         return False, f"It is getting worse on held-out prompts. {evidence}"
     shows_no_gain = is_flat(changes.values(), gain_that_matters(history))
-    if history.distills and (kl := change_in(history.series("teacher/kl"))):
+    kl = change_in(history.series("teacher/kl"))
+    if history.distills and kl:
         evidence = f"The KL from the teacher went {kl}. {evidence}".strip()
         if kl.fell and held_out and held_out.fell:
             return False, f"It is nearing its teacher, and getting worse for it. {evidence}"
@@ -61,7 +62,8 @@ def _judged(history: RunHistory, fatal: Finding | None) -> tuple[bool | None, st
     if training and training.rose:
         learning, claim = _judged_by_transfer(history, training, held_out)
         return learning, f"{claim} {evidence}"
-    if not history.samples_online and not held_out and (loss := change_in(history.series("loss"))):
+    loss = change_in(history.series("loss"))
+    if loss and not history.samples_online and not held_out:
         return None, f"The loss went {loss}. Only `afterword eval` can say if the model is better."
     return _undecided(history, evidence, shows_no_gain, any(x.fell for x in changes.values() if x))
 
@@ -104,7 +106,8 @@ def _undecided(
         parts = "There is no sign that it is learning.", evidence, _advice_on_lr(history)
         return False, " ".join(filter(None, parts))
     steps = f"{count} step{'' if count == 1 else 's'}"
-    if history.lines and (stage := history.lines[-1].get("stage")):
+    stage = history.lines[-1].get("stage") if history.lines else None
+    if stage:
         steps += f" of stage {stage}"
     return None, f"After {steps} it is too early to tell. {evidence}".strip()
 

@@ -1,8 +1,8 @@
 """Find batches whose rewards tie, and so teach nothing, and name the cure that fits."""
 
 from dataclasses import replace
-from typing import Any
 
+from afterword._support.json_types import JsonObject
 from afterword.doctor.collapse import has_improved
 from afterword.doctor.fault_intervals import Found, latest_spell
 from afterword.doctor.history import RunHistory
@@ -31,13 +31,13 @@ def tied_groups(history: RunHistory) -> Found:
     return bad, f"{fact}, so there is little to learn from. {cure}"
 
 
-def _one_batch_tells(settings: dict[str, Any]) -> bool:
+def _one_batch_tells(settings: JsonObject) -> bool:
     groups = settings.get("prompts_per_step", _FEWEST_COMPLETIONS)
     completions = groups * settings.get("group_size", 1)
     return groups >= _FEWEST_GROUPS and completions >= _FEWEST_COMPLETIONS
 
 
-def _compares_within_groups(settings: dict[str, Any]) -> bool:
+def _compares_within_groups(settings: JsonObject) -> bool:
     """Check whether advantages come from groups. If not, tied groups that differ still teach."""
     return (
         settings.get("group_size") != 1
@@ -46,7 +46,7 @@ def _compares_within_groups(settings: dict[str, Any]) -> bool:
     )
 
 
-def _idle_share(line: dict[str, Any], settings: dict[str, Any]) -> float | None:
+def _idle_share(line: JsonObject, settings: JsonObject) -> float | None:
     """Return the share of a step's trained groups that tie."""
     if not _compares_within_groups(settings):
         is_alone = settings.get("prompts_per_step", 2) * settings.get("group_size", 1) == 1

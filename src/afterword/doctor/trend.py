@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from scipy.special import stdtrit
 
+from afterword._support.json_types import JsonObject
 from afterword.doctor.history import RunHistory, Series
 
 _FEWEST_STEPS = 6
@@ -104,8 +104,8 @@ def held_out_change(
 
 
 def between(
-    before: dict[str, Any],
-    after: dict[str, Any],
+    before: JsonObject,
+    after: JsonObject,
     name: str = "reward/mean",
     interval: str = "reward/interval",
 ) -> MetricChange:

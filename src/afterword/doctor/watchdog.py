@@ -3,8 +3,9 @@
 import logging
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from afterword._support.json_types import JsonObject
 from afterword.doctor.findings import findings
 from afterword.doctor.history import RunHistory, read_history
 from afterword.doctor.learning import verdict
@@ -33,7 +34,7 @@ class Watchdog(Callback):
         if run.step == 1:  # before its update, which may take minutes
             self._warn(RunHistory(run.folder, run.settings, [{"step": 1} | run.batch_metrics], []))
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: Run, metrics: JsonObject) -> None:
         began = time.monotonic()
         if run.step >= self.next_check:
             self._check(run)

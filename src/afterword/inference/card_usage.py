@@ -2,8 +2,8 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
+from afterword._support.json_types import JsonObject
 from afterword.methods.memory import networks
 from afterword.methods.offline import q_heads
 from afterword.runs.stored_models import StoredModel
@@ -71,7 +71,7 @@ def _pipeline(files: Path, is_reward_model: bool) -> list[str]:
 
 def _generation(stored: StoredModel, files: Path) -> list[str]:
     prompting = stored.prompting or {}
-    prompt: Any = "..."
+    prompt: object = "..."
     if prompting.get("chat"):
         system = prompting.get("system_prompt")
         prompt = [{"role": "system", "content": system}] if system else []
@@ -97,17 +97,17 @@ def _generation(stored: StoredModel, files: Path) -> list[str]:
     ]
 
 
-def _sampling(stored: StoredModel) -> dict[str, Any]:
+def _sampling(stored: StoredModel) -> JsonObject:
     return {
         "temperature": float(stored.settings.get("temperature", 1.0)),
         "max_new_tokens": int(stored.settings.get("max_new_tokens", 256)),
     }
 
 
-def _keywords(values: dict[str, Any]) -> str:
+def _keywords(values: JsonObject) -> str:
     return ", ".join(f"{name}={_literal(value)}" for name, value in values.items())
 
 
-def _literal(value: Any) -> str:
+def _literal(value: object) -> str:
     """Write a value as one line of Python, in which no text can end the block of code."""
     return repr(value).replace("`", r"\x60")

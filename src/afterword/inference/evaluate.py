@@ -3,9 +3,10 @@
 import gc
 import logging
 from collections.abc import Iterator
-from typing import Any, Unpack
+from typing import Unpack
 
 from afterword._support.generators import kept_generators
+from afterword._support.json_types import JsonObject
 from afterword.data.prompts import PromptTable, with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
@@ -40,7 +41,7 @@ _OF_THE_OTHER = (
 
 @kept_generators()
 @closing_workers()
-def evaluate(**settings: Unpack[EvalKeywords]) -> dict[str, Any]:
+def evaluate(**settings: Unpack[EvalKeywords]) -> JsonObject:
     """Score `model` on `data` with `reward`. Returns `reward/mean`, its 95% interval, and more.
 
     `samples` adds `pass@K`, and `against` adds `difference` and `difference/interval`.

@@ -7,9 +7,10 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from afterword._support.generators import kept_generators
+from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError, explained_failures, is_disk_full
 from afterword.inference.model_card import model_card
 from afterword.inference.settings import ExportSettings
@@ -75,7 +76,7 @@ def _filling(out: Path) -> Iterator[Path]:
                 out.rmdir()
 
 
-def _read_scores(file: Path) -> list[dict[str, Any]]:
+def _read_scores(file: Path) -> list[JsonObject]:
     cure = f"Make it with `afterword eval ... > {file.name}`."
     try:
         with file.expanduser().open("rb") as opened:

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, Unpack
+from typing import Unpack
 
 from afterword._support.generators import kept_generators
+from afterword._support.json_types import JsonObject
 from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
@@ -18,20 +19,20 @@ log = logging.getLogger(__name__)
 
 
 @kept_generators()
-def generate(**settings: Unpack[GenerateKeywords]) -> list[dict[str, Any]]:
+def generate(**settings: Unpack[GenerateKeywords]) -> list[JsonObject]:
     """Complete `prompt`, or each row of `data`. A result has `prompt`, `completion`, `finish`."""
     return list(stream_completions(GenerateSettings.parse(settings)))
 
 
 def stream_completions(
     given: GenerateSettings, opened: OpenedModel | None = None
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[JsonObject]:
     """Yield each prompt's completions as they are sampled."""
     if (given.prompt is None) == (given.inputs.data is None):
         raise UsageError("Give either --prompt or --data.")
     opened = opened or OpenedModel(given.policy)
     given = opened.with_prompting(given)
-    source: Any = given.inputs.data if given.prompt is None else given.prompt
+    source = given.inputs.data if given.prompt is None else given.prompt
     if given.prompt and isinstance(given.prompt[0], dict):  # one conversation
         source = [given.prompt]
     table = with_prompts(read_table(source, given.inputs.header), given.inputs)

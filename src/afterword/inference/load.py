@@ -26,7 +26,7 @@ class LoadedModel:
         self._calls = itertools.count()
 
     @kept_generators()
-    def generate(self, prompt: Any = None, **settings: Any) -> list[dict[str, Any]]:
+    def generate(self, prompt: object = None, **settings: object) -> list[dict[str, Any]]:
         """Complete a prompt, a chat or a list of them, as `afterword.generate` does.
 
         Each call draws new samples, unless it is given a `seed`.
@@ -35,7 +35,7 @@ class LoadedModel:
         return list(stream_completions(given, self._opened))
 
     @contextmanager
-    def serve(self, **settings: Any) -> Iterator[str]:
+    def serve(self, **settings: object) -> Iterator[str]:
         """Serve OpenAI's API in the background, by default on a free port; yield its base URL."""
         given = ServeSettings.parse(self._with_model({"port": 0} | settings))
         left: Future[None] = Future()

@@ -1,7 +1,6 @@
 """`eval` for a run that has a memory."""
 
-from typing import Any
-
+from afterword._support.json_types import JsonObject
 from afterword.chat.thinking import Thinking
 from afterword.data.table import read_table
 from afterword.errors import UsageError
@@ -19,7 +18,7 @@ _NOT_WITH_MEMORY = """env tools agent agent_command chat prompt_column long_prom
 forbidden_pairs"""
 
 
-def evaluate_memory(given: EvalSettings) -> dict[str, Any]:
+def evaluate_memory(given: EvalSettings) -> JsonObject:
     for name in filter(given.was_given, _NOT_WITH_MEMORY.split()):
         if not given.is_stored(name):
             raise UsageError(f"{name} would be ignored: it needs a model without memory.")

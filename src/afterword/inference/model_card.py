@@ -5,15 +5,14 @@ import re
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword._support.terminal import one_line
 from afterword.errors import UsageError
 from afterword.inference.card_usage import needs_afterword, usage
 from afterword.runs.folder import RunFolder
 from afterword.runs.stored_models import StoredModel, resolve
-
-Scores = dict[str, Any]
 
 # These say nothing of what was learnt, or may be private.
 _NOT_SHOWN = """out trackers report quiet checkpoint_every keep_checkpoints agent_command judge_url
@@ -36,7 +35,7 @@ class CardRun(NamedTuple):
 
 
 def model_card(
-    stored: StoredModel, files: Path, title: str, scores: list[tuple[str, Scores]]
+    stored: StoredModel, files: Path, title: str, scores: list[tuple[str, JsonObject]]
 ) -> str:
     """Write the card of a model that is exported to `files`. `scores` are by file name."""
     stages = _stages(stored)
@@ -44,7 +43,7 @@ def model_card(
     is_adapter, (base, revision) = bool(adapter), _base(stored, stages, adapter)
     is_reward_model = _is_reward_model(files, adapter)
     library = "peft" if is_adapter else "transformers"
-    about: dict[str, Any] = {
+    about: JsonObject = {
         "library_name": "afterword" if needs_afterword(stored, files) else library,
         "pipeline_tag": "text-classification" if is_reward_model else "text-generation",
         "tags": ["afterword"],
@@ -83,7 +82,7 @@ def _stages(stored: StoredModel) -> list[CardRun]:
 
 
 def _base(
-    stored: StoredModel, stages: list[CardRun], adapter: dict[str, Any]
+    stored: StoredModel, stages: list[CardRun], adapter: JsonObject
 ) -> tuple[str, str | None]:
     """Name the model that an adapter lies on, or else the first run's, with its commit."""
     if adapter:
@@ -94,14 +93,14 @@ def _base(
     return name, record.get("revision") if record.get("base") == name else None
 
 
-def _is_reward_model(files: Path, adapter: dict[str, Any]) -> bool:
+def _is_reward_model(files: Path, adapter: JsonObject) -> bool:
     if adapter:
         return adapter.get("task_type") == "SEQ_CLS"
     config = resolve(str(files)).files.read_json("config.json")
     return "".join(config.get("architectures", ())).endswith("ForSequenceClassification")
 
 
-def _evaluated(scores: list[tuple[str, Scores]]) -> Iterator[str]:
+def _evaluated(scores: list[tuple[str, JsonObject]]) -> Iterator[str]:
     for file, line in scores:
         other = {k.removeprefix("against/"): x for k, x in line.items() if k.startswith("against/")}
         yield f"By `afterword eval`, from {_code(file)}:"
@@ -117,21 +116,21 @@ def _held_out(stages: list[CardRun]) -> Iterator[str]:
     lines = {line["step"]: line for line in run.read("evals", [0, step])}
     if step not in lines:
         return
-    rewards = f", with the reward {_code(x)}" if (x := settings.get("reward")) else ""
+    rewards = f", with the reward {_code(settings['reward'])}" if settings.get("reward") else ""
     yield f"In training, on {_code(settings.get('eval_data', 'held-out data'))}{rewards}:"
     yield _table({"This model": lines[step]} | ({"Before": lines[0]} if 0 in lines else {}))
     if (run.path / "best").resolve() == run.checkpoint(step).resolve():
         yield "This step was chosen as the best on that data, so its score there is optimistic."
 
 
-def _table(columns: dict[str, Scores]) -> str:
+def _table(columns: dict[str, JsonObject]) -> str:
     names = filter(_HEADLINES.fullmatch, columns["This model"])
     rows = [["Metric", *columns], ["---"] * (len(columns) + 1)]
     rows += [[_code(name), *(_figure(x, name) for x in columns.values())] for name in names]
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _figure(scores: Scores, name: str) -> str:
+def _figure(scores: JsonObject, name: str) -> str:
     """Format a metric, with its interval if it has one."""
     match scores.get(f"{name.removesuffix('/mean')}/interval"):
         case [low, high]:
@@ -139,7 +138,7 @@ def _figure(scores: Scores, name: str) -> str:
     return "no figure" if name in scores and scores[name] is None else _number(scores.get(name))
 
 
-def _number(value: Any) -> str:
+def _number(value: JsonValue) -> str:
     return f"{value:.3f}" if isinstance(value, float) else str(value) if type(value) is int else ""
 
 
@@ -153,7 +152,7 @@ def _training(stage: CardRun) -> Iterator[str]:
     yield "<details><summary>All settings</summary>\n\n" + "\n".join(shown) + "\n\n</details>"
 
 
-def _code(value: Any) -> str:
+def _code(value: object) -> str:
     """Show a user's value as code, in which nothing is markup, and a path without its folders."""
     value = _without_folders(value[0] if isinstance(value, list) and len(value) == 1 else value)
     text = value if value and isinstance(value, str) else json.dumps(value, default=str)
@@ -161,7 +160,7 @@ def _code(value: Any) -> str:
     return f"`{escaped}`"
 
 
-def _without_folders(value: Any) -> Any:
+def _without_folders(value: JsonValue) -> JsonValue:
     if isinstance(value, list):
         return list(map(_without_folders, value))
     if isinstance(value, dict):

@@ -5,9 +5,9 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from afterword._support import atomic
+from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError
 from afterword.rollouts.summary import sample_line
 from afterword.runs.folder import json_line
@@ -23,7 +23,7 @@ class SavedSamples:
     An earlier file stays until the first round is written, and one that is cut off is removed.
     """
 
-    def __init__(self, path: Path, data: Any) -> None:
+    def __init__(self, path: Path, data: object) -> None:
         self.path, self._has_begun = path.expanduser().absolute(), False
         with self._explained():
             if self.path.is_file() and not self._may_replace(data):
@@ -37,7 +37,7 @@ class SavedSamples:
             if is_new:
                 self.path.unlink()
 
-    def add(self, label: dict[str, Any], trajectories: Iterable[Trajectory]) -> None:
+    def add(self, label: JsonObject, trajectories: Iterable[Trajectory]) -> None:
         lines = (label | {"row": x.row} | sample_line(x) for x in trajectories)
         text = "".join(json_line(line) + "\n" for line in lines)
         with self._explained():
@@ -59,7 +59,7 @@ class SavedSamples:
     def _is_stream(self) -> bool:
         return self.path.exists() and not self.path.is_file()
 
-    def _may_replace(self, data: Any) -> bool:
+    def _may_replace(self, data: object) -> bool:
         if any(Path(x).expanduser().resolve() == self.path.resolve() for x in names_in(data)):
             return False
         with self.path.open("rb") as file:

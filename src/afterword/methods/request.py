@@ -31,8 +31,10 @@ def read_request(
         if RunFolder(folder).holds_run():
             config = relocated(config, folder)
         given = overridden(_given(config, given), given)
-    given, stored = overridden(defaults, given), None
-    if given.get("resume") and "out" in given and (run := RunFolder(given["out"])).holds_run():
+    given = overridden(defaults, given)
+    stored = None
+    run = RunFolder(given["out"]) if given.get("resume") and "out" in given else None
+    if run and run.holds_run():
         stored = read_config(run.path / "config.toml")
         stored = migrations.with_newer_settings(stored, algorithm_name(stored.values))
         values = resuming.resumed_values(relocated(stored, run.path).values, given)
@@ -69,6 +71,6 @@ def _given(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
     return migrations.given_in_format_1(config.given, settings, objectives.get(algorithm), flags)
 
 
-def _is_left_open(value: Any) -> bool:
+def _is_left_open(value: object) -> bool:
     """Say whether a value asks for the default."""
     return isinstance(value, str) and value == "auto"

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from afterword._support.json_types import JsonObject
+
 if TYPE_CHECKING:  # the doctor is a callback, and needs no torch
     from afterword.trajectory import Trajectory
 
@@ -14,15 +16,15 @@ class Run:
     """A run as callbacks see it, and as `train` returns it."""
 
     folder: Path
-    settings: dict[str, Any]  # every one in effect, given or derived
+    settings: JsonObject  # every one in effect, given or derived
     model: Any
     tokenizer: Any
     step: int = 0  # the step under way, or the last one done
-    metrics: dict[str, Any] = field(default_factory=dict)  # of the last step
-    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    metrics: JsonObject = field(default_factory=dict)  # of the last step
+    evaluations: list[JsonObject] = field(default_factory=list)
     stopping: bool = False
     best: Path | None = None  # with keep_best: the best checkpoint so far, which is a model
-    batch_metrics: dict[str, Any] = field(default_factory=dict)  # of the latest scored batch
+    batch_metrics: JsonObject = field(default_factory=dict)  # of the latest scored batch
 
     def stop(self) -> None:
         """End the run after this step, saving it as if it were the last."""
@@ -50,11 +52,11 @@ class Callback:
     def on_stage_end(self, run: Run, stage: int) -> None:
         """Run when a stage of a curriculum ends. Stages are numbered from 1."""
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: Run, metrics: JsonObject) -> None:
         """Run once the step is done and logged."""
 
     def on_evaluation(
-        self, run: Run, metrics: dict[str, Any], trajectories: Sequence["Trajectory"]
+        self, run: Run, metrics: JsonObject, trajectories: Sequence["Trajectory"]
     ) -> None:
         """Run after held-out data has been scored."""
 

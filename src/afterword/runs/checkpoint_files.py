@@ -55,7 +55,7 @@ class StoredTensors:
 
     def __init__(self, folder: Path) -> None:
         self._pieces: dict[str, list[_Piece]] = defaultdict(list)
-        self._open: tuple[Path, Any] | None = None
+        self._open: tuple[Path, safetensors.safe_open] | None = None
         for path in sorted(folder.glob("shard-*.safetensors")):
             file = self._file(path)
             offsets = json.loads((file.metadata() or {}).get(_OFFSETS, "{}"))
@@ -100,7 +100,7 @@ class StoredTensors:
             raise ValueError(f"{name} has the shape {found}, not {list(shape)}")
         return pieces
 
-    def _file(self, path: Path) -> Any:
+    def _file(self, path: Path) -> safetensors.safe_open:
         """Open one file at a time, as the pages that were read stay in memory while it is open."""
         if self._open is None or self._open[0] != path:
             try:

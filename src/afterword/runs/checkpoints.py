@@ -6,18 +6,18 @@ import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from afterword._support import atomic
 from afterword._support.formats import VERSIONS, check_version
+from afterword._support.json_types import JsonObject
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
 from afterword.runs.checkpoint_files import StoredTensors, write_tensors
 from afterword.runs.folder import saved_steps
 
-Files = Callable[[Path], None]
+FolderHook = Callable[[Path], None]  # writes or reads a checkpoint's other files
 ABOUT = "about"  # the folder of the config, the tokenizer and the like
 
 
@@ -27,7 +27,7 @@ class Checkpoints:
 
     run_folder: Path
     processes: ProcessGroup
-    describe: Files | None = None  # adds what makes a checkpoint usable as a model
+    describe: FolderHook | None = None  # adds what makes a checkpoint usable as a model
 
     @property
     def path(self) -> Path:
@@ -36,16 +36,16 @@ class Checkpoints:
     def newest(self) -> Path | None:
         return next(reversed(saved_steps(self.run_folder)), None)
 
-    def state(self) -> dict[str, Any] | None:
+    def state(self) -> JsonObject | None:
         """Read the newest checkpoint's JSON, and verify its files' checksums; None if none."""
         newest = self.newest()
         return read_state(newest, self.processes) if newest else None
 
     def save(
         self,
-        state: dict[str, Any],
+        state: JsonObject,
         tensors: dict[str, Tensor],
-        add_files: Files,
+        add_files: FolderHook,
         keep: int,
         spare: Collection[int] = (),
     ) -> None:
@@ -83,7 +83,7 @@ class Checkpoints:
                 atomic.clear_partials(self.path)  # a full disk gets its room back
         self.processes.wait()
 
-    def load(self, tensors: dict[str, Tensor], read_files: Files) -> None:
+    def load(self, tensors: dict[str, Tensor], read_files: FolderHook) -> None:
         """Fill `tensors` in place from the newest checkpoint, however it was sharded."""
         newest = self.newest()
         assert newest is not None
@@ -94,7 +94,7 @@ class Checkpoints:
             raise damaged(newest, error) from None
 
 
-def read_state(checkpoint: Path, processes: ProcessGroup) -> dict[str, Any]:
+def read_state(checkpoint: Path, processes: ProcessGroup) -> JsonObject:
     """Read a checkpoint's JSON, and verify its files' checksums."""
     try:
         state = json.loads((checkpoint / "state.json").read_text(encoding="utf-8"))

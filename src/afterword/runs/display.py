@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Any
 
+from afterword._support.json_types import JsonObject
 from afterword._support.progress import Progress
 from afterword._support.terminal import one_line, say
 from afterword.runs.callback import Callback, Run
@@ -33,7 +33,7 @@ class Display(Callback):
             reward = f", reward {_number(first.reward)}" if is_scored else ""
             say(f"  sample{reward}: {shown}", "dim")
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: Run, metrics: JsonObject) -> None:
         names = {
             "reward/mean": "reward",
             "kl": "KL",
@@ -47,7 +47,7 @@ class Display(Callback):
         self.progress.finish_step(run.step, status)
 
     def on_evaluation(
-        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+        self, run: Run, metrics: JsonObject, trajectories: Sequence[Trajectory]
     ) -> None:
         name = next((x for x in _HELD_OUT if x in metrics), "loss")
         line = f"Held-out {_HELD_OUT[name]} at step {run.step}: {_number(metrics.get(name))}"

@@ -7,11 +7,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from afterword._support import atomic
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.errors import UsageError
-from afterword.settings.config_file import Config, config_text, read_config
+from afterword.settings.config_file import Config, config_text
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +28,6 @@ class RunFolder:
     def holds_run(self) -> bool:
         others = (self._log("metrics"), self.path / "checkpoints")
         return (self.path / "config.toml").exists() and any(x.exists() for x in others)
-
-    def config(self) -> dict[str, Any] | None:
-        """Read the settings that are in effect; return None if the folder holds no run."""
-        return read_config(self.path / "config.toml").values if self.holds_run() else None
 
     def check_is_free(self, resume: bool) -> None:
         """Refuse a folder that holds other files, or a run that is not being resumed."""
@@ -98,13 +94,14 @@ class RunFolder:
         if not self._log("metrics").exists():
             return max(saved, default=0)
         with self._log("metrics").open("rb") as file:
-            return max([0, *saved, *(int(m[1]) for line in file if (m := _STEP.match(line)))])
+            logged = [int(match[1]) for match in map(_STEP.match, file) if match]
+        return max([0, *saved, *logged])
 
-    def append(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+    def append(self, name: str, lines: Iterable[Mapping[str, JsonValue]]) -> None:
         if self.writes:
             atomic.append_text(self._log(name), "".join(json_line(line) + "\n" for line in lines))
 
-    def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[dict[str, Any]]:
+    def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[JsonObject]:
         """Yield a log's lines, or those of some steps."""
         starts = "{" if steps is None else tuple(f'{{"step": {step},' for step in steps)
         if not self._log(name).exists():
@@ -128,7 +125,8 @@ class RunFolder:
         for path in (self.path / name for name in ("checkpoints", "model", "adapter")):
             if path.exists() and not path.is_dir():
                 raise UsageError(f"{path} is a file, and the run needs a folder there. Move it.")
-        if (link := self.path / "checkpoints").is_symlink() and not link.exists():
+        link = self.path / "checkpoints"
+        if link.is_symlink() and not link.exists():
             raise UsageError(f"{link} links to {link.readlink()}, which is missing. Restore it.")
 
     def _log(self, name: str) -> Path:
@@ -162,7 +160,7 @@ def _cut(path: Path, last: int) -> int:
     return reached
 
 
-def json_line(values: Mapping[str, Any]) -> str:
+def json_line(values: Mapping[str, JsonValue]) -> str:
     """Serialise as strict ASCII JSON, so that no completion's character can act on a terminal."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import transformers
 
+from afterword._support.json_types import JsonObject
 from afterword._support.pretrained import from_pretrained, no_progress_bars
 from afterword.errors import UsageError, is_disk_full
 
@@ -46,7 +47,7 @@ class ModelFiles:
             reason = str(error).strip().partition("\n")[0]
             raise UsageError(f"Cannot fetch {file} of {self.name}: {reason}") from error
 
-    def read_json(self, file: str) -> dict[str, Any]:
+    def read_json(self, file: str) -> JsonObject:
         """Read a file that holds a JSON object. A missing file gives an empty one."""
         path = self.find(file)
         if path is None:

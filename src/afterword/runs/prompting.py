@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from afterword._support import atomic
+from afterword._support.json_types import JsonObject
 from afterword.runs.model_files import ModelFiles
 from afterword.runs.stored_models import RECORD_FILE, resolve
 from afterword.settings.base import Settings
@@ -14,7 +15,7 @@ from afterword.settings.data import PROMPTING
 Given = TypeVar("Given", bound=Settings)
 
 
-def prompting_of(model: object) -> dict[str, Any] | None:
+def prompting_of(model: object) -> JsonObject | None:
     """Return the settings with which a model's run made prompts; None if no run is known."""
     return resolve(model).prompting if isinstance(model, str) else None
 
@@ -26,7 +27,7 @@ def save_with_store(settings: Settings, store: Path) -> None:
         atomic.write_text(store / RECORD_FILE, json.dumps({"prompting": prompting}, default=str))
 
 
-def prompting_of_store(store: object) -> dict[str, Any] | None:
+def prompting_of_store(store: object) -> JsonObject | None:
     """Return the settings with which a store's prompts were made, if it records them."""
     if not isinstance(store, str | Path):
         return None

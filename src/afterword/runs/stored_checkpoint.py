@@ -2,10 +2,10 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from torch import Size, Tensor
 
+from afterword._support.json_types import JsonObject
 from afterword.distributed.group import ProcessGroup
 from afterword.runs.checkpoint_files import StoredTensors
 from afterword.runs.checkpoints import ABOUT, damaged, read_state
@@ -32,7 +32,7 @@ class StoredCheckpoint:
     def has_adapter(self) -> bool:
         return any(name.startswith("base_model.") for name in self.weight_names)
 
-    def verified_state(self) -> dict[str, Any]:
+    def verified_state(self) -> JsonObject:
         return read_state(self.path, ProcessGroup())
 
     def weight(self, name: str, shape: Size) -> Tensor:

@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
+from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError
 from afterword.runs.checkpoints import ABOUT
 from afterword.runs.folder import RunFolder, saved_steps
@@ -38,7 +38,7 @@ class StoredModel:
         return StoredCheckpoint(folder) if self.files.is_local and is_checkpoint(folder) else None
 
     @cached_property
-    def adapter_config(self) -> dict[str, Any]:
+    def adapter_config(self) -> JsonObject:
         """peft's description, if the files are a saved adapter."""
         return self.files.read_json("adapter_config.json")
 
@@ -47,11 +47,11 @@ class StoredModel:
         return self.checkpoint.has_adapter if self.checkpoint else bool(self.adapter_config)
 
     @cached_property
-    def record(self) -> dict[str, Any]:
+    def record(self) -> JsonObject:
         return self.files.read_json(f"{ABOUT}/{ORIGIN_FILE}" if self.checkpoint else RECORD_FILE)
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> JsonObject:
         """Its run's settings, with their paths followed if the run has moved."""
         if self.run is None:
             return {}
@@ -87,7 +87,7 @@ class StoredModel:
         return None
 
     @property
-    def prompting(self) -> dict[str, Any] | None:
+    def prompting(self) -> JsonObject | None:
         """The settings with which its run made prompts; None if no run is known."""
         if not self.is_ours:
             return None

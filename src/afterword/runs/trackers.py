@@ -6,9 +6,9 @@ import os
 import secrets
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from afterword._support import atomic
+from afterword._support.json_types import JsonObject
 from afterword._support.secrets import masked_arguments
 from afterword.errors import UsageError
 from afterword.runs import migrations
@@ -16,7 +16,7 @@ from afterword.runs.callback import Callback, Run
 from afterword.trajectory import Trajectory
 
 
-def _numbers(metrics: dict[str, Any]) -> dict[str, float]:
+def _numbers(metrics: JsonObject) -> dict[str, float]:
     return {k: x for k, x in metrics.items() if isinstance(x, int | float) and k != "step"}
 
 
@@ -26,11 +26,11 @@ class _Tracker(Callback):
     def log(self, numbers: dict[str, float], step: int) -> None:
         raise NotImplementedError
 
-    def on_step(self, run: Run, metrics: dict[str, Any]) -> None:
+    def on_step(self, run: Run, metrics: JsonObject) -> None:
         self.log(_numbers(metrics), run.step)
 
     def on_evaluation(
-        self, run: Run, metrics: dict[str, Any], trajectories: Sequence[Trajectory]
+        self, run: Run, metrics: JsonObject, trajectories: Sequence[Trajectory]
     ) -> None:
         if run.step == 0:  # later ones are part of their step's metrics
             self.log({f"eval/{name}": x for name, x in _numbers(metrics).items()}, 0)

@@ -98,7 +98,7 @@ class Settings(pydantic.BaseModel):
         values = {name: value for section in self._walk() for name, value in section}
         return {name: values[name] for name in self.fields()}
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: object) -> Self:
         """Copy these settings with some values changed, which are not validated."""
         own = {name: changes.pop(name) for name in list(changes) if name in dict(self)}
         for attribute, section in self:

@@ -6,11 +6,11 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from afterword._support.formats import VERSIONS, check_version
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword._support.secrets import MASK, masked_values
 from afterword.errors import UsageError
 from afterword.settings import online  # noqa: F401 (for the marks of its sections)
@@ -30,12 +30,12 @@ _DERIVED_NOTE = (
 class Config:
     """A config file's settings: those that the user gave, and those that the run derived."""
 
-    given: dict[str, Any]
-    derived: dict[str, Any] = field(default_factory=dict)
+    given: JsonObject
+    derived: JsonObject = field(default_factory=dict)
     is_mixed: bool = False  # a run's config of format 1, whose derived values are among the given
 
     @property
-    def values(self) -> dict[str, Any]:
+    def values(self) -> JsonObject:
         """Every setting in effect."""
         return self.derived | self.given
 
@@ -47,7 +47,7 @@ def read_config(path: str | Path) -> Config:
         raise UsageError(f"Cannot read the config {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"The config {path} is not TOML in UTF-8: {error}.") from None
-    values: dict[str, Any] = {}
+    values: JsonObject = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")
         if name in values:
@@ -75,12 +75,13 @@ def relocated(config: Config, folder: Path, always: bool = False) -> Config:
     if not isinstance(old, str) or not Path(old).is_absolute():
         return config
 
-    def moved(name: str, value: Any) -> Any:
+    def moved(name: str, value: JsonValue) -> JsonValue:
         if isinstance(value, list):
             return [moved(name, item) for item in value]
         if isinstance(value, dict):  # nested settings
             return {key: moved(key, item) for key, item in value.items()}
-        if (file := stored_file(name, value)) is None or (file.exists() and not always):
+        file = stored_file(name, value)
+        if file is None or (file.exists() and not always):
             return value
         found = (new / os.path.relpath(file, old)).resolve()
         return value.replace(str(file), str(found), 1) if found.exists() else value
@@ -88,7 +89,7 @@ def relocated(config: Config, folder: Path, always: bool = False) -> Config:
     return replace(config, given=moved("", config.given), derived=moved("", config.derived))
 
 
-def stored_file(name: str, value: Any) -> Path | None:
+def stored_file(name: str, value: object) -> Path | None:
     """Return the file or folder that a stored setting names, if it names one."""
     if not isinstance(value, str) or name not in marked(PATH) | marked(FUNCTION):
         return None
@@ -97,12 +98,12 @@ def stored_file(name: str, value: Any) -> Path | None:
     return Path(value) if Path(value).is_absolute() else None
 
 
-def storable(values: Mapping[str, Any]) -> dict[str, Any]:
+def storable(values: Mapping[str, JsonValue]) -> JsonObject:
     """Convert settings for writing: paths become absolute, objects their names, and keys masks."""
     return {name: _storable(name, value) for name, value in values.items()}
 
 
-def refuse_placeholders(values: Mapping[str, Any]) -> None:
+def refuse_placeholders(values: Mapping[str, JsonValue]) -> None:
     """Refuse a stored setting that only names a Python object, or whose key was masked."""
     for name, value in values.items():
         if name in marked(PRIVATE) and MASK in str(value):
@@ -122,13 +123,13 @@ def _reward_model(value: str) -> str | None:
     return value.split(":")[1] if value.startswith("model:") else None
 
 
-def _holds_null(value: Any) -> bool:
+def _holds_null(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(_holds_null, value.values() if isinstance(value, dict) else value))
     return value is None
 
 
-def _storable(name: str, value: Any) -> Any:
+def _storable(name: str, value: JsonValue) -> JsonValue:
     if isinstance(value, list) and value and isinstance(value[0], Settings):
         value = [section.in_effect() for section in value]
     if name in marked(PRIVATE):
@@ -150,7 +151,8 @@ def _storable(name: str, value: Any) -> Any:
         return [list(x) if isinstance(x, tuple) else x for x in value] if is_list else value
     if not isinstance(value, str):
         return f"{_LIVE}{getattr(value, '__name__', type(value).__name__)}>"
-    if name == "reward" and (rubric := rubric_file(value)):
+    rubric = rubric_file(value) if name == "reward" else None
+    if rubric:
         return f"judge:{rubric.resolve()}"
     file, _, function = value.rpartition(":")
     if name in marked(FUNCTION):

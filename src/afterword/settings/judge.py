@@ -17,7 +17,7 @@ KEY_VARIABLE = "AFTERWORD_JUDGE_API_KEY"
 _KEY_LIKE = re.compile(r"[A-Za-z0-9]{16}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
-def rubric_file(reward: Any) -> Path | None:
+def rubric_file(reward: object) -> Path | None:
     """Return the file of judge:RUBRIC_FILE; None for other rewards, even judge:FUNCTION."""
     if not isinstance(reward, str) or not reward.startswith("judge:"):
         return None

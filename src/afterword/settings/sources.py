@@ -4,10 +4,13 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
+
+from afterword._support.json_types import JsonValue
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _PARTS = re.compile(r"(?P<name>.*?)(:(?P<config>[^@/\\]+))?(@(?P<split>[^@/\\]+))?", re.DOTALL)
@@ -19,7 +22,7 @@ class Files(list[str]):
     """The names of several files, folders or Hub data sets, which are read as one table."""
 
 
-def as_source(value: Any) -> Any:
+def as_source(value: object) -> object:
     """Turn a path into text, and a list of names into `Files`. Rows are returned as they are."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
@@ -32,7 +35,7 @@ def as_source(value: Any) -> Any:
 DataSource = Annotated[Any, BeforeValidator(as_source)]
 
 
-def names_in(source: Any) -> list[str]:
+def names_in(source: object) -> list[str]:
     """List the names that a source consists of. Rows have none."""
     if isinstance(source, Files):
         return list(source)
@@ -54,7 +57,7 @@ def may_have_header(name: str) -> bool:
     return os.path.isdir(folder) and any(_DELIMITED.search(x.name) for x in Path(folder).rglob("*"))
 
 
-def _are_names(items: list[Any] | tuple[Any, ...]) -> bool:
+def _are_names(items: Sequence[JsonValue]) -> bool:
     """Check whether a list names sources, and is not a list of prompts.
 
     One file that exists decides it, so that a mistyped name beside it is not trained on.

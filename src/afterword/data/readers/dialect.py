@@ -99,11 +99,10 @@ def split(text: str, separator: str, header: bool | None, limit: int | None = No
     """Split text, or its first `limit` records, at one separator."""
 
     def read(has_quotes: bool = True, is_spaced: bool = False) -> Split:
-        quoting = csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE
         reader = csv.reader(
             io.StringIO(text),
             delimiter=separator,
-            quoting=quoting,
+            quoting=csv.QUOTE_MINIMAL if has_quotes else csv.QUOTE_NONE,
             skipinitialspace=is_spaced,
             strict=True,
         )

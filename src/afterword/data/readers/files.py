@@ -3,9 +3,8 @@
 import gzip
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import Any
 
 from afterword.data.readers.delimited import read_delimited, without_repeated_header
 from afterword.data.readers.dialect import SAMPLE_LINES, SEPARATORS, split
@@ -28,7 +27,8 @@ def kind_of(path: Path) -> str:
 
 
 def read_file(path: Path, header: bool | None) -> Rows:
-    if (kind := kind_of(path)) in SPREADSHEETS:
+    kind = kind_of(path)
+    if kind in SPREADSHEETS:
         raise UsageError(f"{path} is a spreadsheet. Open it, and export the sheet as CSV UTF-8.")
     if kind not in READERS:
         raise UsageError(
@@ -47,7 +47,7 @@ def read_file(path: Path, header: bool | None) -> Rows:
         raise UsageError(f"Cannot read {path}: {error}.") from None
 
 
-def check_distinct(columns: Sequence[Any], name: str | Path) -> None:
+def check_distinct(columns: Sequence[Hashable], name: str | Path) -> None:
     """Refuse a column name that occurs twice."""
     if len(set(columns)) < len(columns):
         raise UsageError(f"{name} has the column {max(columns, key=columns.count)!r} twice.")

@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
+from afterword._support.json_types import JsonValue
 from afterword.data.readers.files import READERS, SPREADSHEETS, kind_of
 from afterword.data.readers.rows import Rows
 from afterword.errors import UsageError
@@ -67,7 +68,8 @@ def _data_files(folder: Path) -> list[Path]:
     ]
     tables = [file for file in files if kind_of(file) in READERS and kind_of(file) != ".txt"]
     chosen = tables or [file for file in files if kind_of(file) in (".txt", *SPREADSHEETS)]
-    if chosen and (others := sorted({file for file in files if file.suffix} - set(chosen))):
+    others = sorted({file for file in files if file.suffix} - set(chosen))
+    if chosen and others:
         log.warning("%s: left out %s, in another format.", folder, _listed(others, folder))
     return chosen
 
@@ -77,7 +79,8 @@ def _in_split(folder: Path, files: list[Path], split: str | None) -> list[Path]:
     known = sorted({name for name in splits.values() if name})
     if not files or (split is None and set(known) <= {"train"}):
         return files
-    if split is None and (unnamed := [file for file in files if not splits[file]]):
+    unnamed = [file for file in files if not splits[file]]
+    if split is None and unnamed:
         raise UsageError(
             f"Some files in {folder} are named for a split, but not {_listed(unnamed, folder)}. "
             f"Rename or move those, name one file, or give {folder}@{known[0]}."
@@ -103,13 +106,14 @@ def _no_split(folder: Path, split: str, known: list[str]) -> UsageError:
 
 def _joined(files: list[Path], read: FileReader) -> Rows:
     """Concatenate the files' rows. A column that only some have is None in the others."""
-    rows: list[Any] = []
+    rows: list[JsonValue] = []
     columns: dict[str, str] = {}
     stems: dict[Path, Path] = {}
     doubt, is_typed = None, True
     for file in files:
         stem = file.with_name(file.name.lower().removesuffix(".gz")).with_suffix("")
-        if (twin := stems.setdefault(stem, file)) != file:
+        twin = stems.setdefault(stem, file)
+        if twin != file:
             raise UsageError(f"{twin} and {file} may hold the same rows. Name one, or move one.")
         part = read(file)
         # `text` is the name that `datasets` gives to a folder's lines.
@@ -137,7 +141,7 @@ def _listed(files: list[Path], folder: Path) -> str:
 
 
 @contextmanager
-def _loading(name: str | Path) -> Iterator[Any]:
+def _loading(name: str | Path) -> Iterator[ModuleType]:
     import datasets  # slow to import
 
     try:

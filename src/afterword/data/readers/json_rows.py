@@ -4,18 +4,19 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.data.readers.header import USUAL_COLUMNS
 from afterword.data.readers.rows import MAX_ROW_SIZE
 from afterword.errors import UsageError
 
-_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")  # joined files keep their byte-order marks
+_VALUE_START = re.compile(r"[^\s\ufeff]")  # joined files keep their byte-order marks
 
 
-def read_json(text: str, path: Path) -> list[Any]:
+def read_json(text: str, path: Path) -> list[JsonValue]:
     found = list(_values(text, path))
-    if len(found) == 1 and (listed := _listed_rows(found[0][0], path)) is not None:
+    listed = _listed_rows(found[0][0], path) if len(found) == 1 else None
+    if listed is not None:
         return listed
     for _, start, end in found:
         if end - start > MAX_ROW_SIZE:
@@ -26,7 +27,7 @@ def read_json(text: str, path: Path) -> list[Any]:
     return [value for value, _, _ in found]
 
 
-def _listed_rows(document: Any, path: Path) -> list[Any] | None:
+def _listed_rows(document: object, path: Path) -> list[JsonValue] | None:
     """Return the rows that a file's only value lists, or None if that value is itself a row."""
     if isinstance(document, list):
         return document
@@ -51,10 +52,11 @@ def _listed_rows(document: Any, path: Path) -> list[Any] | None:
     return lists[0] if is_rows else None
 
 
-def _values(text: str, path: Path) -> Iterator[tuple[Any, int, int]]:
+def _values(text: str, path: Path) -> Iterator[tuple[JsonValue, int, int]]:
     """Yield each JSON value in the text, with where it starts and ends."""
     decoder, end = json.JSONDecoder(object_pairs_hook=_unique_keys), 0
-    while (start := _BETWEEN_VALUES.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+    while match := _VALUE_START.search(text, end):
+        start = match.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -70,8 +72,9 @@ def _line(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) < len(pairs):
+def _unique_keys(pairs: list[tuple[str, JsonValue]]) -> JsonObject:
+    value = dict(pairs)
+    if len(value) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"it has the key {max(keys, key=keys.count)!r} twice")
     return value

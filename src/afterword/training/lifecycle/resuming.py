@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
+from afterword._support.json_types import JsonObject, JsonValue
 from afterword.errors import UsageError
 from afterword.runs import migrations
 from afterword.settings.base import marked
@@ -14,7 +14,7 @@ from afterword.settings.types import MAY_CHANGE
 from afterword.training.run_spec import RunSpec
 
 
-def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def resumed_values(stored: Mapping[str, JsonValue], given: Mapping[str, JsonValue]) -> JsonObject:
     """Merge a run's stored settings with those given on resuming it.
 
     Settings that are not given again are the run's own, as are the precisions that auto chose.
@@ -33,7 +33,7 @@ def resumed_values(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[
 
 
 def check_same_settings(
-    request: RunSpec, config: Mapping[str, Any], digested: Iterable[str], knows_model: bool
+    request: RunSpec, config: Mapping[str, JsonValue], digested: Iterable[str], knows_model: bool
 ) -> None:
     """Refuse to resume if a setting that affects learning has changed.
 
@@ -52,7 +52,7 @@ def check_same_settings(
             raise _refusal(f"{name} was {was!r} and is now {now!r}. Set it back")
 
 
-def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
+def _is_same(name: str, was: JsonValue, now: JsonValue, knows_model: bool) -> bool:
     """Compare a setting's two values. A file that is gone may be given from another folder."""
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         return all(_is_same(name, *pair, knows_model) for pair in zip(was, now, strict=True))
@@ -66,7 +66,9 @@ def _is_same(name: str, was: Any, now: Any, knows_model: bool) -> bool:
     return bool(was == now)
 
 
-def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name: str) -> None:
+def check_same_model(
+    state: Mapping[str, JsonValue], identity: Mapping[str, JsonValue], name: str
+) -> None:
     """Refuse to resume from a base model other than the one that the run began with."""
     for part, checksum in state.get("model", {}).items():  # format 1 has none
         if checksum and identity[part] != checksum:  # 0: none was frozen, towers included
@@ -77,7 +79,7 @@ def check_same_model(state: Mapping[str, Any], identity: Mapping[str, Any], name
 
 
 def check_same_data(
-    state: Mapping[str, Any], digests: Mapping[str, str], settings: TrainSettings
+    state: Mapping[str, JsonValue], digests: Mapping[str, str], settings: TrainSettings
 ) -> None:
     """Refuse to resume if the data has changed, or `steps` is below the checkpoint's step."""
     steps = settings.run.steps

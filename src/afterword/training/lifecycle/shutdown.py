@@ -24,7 +24,7 @@ from afterword.model.io.saving import (
 )
 from afterword.model.io.sources import open_model
 from afterword.model.precision.storage import is_foreign
-from afterword.runs.checkpoints import ABOUT, Files
+from afterword.runs.checkpoints import ABOUT, FolderHook
 from afterword.runs.classifier import ScoreHead
 from afterword.runs.export import publish
 from afterword.runs.folder import saved_steps
@@ -54,7 +54,7 @@ def saved_on_failure(loop: Loop) -> Iterator[Interrupts]:
             yield interrupts
 
 
-def describer(method: Method) -> Files:
+def describer(method: Method) -> FolderHook:
     """Return what adds to a checkpoint the files that make it a model."""
 
     def describe(folder: Path) -> None:
