@@ -233,7 +233,11 @@ def test_a_failure_of_the_model_or_the_server_is_a_500_and_serving_goes_on(url, 
     def fail(*_, **__):
         raise RuntimeError("The device is lost.")
 
-    for name in ("sampling.runner.draw_next", "sampling.sampler.Runner", "chat.builder.TurnReply"):
+    for name in (
+        "sampling.runner.draw_next",
+        "sampling.runner.BlockPool",
+        "chat.builder.TurnReply",
+    ):
         with monkeypatch.context() as patch:
             patch.setattr(f"afterword.{name}", fail)
             response = post(url, max_tokens=1)

@@ -19,6 +19,7 @@ from afterword.inference.adjustments import Adjustment
 from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.settings import ServeSettings
 from afterword.rollouts.agents.handler import OpenCall, RequestHandler
+from afterword.sampling.fairness import FairRunner
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 
@@ -43,7 +44,7 @@ class Server:
             )
         check_one_guidance(given.guided)
         ((_, self._sampling),) = opened.samplings(given.sampling, given.guided)
-        self._sampler, codec = PolicySampler(opened.policy), opened.policy.codec
+        self._sampler, codec = PolicySampler(opened.policy, FairRunner), opened.policy.codec
         self._seeds = ((given.policy.seed, number) for number in itertools.count(1))
         with ExitStack() as stack:
             if not (template := codec.tokenizer.chat_template):

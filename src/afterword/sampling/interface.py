@@ -78,6 +78,8 @@ class SamplingParams:
     conditional_stop: ConditionalStop | None = None
     # From one sequence's logits, and the tokens that it has drawn, to logits.
     adjust: Callable[[Tensor, list[int]], Tensor] | None = None
+    # Is given each token as it is drawn, on the sampler's thread.
+    on_token: Callable[[int], None] | None = None
 
     def has_ended(self, codec: Codec, prompt_ids: Ids, ids: Sequence[int]) -> bool:
         """Check whether a completion ends with the last of these tokens."""

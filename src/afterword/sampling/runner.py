@@ -16,6 +16,8 @@ _DEFAULT_SHARE = 0.25  # of the device's memory
 class Runner:
     """A scheduler and a decoder, with the KV cache that they share."""
 
+    scheduler_type: type[Scheduler[SampledSequence]] = Scheduler
+
     def __init__(self, policy: Policy) -> None:
         self.policy, path = policy, policy.path
         self.decoder = path.decoder()
@@ -29,7 +31,7 @@ class Runner:
         reuse: Reuse = (
             "anywhere" if path.shares_prompts else "at ends" if per_sequence else "nowhere"
         )
-        self.scheduler = Scheduler[SampledSequence](pool, sequences, tokens, reuse)
+        self.scheduler = self.scheduler_type(pool, sequences, tokens, reuse)
         self._slots = 0
 
     @torch.no_grad()
@@ -43,6 +45,8 @@ class Runner:
             draw_next(sequences, prediction, self.policy.version)
             activity.advance(len(sequences), "tokens")
         for sequence in sequences:
+            if sequence.sampling.on_token:
+                sequence.sampling.on_token(sequence.response[-1])
             if finish := sequence.finish(codec):
                 trajectory = sequence.trajectory(codec, finish)
                 kept = sequence.ids if keeps_responses else trajectory.prompt_ids

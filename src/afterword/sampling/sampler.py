@@ -23,8 +23,9 @@ class PolicySampler:
 
     is_remote = False
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, runner_type: type[Runner] = Runner) -> None:
         self.policy, self.busy_seconds = policy, 0.0
+        self._runner_type = runner_type
         self._arrivals = Arrivals()
         self._news: SimpleQueue[Any] = SimpleQueue()  # wakes `wait`: what is done, or None
         self._watched: WeakSet[Future[Any]] = WeakSet()
@@ -111,7 +112,7 @@ class PolicySampler:
     def _admit_arrivals(self) -> None:
         if self._arrivals:
             with self._cancelling_on_error():
-                self._runner = self._runner or Runner(self.policy)
+                self._runner = self._runner or self._runner_type(self.policy)
             for sequence in self._arrivals.take():
                 if not sequence.future.cancelled():
                     self._sequences[sequence.future] = sequence
