@@ -90,6 +90,7 @@ class EvalKeywords(ModelKeywords, total=False):
     think_tags: Sequence[str] | Sequence[Sequence[str]] | None
     reward: object
     reward_weights: float | Sequence[float] | None
+    eval_reward: object
     reward_timeout: float | None
     reward_workers: int | None
     answer_column: int | str | None
@@ -196,6 +197,7 @@ class TrainKeywords(CollectKeywords, total=False):
     activation_checkpointing: bool | None
     shard: bool | None
     gather_for_sampling: bool | None
+    eval_reward: object
     max_lag: int | None
     eval_samples: int | None
     eval_temperature: float | None

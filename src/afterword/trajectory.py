@@ -70,7 +70,12 @@ class Trajectory:
     reward_parts: dict[str, float | None] = field(default_factory=dict)
     group: int = 0  # trajectories that share a baseline
 
+    # On held-out rows: the sum of `eval_reward`, and its parts. Nothing trains on them.
+    check: float | None = None
+    check_parts: dict[str, float | None] = field(default_factory=dict)
+
     # For rewards and people; training reads the ids.
+    task: str = ""  # its task's name, in a run that has `tasks`
     row: int = 0  # its index in the data
     prompt: Any = ""  # text, or chat messages
     completion: str = ""

@@ -22,7 +22,7 @@ from afterword.model.backends.choose import choose_device
 from afterword.model.io.loading import load_tokenizer
 from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rewards.workers import closing_workers
-from afterword.rollouts.evaluation import evaluation_metrics
+from afterword.rollouts.evaluation import as_checked, evaluation_metrics
 from afterword.rollouts.summary import Metrics
 from afterword.runs.prompting import prompting_of, with_prompting, with_run_prompting
 from afterword.trajectory import Trajectory
@@ -34,6 +34,8 @@ _OF_THE_OTHER = (
     "reward/interval",
     "reward/unscored",
     "reward/failed",
+    "check/mean",
+    "check/interval",
     "episodes/failed",
     "length/mean",
 )
@@ -67,7 +69,7 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
     rows = read_table(given.inputs.data, given.inputs.header)
     rewards = Rewards(given.rewards, choose_device(given.policy.device), not given.episodes.pays)
     table = with_prompts(rows, given.inputs, given.episodes.has_agent)
-    scorer = rewards.scorer(table)
+    scorers = rewards.scorer(table), rewards.checker(table)
     saved = SavedSamples(given.save_samples, given.inputs.data) if given.save_samples else None
     theirs = None
     if other is not None:
@@ -79,10 +81,12 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
         their_table = (
             table if is_alike else with_prompts(rows, other.inputs, other.episodes.has_agent)
         )
-        their_scorer = scorer if is_alike else rewards.scorer(their_table)
-        ((_, theirs),) = _sample(other, their_table, their_scorer, saved)
+        their_scorers = (
+            scorers if is_alike else (rewards.scorer(their_table), rewards.checker(their_table))
+        )
+        ((_, theirs),) = _sample(other, their_table, their_scorers, saved)
         gc.collect()  # so that the two models are never in memory together
-    for label, ours in _sample(given, table, scorer, saved):
+    for label, ours in _sample(given, table, scorers, saved):
         comparison = {} if theirs is None else _comparison(ours, theirs, given)
         yield label | evaluation_metrics(ours) | _passes(ours, given) | comparison
 
@@ -101,10 +105,14 @@ def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None
 
 
 def _sample(
-    given: EvalSettings, table: PromptTable, scorer: Scorer, saved: SavedSamples | None
+    given: EvalSettings,
+    table: PromptTable,
+    scorers: tuple[Scorer, Scorer | None],
+    saved: SavedSamples | None,
 ) -> Iterator[tuple[Metrics, list[Trajectory]]]:
     """Load a model, and yield its scored samples for each guidance, with a label that names it."""
-    for guidance, task in tasks(given, table, scorer, OpenedModel(given.policy)):
+    for guidance, task in tasks(given, table, scorers[0], OpenedModel(given.policy)):
+        task.checker = scorers[1]
         label, trajectories = {} if guidance is None else {"guidance": guidance}, []
         for part in sample_rounds(task, given.policy.seed):
             trajectories += part
@@ -130,6 +138,9 @@ def _comparison(ours: list[Trajectory], theirs: list[Trajectory], given: EvalSet
             unpaired,
             rows,
         )
+    if given.rewards.eval_reward:
+        checks = (statistics.rewards_by_row(as_checked(x)) for x in (ours, theirs))
+        metrics |= {f"check/{k}": x for k, x in statistics.paired_difference(*checks).items()}
     own = evaluation_metrics(theirs)
     shown = {name: own[name] for name in _OF_THE_OTHER if name in own} | _passes(theirs, given)
     return metrics | {f"against/{name}": value for name, value in shown.items()}

@@ -15,7 +15,7 @@ from afterword.rewards.scorer import Rewards
 from afterword.sampling.interface import SamplingParams
 
 _NOT_WITH_MEMORY = """env tools agent agent_command chat prompt_column long_prompts samples guidance
-forbidden_pairs"""
+forbidden_pairs eval_reward"""
 
 
 def evaluate_memory(given: EvalSettings) -> JsonObject:

@@ -38,7 +38,7 @@ class SavedSamples:
                 self.path.unlink()
 
     def add(self, label: JsonObject, trajectories: Iterable[Trajectory]) -> None:
-        lines = (label | {"row": x.row} | sample_line(x) for x in trajectories)
+        lines = (label | sample_line(x) for x in trajectories)
         text = "".join(json_line(line) + "\n" for line in lines)
         with self._explained():
             if self._has_begun or self._is_stream():

@@ -172,6 +172,13 @@ class Rewards:
             self._workers = Workers(self.settings.reward_workers)
         return Scorer(rewards, self.weights, self.settings.reward_timeout, self._workers)
 
+    def checker(self, table: Table) -> Scorer | None:
+        """Load `eval_reward` for a held-out table, after its `scorer`, whose workers it shares."""
+        checks = [self._reward(source, table) for source in self.settings.eval_reward]
+        if not checks:
+            return None
+        return Scorer(checks, [1.0] * len(checks), self.settings.reward_timeout, self._workers)
+
     def _reward(self, source: object, table: Table) -> Reward:
         if isinstance(source, str):
             kind, colon, argument = source.partition(":")

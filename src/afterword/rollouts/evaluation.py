@@ -36,49 +36,67 @@ def evaluation_metrics(trajectories: list[Trajectory]) -> Metrics:
 
     Failed episodes count against the model, so that the mean is not that of the survivors.
     """
-    scores = with_failures_counted([held_out_score(x) for x in trajectories])
-    counted = [replace(x, reward=score) for x, score in zip(trajectories, scores, strict=True)]
-    rewards = [score for score in scores if score is not None]
-    metrics = {
-        "reward/mean": None,
-        "reward/interval": reward_interval(counted),
-        **summarise(trajectories),
-        "reward/min": min((x.reward for x in trajectories if x.reward is not None), default=None),
-        "prompts": len({x.group for x in trajectories}),
-        "samples": len(trajectories),
-    }
-    metrics |= {"reward/mean": mean(rewards), "reward/std": pstdev(rewards) if rewards else None}
+    metrics = dict.fromkeys(["reward/mean", "reward/interval"]) | summarise(trajectories)
+    metrics |= _held_out_mean(trajectories, "reward")
+    metrics |= {"prompts": len({x.group for x in trajectories}), "samples": len(trajectories)}
     for name in {name for x in trajectories for name in x.reward_parts}:
         parts = with_failures_counted([held_out_score(x, name) for x in trajectories])
         metrics[f"rewards/{name}"] = mean(parts)
+    if any(x.check_parts for x in trajectories):
+        metrics |= _check_metrics(trajectories)
     _warn_of_failures(metrics)
     return metrics
 
 
-def mostly_unscored(evaluation: Metrics) -> bool:
+def as_checked(trajectories: list[Trajectory]) -> list[Trajectory]:
+    """Copy trajectories with the check in place of the reward, for the same statistics."""
+    return [replace(x, reward=x.check, reward_parts=x.check_parts) for x in trajectories]
+
+
+def _check_metrics(trajectories: list[Trajectory]) -> Metrics:
+    checked = as_checked(trajectories)
+    return _held_out_mean(checked, "check") | {
+        "check/unscored": sum(x.reward is None for x in checked),
+        "check/failed": sum("failed_checks" in x.notes for x in checked),
+    }
+
+
+def _held_out_mean(trajectories: list[Trajectory], kind: str) -> Metrics:
+    scores = with_failures_counted([held_out_score(x) for x in trajectories])
+    counted = [replace(x, reward=score) for x, score in zip(trajectories, scores, strict=True)]
+    known = [score for score in scores if score is not None]
+    return {
+        f"{kind}/mean": mean(known),
+        f"{kind}/interval": reward_interval(counted),
+        f"{kind}/std": pstdev(known) if known else None,
+        f"{kind}/min": min((x.reward for x in trajectories if x.reward is not None), default=None),
+    }
+
+
+def mostly_unscored(evaluation: Metrics, kind: str = "reward") -> bool:
     """Check whether rewards failed on so many samples that the rest cannot speak for them."""
-    return bool(2 * evaluation.get("reward/failed", 0) > evaluation.get("samples", 0))
+    return bool(2 * evaluation.get(f"{kind}/failed", 0) > evaluation.get("samples", 0))
 
 
-def outscores(new: Metrics, old: Metrics) -> bool:
-    """Check whether one evaluation's mean reward is above another's.
+def outscores(new: Metrics, old: Metrics, kind: str = "reward") -> bool:
+    """Check whether one evaluation's mean `reward`, or `check`, is above another's.
 
     Failed episodes count as the lowest reward of either, or a crash would beat a negative reward.
     """
-    floor = min(_floor(new), _floor(old))
-    return _mean_at_floor(new, floor) > _mean_at_floor(old, floor)
+    floor = min(_floor(new, kind), _floor(old, kind))
+    return _mean_at_floor(new, floor, kind) > _mean_at_floor(old, floor, kind)
 
 
-def _floor(evaluation: Metrics) -> float:
-    return min(0.0, evaluation.get("reward/min") or 0.0)
+def _floor(evaluation: Metrics, kind: str = "reward") -> float:
+    return min(0.0, evaluation.get(f"{kind}/min") or 0.0)
 
 
-def _mean_at_floor(evaluation: Metrics, floor: float) -> float:
+def _mean_at_floor(evaluation: Metrics, floor: float, kind: str) -> float:
     failed = evaluation.get("episodes/failed", 0)
     if not failed:
-        return float(evaluation["reward/mean"])
-    share = failed / (evaluation["samples"] - evaluation["reward/unscored"] + failed)
-    return float(evaluation["reward/mean"] + share * (floor - _floor(evaluation)))
+        return float(evaluation[f"{kind}/mean"])
+    share = failed / (evaluation["samples"] - evaluation[f"{kind}/unscored"] + failed)
+    return float(evaluation[f"{kind}/mean"] + share * (floor - _floor(evaluation, kind)))
 
 
 def _warn_of_failures(metrics: Metrics) -> None:
@@ -95,9 +113,9 @@ def _warn_of_failures(metrics: Metrics) -> None:
             failed,
             samples,
         )
-    if metrics["reward/failed"]:
-        log.warning(
-            "A reward failed on %d of %d held-out samples, which the mean leaves out.",
-            metrics["reward/failed"],
-            samples,
-        )
+    for kind in ("reward", "check"):
+        if metrics.get(f"{kind}/failed"):
+            log.warning(
+                "A %s failed on %d of %d held-out samples, which the mean leaves out.",
+                *(kind, metrics[f"{kind}/failed"], samples),
+            )

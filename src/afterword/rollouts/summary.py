@@ -94,12 +94,15 @@ def reward_interval(trajectories: Sequence[Trajectory]) -> list[float] | None:
 def sample_line(trajectory: Trajectory) -> dict[str, Any]:
     """Return a trajectory's record for the samples log."""
     return {
+        **({"task": trajectory.task} if trajectory.task else {}),
+        "row": trajectory.row,
         "prompt": trajectory.prompt,
         "completion": trajectory.completion,
         "reward": trajectory.reward,
         "finish": trajectory.finish,
         "group": trajectory.group,
         "rewards": trajectory.reward_parts,
+        **({"check": trajectory.check} if trajectory.check_parts else {}),
         **({"messages": trajectory.messages} if trajectory.messages else {}),
         **({"tools": trajectory.tools} if trajectory.tools else {}),
         **({"notes": trajectory.notes} if trajectory.notes else {}),

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from afterword._support.stopwatch import Stopwatch
@@ -27,7 +27,7 @@ from afterword.trajectory import Trajectory
 
 # Notes that say how an episode went. What a reward logs under such a name must not replace them.
 _OWN_NOTES = {"failure", "crashed", "failed_rewards", "logged", "turns", "forks"}
-_OWN_NOTES |= {"tool_calls", "tool_failures", "tool_calls_not_run"}
+_OWN_NOTES |= {"tool_calls", "tool_failures", "tool_calls_not_run", "failed_checks"}
 
 
 def way_of(settings: TaskSettings, table: PromptTable, codec: Codec) -> Way:
@@ -62,6 +62,7 @@ class Task:
     epochs: float = 0.0  # passes over the training data in all those steps
     processes: ProcessGroup = field(default_factory=ProcessGroup)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    checker: Scorer | None = None  # of held-out rows: `eval_reward`
 
     def sample(
         self, prompts: Sequence[EncodedPrompt], seed: tuple[int, ...], first_group: int = 0
@@ -98,6 +99,8 @@ class Task:
                 scores = self.scorer.score(batch, ready)
             for trajectory, score in zip(_unfailed(trajectories), scores, strict=True):
                 add_score(trajectory, score)
+        if self.checker:
+            self._check(trajectories, self.checker, batch)
         return self.processes.gather(trajectories)
 
     def score_ahead(self, trajectories: list[Trajectory]) -> Scoring:
@@ -118,9 +121,21 @@ class Task:
             return nullcontext()
         return self.stopwatch.waiting(lambda: self.sampler.busy_seconds)
 
+    def _check(
+        self, trajectories: list[Trajectory], checker: Scorer, batch: RewardBatch | None
+    ) -> None:
+        for trajectory in trajectories:  # so that a failed episode counts against the model
+            trajectory.check_parts = dict.fromkeys(reward.name for reward in checker.rewards)
+        if batch:
+            with self.stopwatch("reward"):
+                scores = checker.score(replace(batch, logged={}))
+            for trajectory, score in zip(_unfailed(trajectories), scores, strict=True):
+                _add_check(trajectory, score)
+
     def _reward_batch(self, trajectories: list[Trajectory]) -> RewardBatch | None:
         table, unfailed = self.table, _unfailed(trajectories)
-        if not (self.scorer and self.scorer.rewards and unfailed):
+        is_scored = self.checker or (self.scorer and self.scorer.rewards)
+        if not (is_scored and unfailed):
             return None
         with self.stopwatch("reward"):
             completions = [
@@ -144,6 +159,14 @@ def add_score(trajectory: Trajectory, score: Score) -> None:
         notes["logged"] = score.logged
     if score.failures:
         notes["failed_rewards"] = score.failures
+    trajectory.notes = trajectory.notes | notes
+
+
+def _add_check(trajectory: Trajectory, score: Score) -> None:
+    trajectory.check, trajectory.check_parts = score.total, score.parts
+    notes = {f"check/{name}": x for name, x in (score.notes | score.logged).items()}
+    if score.failures:
+        notes["failed_checks"] = score.failures
     trajectory.notes = trajectory.notes | notes
 
 

@@ -14,6 +14,7 @@ _HELD_OUT = {
     "accuracy": "accuracy",
     "teacher/kl": "teacher KL",
     "loss": "loss",
+    "check/mean": "check",
 }
 
 

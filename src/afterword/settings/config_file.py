@@ -20,6 +20,7 @@ from afterword.settings.sources import Files, as_source
 from afterword.settings.types import FUNCTION, PATH, PRIVATE
 
 _LIVE = "<passed from Python: "
+_REWARDS = ("reward", "eval_reward")
 _DERIVED_NOTE = (
     "# What the run chose for the settings that were not given. --resume keeps these values, and\n"
     "# --config chooses them anew: to set one, move it to the top of this file.\n"
@@ -138,7 +139,7 @@ def _storable(name: str, value: JsonValue) -> JsonValue:
         return json.dumps(value)  # TOML has no null, and such a setting also takes JSON
     if name in ("data", "eval_data"):
         value = as_source(value)  # a stored list of names has lost its type
-    if isinstance(value, Files) or (name == "reward" and isinstance(value, list)):
+    if isinstance(value, Files) or (name in _REWARDS and isinstance(value, list)):
         return [_storable(name, item) for item in value]
     if (
         isinstance(value, list)
@@ -151,7 +152,7 @@ def _storable(name: str, value: JsonValue) -> JsonValue:
         return [list(x) if isinstance(x, tuple) else x for x in value] if is_list else value
     if not isinstance(value, str):
         return f"{_LIVE}{getattr(value, '__name__', type(value).__name__)}>"
-    rubric = rubric_file(value) if name == "reward" else None
+    rubric = rubric_file(value) if name in _REWARDS else None
     if rubric:
         return f"judge:{rubric.resolve()}"
     file, _, function = value.rpartition(":")

@@ -61,4 +61,4 @@ class EpisodeSettings(Settings):
         )
 
     def unused_beside(self, rewards: RewardSettings) -> dict[str, str]:
-        return needs(rewards.reward or not self.pays, "a reward", "reward_timeout")
+        return needs(rewards.sources or not self.pays, "a reward", "reward_timeout")

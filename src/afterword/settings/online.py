@@ -86,7 +86,8 @@ class OnlineSettings(TrainSettings):
 
     @property
     def held_out_score(self) -> HeldOutScore:
-        return HeldOutScore("reward/mean", higher_is_better=True)
+        metric = "check/mean" if self.rewards.eval_reward else "reward/mean"
+        return HeldOutScore(metric, higher_is_better=True)
 
     @property
     def is_scored(self) -> bool:

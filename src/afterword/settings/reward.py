@@ -19,6 +19,9 @@ class RewardSettings(Settings):
     regex:PATTERN. Repeat it for a weighted sum."""
     reward_weights: Annotated[list[float], OneOrMore] | None = None
     """One weight for each reward. By default all are 1."""
+    eval_reward: Annotated[list[Source], OneOrMore, FUNCTION] = []
+    """A check against gaming: another reward, which scores held-out rows and is never trained on.
+    keep_best goes by it. Repeat it for a sum."""
     reward_timeout: Annotated[PositiveFloat, MAY_CHANGE] = 600.0
     """Seconds that one reward may take on one batch."""
     reward_workers: Annotated[NonNegativeInt, MAY_CHANGE] = 0
@@ -27,9 +30,14 @@ class RewardSettings(Settings):
     """The column that `math` and `exact` compare with. By default `answer`."""
     judge: JudgeSettings
 
+    @property
+    def sources(self) -> list[Source]:
+        """Every reward that is called, whether to train on or as the check."""
+        return [*self.reward, *self.eval_reward]
+
     def unused(self) -> dict[str, str]:
-        has_judge = any(map(rubric_file, self.reward))
-        compares = any(reward in ("math", "exact") for reward in self.reward)
+        has_judge = any(map(rubric_file, self.sources))
+        compares = any(reward in ("math", "exact") for reward in self.sources)
         need = "the reward judge:RUBRIC_FILE, and that file"
         return needs(has_judge, need, *JudgeSettings.fields()) | needs(
             compares, "the reward 'math' or 'exact'", "answer_column"

@@ -54,6 +54,7 @@ class TrainSettings(Settings):
         return (
             self.inputs.unused_header(*self.tables.values())
             | needs(evaluates, "eval_data", "eval_every", "eval_samples", "eval_temperature")
+            | needs(evaluates, "eval_data", "eval_reward")
             | needs(evaluates or not self.run.keep_best, "eval_data", "keep_best")
             | needs(self.steers_lr, "a policy-gradient method or KLPO", "step_kl")
             | needs(self.samples, *sampling)

@@ -54,23 +54,27 @@ class Best:
             *(path, self.step, self.score.metric, self.evaluation[self.score.metric]),
         )
         start = next((x for x in evaluations if x["step"] == 0), None)
-        if start and not mostly_unscored(start) and not self._is_better(self.evaluation, start):
+        if start and self._is_sound(start) and not self._is_better(self.evaluation, start):
             log.warning(
                 "No checkpoint did better than the starting model, whose held-out %s is %.3f.",
                 *(self.score.metric, start[self.score.metric]),
             )
 
+    def _is_sound(self, evaluation: Metrics) -> bool:
+        is_check = self.score is not None and self.score.metric == "check/mean"
+        return not mostly_unscored(evaluation, "check" if is_check else "reward")
+
     def _is_better(self, new: Metrics, old: Metrics | None) -> bool:
         if not self.score or not _is_number(value := new.get(self.score.metric)):
             return False
-        if mostly_unscored(new):
+        if not self._is_sound(new):
             return False
         if not old or not _is_number(earlier := old.get(self.score.metric)):
             return True
         if self.score.by_stage and new["stage"] != old["stage"]:
             return True
-        if self.score.metric == "reward/mean":
-            return outscores(new, old)
+        if self.score.metric in ("reward/mean", "check/mean"):
+            return outscores(new, old, self.score.metric.removesuffix("/mean"))
         return bool(value > earlier if self.score.higher_is_better else value < earlier)
 
 

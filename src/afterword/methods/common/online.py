@@ -128,9 +128,8 @@ class OnlineSource(Source):
         if held_out:
             rows = min(rows_per_round(held_out), len(held_out.prompts))
             self.held_out_workload = setup.workload(held_out, rows)
-        self.models = [
-            x for task in setup.tasks.values() if task.scorer for x in task.scorer.models
-        ]
+        scorers = [x for task in setup.tasks.values() for x in (task.scorer, task.checker) if x]
+        self.models = [model for scorer in scorers for model in scorer.models]
 
 
 def _longest_turn(trajectory: Trajectory) -> int:

@@ -39,6 +39,7 @@ class RolloutSetup:
         needs_reward = needs_reward and not settings.episodes.pays
         rewards = Rewards(settings.rewards, context.device, needs_reward)
         scorers = {role: rewards.scorer(table) for role, table in tables.items()}
+        checker = rewards.checker(tables["eval_data"]) if "eval_data" in tables else None
         self.digests = {role: table.digest() for role, table in tables.items()}
         self.policy = context.load_policy()
         codec = self.policy.codec
@@ -73,6 +74,7 @@ class RolloutSetup:
         }
         held_out = self.tasks.get("eval_data")
         if held_out:
+            held_out.checker = checker
             held_out.group_size = settings.groups.eval_samples
             if settings.groups.eval_temperature is not None:
                 held_out.sampling = replace(sampling, temperature=settings.groups.eval_temperature)

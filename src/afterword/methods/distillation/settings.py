@@ -17,13 +17,15 @@ class DistillSettings(OnlineSettings):
 
     @property
     def held_out_score(self) -> HeldOutScore:
-        return super().held_out_score if self.is_scored else HeldOutScore("teacher/kl", False)
+        if self.is_scored or self.rewards.eval_reward:
+            return super().held_out_score
+        return HeldOutScore("teacher/kl", higher_is_better=False)
 
     def unused(self) -> dict[str, str]:
         learns_reward = "an algorithm that learns from a reward, such as dapo with --teacher"
-        of_reward = "reward_weights", "reward_timeout", "reward_workers"
         return (
             super().unused()
-            | needs(self.rewards.reward, "a reward", *of_reward)
+            | needs(self.rewards.reward, "a reward", "reward_weights", "reward_workers")
+            | needs(self.rewards.sources, "a reward", "reward_timeout")
             | needs(False, learns_reward, "kl_coef", "think_kl_weight", "overlong_buffer")
         )

@@ -138,6 +138,7 @@ class CollectSettings(Settings):
         *all_but(RunSettings, "out", "algorithm", "steps", "prompts_per_step", "shuffle", "quiet"),
         *all_but(GroupSettings, "group_size", "overlong_buffer"),
         *all_but(LoraSettings, "lora_rank"),
+        "eval_reward",
         "top_k",
         "top_p",
     )

@@ -108,6 +108,7 @@ class MemorySettings(TrainSettings):
             UpdateSettings, "minibatches", "update_epochs", "mask_truncated", "kl_target", "loss"
         ),
         *("prompt_column", "chat", "answer_column", "long_prompts", "top_k", "top_p"),
+        "eval_reward",
     )
 
     sampling: SamplingSettings
