@@ -17,9 +17,11 @@ WARM_START: dict[str, Any] = {
     "algorithm": "sft",
     "steps": 12,
     "prompts_per_step": 8,
+    "lr": 2e-4,
+    "lr_schedule": "linear",
 }
 ROLLOUTS: dict[str, Any] = {"agent": "afterword.demos.agent_program:solve", "max_new_tokens": 40}
-RL: dict[str, Any] = {"steps": 28, "prompts_per_step": 4, "group_size": 8}
+RL: dict[str, Any] = {"steps": 28, "prompts_per_step": 4, "group_size": 8, "lr": 1.5e-5}
 HELD_OUT = 96
 _IN_ORDER: dict[str, Any] = {"shuffle": False, "checkpoint_every": 0}
 
