@@ -13,7 +13,10 @@ from afterword.trajectory import Trajectory
 
 @st.composite
 def ragged_batches(draw, longest):
-    """Groups of rows after a common prefix, each part of any length up to `longest`."""
+    """Groups of rows after a common prefix, each part of any length up to `longest`.
+
+    A response may begin as an earlier one of its group does, be a prefix of it, or equal it.
+    """
 
     def ids(shortest):
         length, token = draw(st.integers(shortest, longest)), st.integers(0, tiny.VOCABULARY - 1)
@@ -21,11 +24,14 @@ def ragged_batches(draw, longest):
 
     prefix = ids(1)
     prompts = [prefix + ids(0) for _ in range(draw(st.integers(1, 3)))]
-    return [
-        Trajectory(prompt_ids=prompt, response_ids=ids(1))
-        for prompt in prompts
-        for _ in range(draw(st.integers(1, 3)))
-    ]
+    rows = []
+    for prompt in prompts:
+        responses = [ids(1)]
+        for _ in range(draw(st.integers(0, 3))):
+            start = draw(st.sampled_from(responses))[: draw(st.integers(0, longest))]
+            responses.append(start + ids(0 if start else 1))
+        rows += [Trajectory(prompt_ids=prompt, response_ids=x) for x in responses]
+    return rows
 
 
 def fast_and_plain(new_model, lora, dtype):

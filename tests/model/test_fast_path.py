@@ -9,12 +9,10 @@ import tiny
 import torch
 from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragged_batches, scored
 from hypothesis import given
-from hypothesis import strategies as st
 
 from afterword.model.backends.cpu import matmul
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.forward.fast import FastPath
-from afterword.model.packing import PackedBatch, micro_batches
 from afterword.model.policy import Policy
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
@@ -183,22 +181,6 @@ def test_activation_checkpointing_runs_layers_again_for_the_same_gradient(
     (kept, once), (again, twice) = train("kept"), train("again", activation_checkpointing=True)
     assert twice > once
     assert tiny.relative_gap(again, kept) < 1e-5
-
-
-def test_shared_text_is_in_the_stream_once():
-    rows = tiny.ragged_rows()
-    stream = PackedBatch([(row.prompt_ids, row.response_ids) for row in rows])
-    assert len(stream.ids) == 9 + 3 + 11 + 1 + sum(len(row.response_ids) for row in rows)
-
-
-@given(limit=st.integers(1, 200))
-def test_micro_batches_keep_every_row_and_their_limit(limit):
-    rows = tiny.ragged_rows()
-    parts = micro_batches(rows, limit, shared=True)
-    assert [index for part in parts for index in part] == list(range(len(rows)))
-    for part in parts:
-        stream = PackedBatch([(rows[i].prompt_ids, rows[i].response_ids[:-1]) for i in part])
-        assert len(stream.ids) <= limit or len(part) == 1
 
 
 def test_a_row_does_not_depend_on_a_longer_batch_mate():

@@ -10,6 +10,7 @@ from torch import Tensor
 from afterword._support import activity
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import is_out_of_memory
+from afterword.model.packing import distinct_tokens
 from afterword.model.policy import Policy
 from afterword.trajectory import Trajectory, rows_of
 
@@ -69,8 +70,7 @@ class MicroBatcher:
             self._run_or_halve(half, one_pass, set(finished))
 
     def _lower_limit(self, failed: list[int]) -> None:
-        policy, rows = self.policy, rows_of(self.take(failed))
-        tokens = sum(map(len, [*{x.prompt_ids for x in rows}, *(x.response_ids for x in rows)]))
+        policy, tokens = self.policy, distinct_tokens(rows_of(self.take(failed)))
         limit = policy.max_batch_tokens or policy.path.backend.batch_tokens
         policy.max_batch_tokens = max(1, min(tokens, limit) // 2)
         log.warning(

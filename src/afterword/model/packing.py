@@ -1,108 +1,163 @@
-"""Pack many rows into one batch without padding, in which shared text appears once.
+"""Pack many rows into one batch without padding, in which each distinct prefix appears once.
 
-The batch is a tree, three levels deep: a prefix common to all prompts, each distinct prompt, and
-each response. A token attends to its ancestors and to the earlier tokens of its own segment.
+The batch is a tree of tokens, laid out depth first. A token attends to itself and its ancestors.
 """
 
-import os
+from bisect import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress, count
+from operator import ne
+from typing import NamedTuple
+
+import numpy as np
 
 from afterword.chat.codec import Ids
-from afterword.trajectory import Trajectory, rows_of
+from afterword.trajectory import Row, Trajectory
 
-_SHORTEST_PREFIX = 8  # a shorter one saves less than its extra attention call costs
+# A repeated row adds no token to a pass, but each of its actions has a hidden state and a loss.
+_ACTIONS_PER_TOKEN = 16
+
+Span = tuple[int, int]  # start and length
 
 
-@dataclass
-class AttentionBlock:
-    """Neighbouring segments with the same ancestors, served by one attention call."""
+class Segment(NamedTuple):
+    """Neighbouring tokens of a packed batch, each of which is the parent of the next."""
 
     start: int
-    context: tuple[int, ...]  # the blocks that every token here attends to in full
-    segment_lengths: list[int] = field(default_factory=list)
+    length: int
+    context: tuple[Span, ...]  # the first one's ancestors
 
     @property
-    def length(self) -> int:
-        return sum(self.segment_lengths)
+    def stop(self) -> int:
+        return self.start + self.length
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """The last token's ancestors, and itself."""
+        return *self.context, (self.start, self.length)
 
 
 class PackedBatch:
-    """The tokens of (prompt, continuation) pairs. `paths[i]` says where pair i's ended up."""
+    """The tokens of (prompt, continuation) pairs. `paths[i]` says where pair i's ended up.
 
-    def __init__(
-        self, rows: Sequence[tuple[Ids, Ids]], block_tokens: int = 128, share: bool = True
-    ) -> None:
+    Without `share`, the pairs stand end to end, in their order.
+    """
+
+    def __init__(self, rows: Sequence[tuple[Ids, Ids]], share: bool = True) -> None:
         self.ids: list[int] = []
         self.positions: list[int] = []
-        self.blocks: list[AttentionBlock] = []
+        self.segments: list[Segment] = []
         self.paths: list[list[int]] = [[] for _ in rows]
-        self._block_tokens = block_tokens
-        self._open: AttentionBlock | None = None  # the last block, while it may take more segments
+        sequences = [prompt + rest for prompt, rest in rows]
+        order = sorted(range(len(rows)), key=sequences.__getitem__) if share else range(len(rows))
+        # In sorted order, no earlier row has more in common with a row than the one before it.
+        previous: Ids = ()
+        path: list[int] = []
+        for index in order:
+            ids = sequences[index]
+            known = common_length(previous, ids) if share else 0
+            path = path[:known] + self._add(ids[known:], known)
+            self.paths[index] = path
+            previous = ids
 
-        if not share:
-            self.paths = [self._add_leaf(prompt + rest, (), []) for prompt, rest in rows]
-            return
-        families: dict[Ids, list[int]] = {}
-        for index, (prompt, _) in enumerate(rows):
-            families.setdefault(prompt, []).append(index)
-        prefix = _common_prefix(list(families))
-        root, root_path = self._add_ancestor(prefix, (), [])
-        for prompt, members in families.items():
-            own, context, path = prompt[len(prefix) :], root, root_path
-            if len(members) > 1:
-                context, path = self._add_ancestor(own, context, path)
-                own = ()
-            for index in members:
-                self.paths[index] = self._add_leaf(own + rows[index][1], context, path)
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """Where each token's descendants end. Token j is seen by those from j up to `ends[j]`."""
+        ends = np.empty(len(self.ids), np.int64)
+        for segment in self.segments:
+            for start, length in segment.spans:
+                ends[start : start + length] = segment.stop
+        return ends
 
-    def _add_ancestor(
-        self, ids: Ids, context: tuple[int, ...], path: list[int]
-    ) -> tuple[tuple[int, ...], list[int]]:
+    def _add(self, ids: Ids, depth: int) -> list[int]:
+        """Add a branch after the last row's first `depth` tokens, and return its places."""
+        start = len(self.ids)
         if not ids:
-            return context, path
-        self._open = None
-        path = self._add_leaf(ids, context, path)
-        self._open = None
-        return (*context, len(self.blocks) - 1), path
-
-    def _add_leaf(self, ids: Ids, context: tuple[int, ...], path: list[int]) -> list[int]:
-        if not ids:
-            return path
-        start, block = len(self.ids), self._open
-        # Each block copies its context's keys, so a long context is worth a longer block.
-        room = max(self._block_tokens, len(path) // 2)
-        if block is None or block.context != context or block.length + len(ids) > room:
-            block = self._open = AttentionBlock(start, context)
-            self.blocks.append(block)
-        block.segment_lengths.append(len(ids))
+            return []
+        if depth and depth == self.positions[-1] + 1:  # it goes on where the last row ended
+            last = self.segments[-1]
+            self.segments[-1] = last._replace(length=last.length + len(ids))
+        else:
+            context = _first_tokens(self.segments[-1].spans, depth) if depth else ()
+            self.segments.append(Segment(start, len(ids), context))
         self.ids += ids
-        self.positions += range(len(path), len(path) + len(ids))
-        return [*path, *range(start, start + len(ids))]
+        self.positions += range(depth, depth + len(ids))
+        return list(range(start, len(self.ids)))
 
 
-def _common_prefix(prompts: list[Ids]) -> Ids:
-    prefix = tuple(os.path.commonprefix(prompts))  # noqa: RUF071 - these are ids, not paths
-    return prefix if len(prompts) > 1 and len(prefix) >= _SHORTEST_PREFIX else ()
+def common_length(left: Ids, right: Ids) -> int:
+    """Return the length of two sequences' common prefix."""
+    differences = compress(count(), map(ne, left, right))
+    return next(differences, min(len(left), len(right)))
 
 
-def micro_batches(rows: Sequence[Trajectory], max_tokens: int, shared: bool) -> list[list[int]]:
-    """Split rows, in order, into passes of at most `max_tokens`; a longer row goes alone.
+def distinct_tokens(rows: Sequence[Row]) -> int:
+    """Count the tokens that the model reads of these rows, if they are packed into one batch."""
+    tree = _Tree()
+    return sum(map(tree.add, rows))
+
+
+def micro_batches(
+    trajectories: Sequence[Trajectory], max_tokens: int, shared: bool
+) -> list[list[int]]:
+    """Split trajectories, in order, into passes of at most `max_tokens`; a longer one goes alone.
 
     With `shared`, a pass costs what its packed batch holds. Without, rows are padded.
     """
-    prefix = len(_common_prefix(list({row.prompt_ids for row in rows_of(rows)}))) if shared else 0
+    new_cost = _PackedCost if shared else _PaddedCost
     batches: list[list[int]] = []
-    prompts: set[Ids] = set()
-    tokens = longest = count = 0
-    for index, row in enumerate(rows):
-        lengths = [len(part.prompt_ids) + len(part.response_ids) - 1 for part in row.rows]
-        known = len(row.prompt_ids) if row.prompt_ids in prompts else prefix
-        tokens, count = tokens + sum(lengths) - known, count + len(lengths)
-        longest = max(longest, *lengths)
-        if not batches or (tokens if shared else longest * count) > max_tokens:
+    cost = new_cost()
+    for index, trajectory in enumerate(trajectories):
+        if not batches or cost.after(trajectory) > max_tokens:
             batches.append([])
-            prompts, tokens, longest, count = set(), sum(lengths), max(lengths), len(lengths)
+            cost = new_cost()
+            cost.after(trajectory)
         batches[-1].append(index)
-        prompts.add(row.prompt_ids)
     return batches
+
+
+class _Tree:
+    """The rows of a packed batch that is being filled."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Ids] = []
+
+    def add(self, row: Row) -> int:
+        """Add a row, and return how many of its tokens are new."""
+        ids = row.prompt_ids + row.response_ids[:-1]
+        place = bisect(self._sorted, ids)
+        neighbours = self._sorted[max(0, place - 1) : place + 1]
+        self._sorted.insert(place, ids)
+        return len(ids) - max((common_length(ids, other) for other in neighbours), default=0)
+
+
+class _PackedCost:
+    def __init__(self) -> None:
+        self._tree = _Tree()
+        self._tokens = self._actions = 0
+
+    def after(self, trajectory: Trajectory) -> int:
+        self._tokens += sum(map(self._tree.add, trajectory.rows))
+        self._actions += len(trajectory.action_ids)
+        return max(self._tokens, self._actions // _ACTIONS_PER_TOKEN)
+
+
+class _PaddedCost:
+    def __init__(self) -> None:
+        self._rows = self._longest = 0
+
+    def after(self, trajectory: Trajectory) -> int:
+        for row in trajectory.rows:
+            self._rows += 1
+            self._longest = max(self._longest, len(row.prompt_ids) + len(row.response_ids) - 1)
+        return self._rows * self._longest
+
+
+def _first_tokens(spans: Sequence[Span], tokens: int) -> tuple[Span, ...]:
+    kept = []
+    for start, length in spans:
+        if tokens > 0:
+            kept.append((start, min(length, tokens)))
+        tokens -= length
+    return tuple(kept)

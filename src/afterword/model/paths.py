@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ LayerHook = Callable[[Sequence[int], Sequence[int]], AbstractContextManager[None
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
+Actions = slice | np.ndarray  # some of a pass's actions, by their indices
+
 
 class Scores(NamedTuple):
     """What the policy makes of each action, row after row."""
@@ -32,8 +35,9 @@ class Outputs(NamedTuple):
     """The model's output at each action, with the head still to be applied."""
 
     hidden: Tensor | None
-    logits: Callable[[slice], Tensor]  # of some of the actions, with gradient
+    logits: Callable[[Actions], Tensor]  # with gradient
     score: Callable[[Tensor, float, bool], Scores]  # from ids, temperature and "with entropy"
+    nodes: np.ndarray  # [N]: the same number for actions that are predicted by the same token
 
 
 class Prediction(NamedTuple):
@@ -82,6 +86,7 @@ class ForwardPath(Protocol):
     shares_prompts: bool
     backend: Backend
     cache_bytes: CacheBytes
+    tokens_computed: int  # that `outputs` has put through the model with autograd on, so far
 
     @property
     def device(self) -> torch.device: ...

@@ -104,8 +104,11 @@ class Loop:
             self.snapshot.copy_weights()
         metrics = {"step": step, **dict.fromkeys(_ALWAYS_LOGGED), **batch.metrics}
         scored = [x for x in batch.trajectories if x.reward is not None]
+        before = self.engine.policy.path.tokens_computed
         with self.engine.step(scored, is_fresh=bool(batch.fresh)) as record:
             metrics |= self.method.learner.learn(batch.trajectories, step)
+        computed = self.engine.policy.path.tokens_computed - before
+        metrics["tokens/computed"] = sum(self.context.processes.gather([computed]))
         metrics, norms = metrics | record.metrics, record.norms
         finite = [norm for norm in norms if math.isfinite(norm)]
         self.monitor.note(step, batch.trajectories, len(norms), len(finite))

@@ -31,7 +31,8 @@ def distill(train):
 )
 def test_the_chunked_kl_equals_the_plain_one(monkeypatch, kind, options):
     rows, results = tiny.ragged_rows(), []
-    targets = torch.randn(sum(len(row.action_ids) for row in rows), tiny.VOCABULARY) * 2
+    teacher = Policy(tiny.model(seed=1), tiny.tokenizer(), fast=False)
+    targets = teacher.outputs(rows).logits(slice(None)).detach() * 2
     for fast in (True, False):
         policy = Policy(tiny.perturbed(kind, **options), tiny.tokenizer(), fast=fast)
         if kind != "gptj":

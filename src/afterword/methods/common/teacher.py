@@ -11,6 +11,7 @@ from afterword.engine.batch import TrainBatch
 from afterword.errors import UsageError
 from afterword.methods.common.setup import RolloutSetup
 from afterword.model.io.loading import load_policy
+from afterword.model.packing import distinct_tokens
 from afterword.model.policy import Policy
 from afterword.model.precision.frozen import frozen_checksum
 from afterword.rollouts.summary import Metrics
@@ -97,10 +98,8 @@ class Teacher:
 
 
 def tokens_read(trajectories: list[Trajectory]) -> Metrics:
-    """Count what a teacher reads of a batch, with each distinct prompt once."""
-    rows = rows_of(trajectories)
-    prompts = sum(map(len, {row.prompt_ids for row in rows}))
-    return {"tokens/teacher": prompts + sum(len(row.response_ids) - 1 for row in rows)}
+    """Count what a teacher reads of a batch, with each distinct prefix once."""
+    return {"tokens/teacher": distinct_tokens(rows_of(trajectories))}
 
 
 def _identity(policy: Policy) -> dict[str, Any]:

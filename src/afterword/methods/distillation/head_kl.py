@@ -5,18 +5,20 @@ The loss is a plain sum, so its gradient is made in the same sweep, and no logit
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from afterword.model.backends.transfers import upload
 from afterword.model.border import AutogradContext
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.head import Head
-from afterword.model.paths import Outputs
+from afterword.model.paths import Actions, Outputs
 from afterword.model.policy import Policy
 from afterword.objectives import reverse_kl
 from afterword.objectives.distillation import LOWEST_LOGPROB
 
-Logits = Callable[[slice], Tensor]  # of some of a pass's actions
+Logits = Callable[[Actions], Tensor]
 
 
 def summed_kl(policy: Policy, outputs: Outputs, teacher: Logits, temperature: float) -> Tensor:
@@ -27,8 +29,12 @@ def summed_kl(policy: Policy, outputs: Outputs, teacher: Logits, temperature: fl
         return reverse_kl(outputs.logits(slice(None)) / temperature, teacher_logits).sum()
     assert outputs.hidden is not None
     head = policy.path.head
-    tensors = outputs.hidden.to(head.dtype), head.layer.weight, head.layer.bias
-    return _SummedKL.apply(*tensors, head, teacher, temperature, torch.is_grad_enabled())
+    # Actions that follow the same tokens have the same KL, so the first stands for them all.
+    _, firsts, repeats = np.unique(outputs.nodes, return_index=True, return_counts=True)
+    places, weights = upload([firsts, repeats], outputs.hidden.device)
+    hidden = head.backend.take(outputs.hidden, places).to(head.dtype)
+    options = head, lambda chunk: teacher(firsts[chunk]), temperature, torch.is_grad_enabled()
+    return _SummedKL.apply(hidden, head.layer.weight, head.layer.bias, weights, *options)
 
 
 class _SummedKL(torch.autograd.Function):
@@ -38,8 +44,9 @@ class _SummedKL(torch.autograd.Function):
         hidden: Tensor,
         master_weight: Tensor,
         master_bias: Tensor | None,
+        weights: Tensor,
         head: Head,
-        teacher: Logits,
+        teacher: Callable[[slice], Tensor],
         temperature: float,
         with_gradient: bool,
     ) -> Tensor:
@@ -54,7 +61,7 @@ class _SummedKL(torch.autograd.Function):
             targets = teacher(chunk)
             for tile in head.tiles(raw):
                 kls[chunk][tile] = _tile_kl(
-                    raw[tile], targets[tile], head, temperature, with_gradient
+                    raw[tile], targets[tile], weights[chunk][tile], head, temperature, with_gradient
                 )
             del targets
             head.backward_chunk(raw, hidden, chunk, ctx.grads)
@@ -64,13 +71,18 @@ class _SummedKL(torch.autograd.Function):
     @staticmethod
     def backward(ctx: AutogradContext, upstream: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads = ctx.grads, None
-        return *(x if x is None else x.mul_(upstream) for x in grads), *[None] * 4
+        return *(x if x is None else x.mul_(upstream) for x in grads), *[None] * 5
 
 
 def _tile_kl(
-    raw: Tensor, targets: Tensor, head: Head, temperature: float, with_gradient: bool
+    raw: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    head: Head,
+    temperature: float,
+    with_gradient: bool,
 ) -> Tensor:
-    """Compute some tokens' KL, and overwrite their raw logits with its gradient."""
+    """Compute some tokens' weighted KL, and overwrite their raw logits with its gradient."""
     logits = head.shaped(raw, temperature)
     logprobs = logits.log_softmax(-1).clamp_(min=LOWEST_LOGPROB)
     targets = (targets if temperature == 1 else targets / temperature).log_softmax(-1)
@@ -81,5 +93,6 @@ def _tile_kl(
         grad = terms.addcmul_(probabilities, kls[:, None], value=-1)  # p (log p - log t - KL)
         if head.shape.cap is not None:
             grad *= 1 - (logits * (temperature / head.shape.cap)).square()
-        torch.mul(grad, head.shape.scale / temperature, out=raw)
-    return kls
+        factors = weights[:, None].to(grad.dtype) * (head.shape.scale / temperature)
+        torch.mul(grad, factors, out=raw)
+    return kls * weights

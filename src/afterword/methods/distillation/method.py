@@ -14,7 +14,7 @@ from afterword.methods.common.setup import Evaluation, RolloutSetup
 from afterword.methods.common.teacher import Teacher, tokens_read
 from afterword.methods.distillation.head_kl import summed_kl
 from afterword.methods.distillation.settings import DistillSettings
-from afterword.model.paths import Outputs
+from afterword.model.paths import Actions, Outputs
 from afterword.rollouts.summary import Metrics
 from afterword.training.method import Context, Learner, Method, StepBatch
 from afterword.trajectory import Trajectory
@@ -67,9 +67,9 @@ class Distillation(Learner):
                 graded = teacher.policy.outputs(part)
             return self.policy.outputs(part), graded
 
-        def teacher_logits(graded: Outputs, span: slice) -> Tensor:
+        def teacher_logits(graded: Outputs, actions: Actions) -> Tensor:
             with teacher.stopwatch("teacher"):
-                return graded.logits(span)
+                return graded.logits(actions)
 
         def loss(_: list[int], both: tuple[Outputs, Outputs]) -> Tensor:
             logits = partial(teacher_logits, both[1])

@@ -14,7 +14,7 @@ from afterword.model.backends.transfers import upload
 from afterword.model.border import Network
 from afterword.model.decoding.paged import PagedDecoder
 from afterword.model.decoding.recurrent import RecurrentDecoder
-from afterword.model.forward.head import Head, HeadShape
+from afterword.model.forward.head import ActionRows, Head, HeadShape
 from afterword.model.forward.long_rope import LongRope
 from afterword.model.layers.adapters import AdaptedLinear, has_plain_adapter
 from afterword.model.layers.attention import (
@@ -31,7 +31,7 @@ from afterword.model.patches.config import attention_patches
 from afterword.model.patches.llama import is_new_gelu
 from afterword.model.patches.rebinding import rebound_forwards
 from afterword.model.patches.scope import Patch, applied
-from afterword.model.paths import CacheBytes, Decoder, LayerHook, Outputs, Scores, hooked
+from afterword.model.paths import Actions, CacheBytes, Decoder, LayerHook, Outputs, Scores, hooked
 from afterword.trajectory import Row
 
 
@@ -41,6 +41,7 @@ class FastPath:
     cache_bytes = CacheBytes(0, 0)  # the probe measures it
     head: Head  # inside `working_weights`
     keeps_weights = False  # there too: whether the working copies last from pass to pass
+    tokens_computed = 0
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class FastPath:
         if not self.shares_prompts:  # each in a row of its own, padded where no token sees it
             longest = max(len(prompt + rest) for prompt, rest in pairs)
             pairs = [(x, rest + (0,) * (longest - len(x + rest))) for x, rest in pairs]
-        batch = PackedBatch(pairs, self.backend.block_tokens, self.shares_prompts and not hook)
+        batch = PackedBatch(pairs, self.shares_prompts and not hook)
         places = [
             path[len(row.prompt_ids) - 1 + offset]
             for row, path in zip(rows, batch.paths, strict=True)
@@ -100,13 +101,27 @@ class FastPath:
         lengths = [len(path) for path in batch.paths]
         with hooked(hook, owners, lengths), self.long_rope.rotating(ids < 0):
             states = self.forward(Unbatched(self.backend.packed_attention(batch)), *inputs)
-        hidden = self.backend.take(states.flatten(0, 1), upload(places, self.device))
-        head = self.head
+        self.tokens_computed += len(batch.ids) if torch.is_grad_enabled() else 0
+        return self._at_actions(states.flatten(0, 1), places)
+
+    def _at_actions(self, states: Tensor, places: list[int]) -> Outputs:
+        """Offer the head at these places, with one row of logits for each distinct one."""
+        head, take = self.head, self.backend.take
+        distinct, nodes = np.unique(np.array(places, np.int64), return_inverse=True)
+        by_node, rows = take(states, upload(distinct, self.device)), ActionRows(nodes, self.device)
+        hidden = take(by_node, rows.rows)
+
+        def logits(actions: Actions) -> Tensor:
+            own, repeats = np.unique(nodes[actions], return_inverse=True)
+            if len(own) == len(repeats):
+                return head.trainable_logits(take(by_node, upload(nodes[actions], self.device)))
+            each = head.trainable_logits(take(by_node, upload(own, self.device)))
+            return take(each, upload(repeats, self.device))
 
         def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
-            return Scores(*head.score(hidden, ids, temperature, entropy), hidden)
+            return Scores(*head.score(by_node, rows, ids, temperature, entropy), hidden)
 
-        return Outputs(hidden, lambda span: head.trainable_logits(hidden[span]), score)
+        return Outputs(hidden, logits, score, nodes)
 
     def decoder(self) -> Decoder:
         kind = PagedDecoder if self.shares_prompts else RecurrentDecoder

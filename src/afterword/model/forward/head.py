@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from afterword.model.backends.choose import backend_for
+from afterword.model.backends.transfers import upload
 from afterword.model.border import AutogradContext
 from afterword.model.layers.linear import Multiplier, WorkingMatmul
 
@@ -23,6 +25,21 @@ class HeadShape:
     scale: float = 1.0
     cap: float | None = None
     level: float = 0.0  # taken off every raw logit, before it is rounded
+
+
+class ActionRows:
+    """Each action's row of logits. Actions that follow the same tokens have the same."""
+
+    def __init__(self, rows: np.ndarray, device: torch.device) -> None:
+        order = np.argsort(rows, kind="stable")
+        self._sorted = rows[order]
+        self.rows, self._order, self._by_order = upload([rows, order, self._sorted], device)
+
+    def within(self, chunk: slice, tile: slice) -> tuple[Tensor, Tensor]:
+        """Return the actions of a chunk's tile, and [actions, 1]: their rows in that tile."""
+        first = chunk.start + tile.start
+        own = slice(*np.searchsorted(self._sorted, [first, chunk.start + tile.stop]).tolist())
+        return self._order[own], self._by_order[own, None] - first
 
 
 class Head:
@@ -43,17 +60,17 @@ class Head:
         return self.shaped(self._for_sampling(hidden.to(self.dtype), self.bias), 1.0)
 
     def score(
-        self, hidden: Tensor, ids: Tensor, temperature: float, entropy: bool
+        self, hidden: Tensor, rows: ActionRows, ids: Tensor, temperature: float, entropy: bool
     ) -> tuple[Tensor, Tensor]:
         """Compute log-probs of `ids`, and entropies (zeros unless asked for), with gradient.
 
-        `ids` is [N], or [N, k] for several at each position.
+        `ids` is [N], or [N, k] for several at each action. `hidden` has one vector for each row.
         """
         keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
         masters = self.layer.weight, self.layer.bias
-        options = self, ids if ids.ndim == 2 else ids[:, None], temperature, entropy, keep
+        options = self, rows, ids if ids.ndim == 2 else ids[:, None], temperature, entropy, keep
         picked, entropies = _Score.apply(hidden.to(self.dtype), *masters, *options)
-        return picked.view(ids.shape), entropies
+        return picked.view(ids.shape), self.backend.take(entropies, rows.rows)
 
     def trainable_logits(self, hidden: Tensor) -> Tensor:
         """Compute a few tokens' logits with gradient, for a loss that needs more than `score`."""
@@ -122,7 +139,7 @@ class Head:
 
 
 class _Score(torch.autograd.Function):
-    """Log-probs and entropies from hidden states, a chunk of logits at a time."""
+    """Actions' log-probs and rows' entropies from hidden states, a chunk of logits at a time."""
 
     @staticmethod
     def forward(
@@ -131,19 +148,21 @@ class _Score(torch.autograd.Function):
         master_weight: Tensor,
         master_bias: Tensor | None,
         head: Head,
+        rows: ActionRows,
         ids: Tensor,
         temperature: float,
         entropy: bool,
         keep: int,
     ) -> tuple[Tensor, Tensor]:
         picked = hidden.new_empty(ids.shape, dtype=head.precise)
-        entropies = picked.new_zeros(len(ids))
+        entropies = picked.new_zeros(len(hidden))
         ctx.kept = []
-        for chunk in head.chunks(len(ids)):
+        for chunk in head.chunks(len(hidden)):
             raw = head.backend.matmul(hidden[chunk], head.weight, head.bias)
             for tile in head.tiles(raw):
                 logprobs = head.shaped(raw[tile], temperature).log_softmax(-1)
-                picked[chunk][tile] = logprobs.gather(1, ids[chunk][tile])
+                actions, own = rows.within(chunk, tile)
+                picked[actions] = logprobs[own, ids[actions]]
                 if entropy:
                     entropies[chunk][tile] = -(logprobs.exp() * logprobs).sum(-1)
             if len(ctx.kept) < keep:
@@ -151,7 +170,7 @@ class _Score(torch.autograd.Function):
             del raw  # or it would still be held while the next is made
         ctx.save_for_backward(hidden, ids, entropies)
         ctx.set_materialize_grads(False)  # an entropy that is only logged costs nothing there
-        ctx.head, ctx.temperature, ctx.entropy = head, temperature, entropy
+        ctx.head, ctx.rows, ctx.temperature, ctx.entropy = head, rows, temperature, entropy
         return picked, entropies
 
     @staticmethod
@@ -159,22 +178,25 @@ class _Score(torch.autograd.Function):
         ctx: AutogradContext, grad_picked: Tensor | None, grad_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         (hidden, ids, entropies), head = ctx.saved_tensors, ctx.head
-        layer, matmul = head.layer, head.backend.matmul
+        layer, matmul, add_at = head.layer, head.backend.matmul, head.backend.add_at
         if grad_picked is None:
             grad_picked = entropies.new_zeros(ids.shape)
+        totals = add_at(torch.zeros_like(entropies), ctx.rows.rows, grad_picked.sum(1))
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(layer.weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(layer.bias) if ctx.needs_input_grad[2] else None
-        for chunk in head.chunks(len(ids)):
+        for chunk in head.chunks(len(hidden)):
             raw = ctx.kept.pop(0) if ctx.kept else matmul(hidden[chunk], head.weight, head.bias)
             for tile in head.tiles(raw):  # each tile of `raw` is overwritten by its gradient
                 logits = head.shaped(raw[tile], ctx.temperature)
-                upstream = grad_picked[chunk][tile]
-                factor = -upstream.sum(1, keepdim=True)
+                factor = -totals[chunk][tile, None]
                 if ctx.entropy and grad_entropy is not None:  # dH/dz = -p (log p + H)
                     surprise = logits.log_softmax(-1).add_(entropies[chunk][tile, None])
                     factor = factor - grad_entropy[chunk][tile, None] * surprise
-                grad = logits.softmax(-1).mul_(factor).scatter_add_(1, ids[chunk][tile], upstream)
+                grad = logits.softmax(-1).mul_(factor)
+                actions, own = ctx.rows.within(chunk, tile)
+                places = own * grad.shape[1] + ids[actions]
+                add_at(grad.view(-1), places.flatten(), grad_picked[actions].flatten())
                 if head.shape.cap is not None:
                     grad *= 1 - (logits * (ctx.temperature / head.shape.cap)).square()
                 if head.shape.scale != ctx.temperature:
@@ -182,7 +204,7 @@ class _Score(torch.autograd.Function):
                 raw[tile] = grad
             head.backward_chunk(raw, hidden, chunk, (grad_hidden, grad_weight, grad_bias))
             del raw
-        return grad_hidden, grad_weight, grad_bias, *[None] * 5
+        return grad_hidden, grad_weight, grad_bias, *[None] * 6
 
 
 def _slices(length: int, size: int) -> Iterator[slice]:

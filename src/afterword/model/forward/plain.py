@@ -36,6 +36,7 @@ class PlainPath:
     """A `ForwardPath` that runs the model's own code."""
 
     shares_prompts = False
+    tokens_computed = 0
 
     def __init__(
         self, model: Network, vocabulary: int, dtype: torch.dtype, own_cache: bool
@@ -66,6 +67,7 @@ class PlainPath:
         rotating = self.long_rope.rotating(np.array(is_long)[:, None])
         with hooked(hook, owners, [ids.shape[1]] * len(ids)), rotating:
             output, hidden = self.forward(ids, use_cache=False)
+        self.tokens_computed += ids.numel() if torch.is_grad_enabled() else 0
         places = (
             [index for index, row in enumerate(rows) for _ in row.action_offsets],
             [len(row.prompt_ids) - 1 + offset for row in rows for offset in row.action_offsets],
@@ -81,7 +83,7 @@ class PlainPath:
                 entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
             return Scores(picked, entropies, hidden)
 
-        return Outputs(hidden, lambda span: logits[span], score)
+        return Outputs(hidden, lambda actions: logits[actions], score, np.arange(len(logits)))
 
     def decoder(self) -> Decoder:
         return self.long_rope.decoder(lambda: _Decoder(self))

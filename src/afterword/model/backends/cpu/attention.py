@@ -10,12 +10,9 @@ from afterword.model.backends.cpu.library import call, has_kernels
 from afterword.model.backends.reference.attention import PackedAttention
 from afterword.model.border import AutogradContext
 from afterword.model.layers.attention import AttentionLayer
-from afterword.model.packing import PackedBatch
+from afterword.model.packing import PackedBatch, Span
 
 _LANES = 32  # as in attention.cpp
-
-
-Span = tuple[int, int]  # start and length
 
 
 def fits_kernels(layer: AttentionLayer, key: Tensor, value: Tensor) -> bool:
@@ -44,8 +41,8 @@ def tiled(segments: Iterable[tuple[Span, Sequence[Span]]]) -> tuple[Tensor, Tens
 
 
 class CpuPackedAttention(PackedAttention):
-    def __init__(self, batch: PackedBatch, device: torch.device) -> None:
-        super().__init__(batch, device)
+    def __init__(self, batch: PackedBatch, device: torch.device, block_tokens: int) -> None:
+        super().__init__(batch, device, block_tokens)
         self._reach = max(batch.positions) + 1
 
     def _attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -56,14 +53,7 @@ class CpuPackedAttention(PackedAttention):
 
     @cached_property
     def _tiles(self) -> tuple[Tensor, Tensor, int]:
-        segments, blocks = [], self.blocks
-        for block in blocks:
-            context = [(blocks[index].start, blocks[index].length) for index in block.context]
-            start = block.start
-            for length in block.segment_lengths:
-                segments.append(((start, length), [*context, (start, length)]))
-                start += length
-        return tiled(segments)
+        return tiled(((x.start, x.length), x.spans) for x in self.batch.segments)
 
 
 class _Attend(torch.autograd.Function):

@@ -42,7 +42,7 @@ class CpuBackend(Backend):
         return torch.promote_types(dtype, torch.float32)
 
     def packed_attention(self, batch: PackedBatch) -> Attention:
-        return CpuPackedAttention(batch, self.device)
+        return CpuPackedAttention(batch, self.device, self.block_tokens)
 
     def kv_cache(self) -> KVCache:
         return CpuKVCache(self.device, self.decode_sequences)
@@ -61,6 +61,9 @@ class CpuBackend(Backend):
 
     def take(self, vectors: Tensor, places: Tensor) -> Tensor:
         return vectors.index_select(0, places)  # on a CPU it is indexing that has no fixed order
+
+    def add_at(self, total: Tensor, places: Tensor, values: Tensor) -> Tensor:
+        return total.index_add_(0, places, values)
 
     def sampling_weight(self, weight: Tensor) -> Multiplier:
         return matmul.SamplingWeight(weight)

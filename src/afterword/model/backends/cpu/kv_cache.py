@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from afterword.model.backends.cpu.attention import Span, fits_kernels, has_kernel, tiled
+from afterword.model.backends.cpu.attention import fits_kernels, has_kernel, tiled
 from afterword.model.backends.cpu.library import KernelCall, call
 from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
 from afterword.model.layers.attention import Attention, AttentionLayer
+from afterword.model.packing import Span
 from afterword.model.sequences import CachedSequence, Chunk
 
 _SHARERS = 8  # sequences that read their common keys together; more would leave threads idle

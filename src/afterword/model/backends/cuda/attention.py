@@ -63,23 +63,14 @@ class TritonPackedAttention(PackedAttention):
         )[None]
 
     @cached_property
-    def _ends(self) -> np.ndarray:
-        """Where each token's descendants end. They follow it without a gap."""
-        lengths = [length for block in self.blocks for length in block.segment_lengths]
-        ends = np.repeat(np.cumsum(lengths), lengths)
-        for block in self.blocks:
-            for ancestor in (self.blocks[index] for index in block.context):
-                ends[ancestor.start : ancestor.start + ancestor.length] = block.start + block.length
-        return ends
-
-    @cached_property
     def _ends_on_device(self) -> Tensor:
-        return self._upload(self._ends)
+        return self._upload(self.batch.ends)
 
     def _plan_visits(self, tile: int, window: int | None) -> tuple[Visits, Visits]:
         """List the key tiles that each query tile sees, and the reverse."""
-        firsts = np.arange(0, len(self._ends), tile)[:, None]
-        meets = (firsts >= firsts.T) & (firsts < np.maximum.reduceat(self._ends, firsts[:, 0]))
+        ends = self.batch.ends
+        firsts = np.arange(0, len(ends), tile)[:, None]
+        meets = (firsts >= firsts.T) & (firsts < np.maximum.reduceat(ends, firsts[:, 0]))
         if window is not None:
             positions = np.array(self.batch.positions)
             lowest, highest = (

@@ -1,7 +1,9 @@
 """Attention over a packed batch, by torch's own attention and masks."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from afterword.model.backends.transfers import upload
 from afterword.model.layers.attention import AttentionLayer, NoFastPath
-from afterword.model.packing import AttentionBlock, PackedBatch
+from afterword.model.packing import PackedBatch, Segment, Span
 
 MASKED = -1e30  # added to a masked score; finite, so that a fully masked query is not NaN
 MOST_SCORES = 2**21  # of one head at one time
@@ -22,12 +24,34 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 MaskOf = Callable[[int, int], Tensor]  # of the queries start:stop, over the keys up to their last
 
 
+@dataclass
+class AttentionBlock:
+    """Neighbouring segments that one attention call serves.
+
+    Any ancestor of theirs that lies before the block is an ancestor of the first.
+    """
+
+    segments: list[Segment]
+
+    @property
+    def start(self) -> int:
+        return self.segments[0].start
+
+    @property
+    def length(self) -> int:
+        return self.segments[-1].stop - self.start
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """Its keys, which end with its own tokens."""
+        return *self.segments[0].context, (self.start, self.length)
+
+
 class PackedAttention:
     """An `Attention` in which each token sees its ancestors, a block of tokens at a time."""
 
-    def __init__(self, batch: PackedBatch, device: torch.device) -> None:
-        self.batch, self.blocks = batch, batch.blocks
-        self.lengths = [block.length for block in batch.blocks]
+    def __init__(self, batch: PackedBatch, device: torch.device, block_tokens: int = 128) -> None:
+        self.batch, self.block_tokens = batch, block_tokens
         self.positions = upload(batch.positions, device)
         self._masks: dict[tuple[int, int | None], Tensor] = {}  # shared by all layers
 
@@ -38,14 +62,43 @@ class PackedAttention:
 
     def _attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # One split has one backward; a slice for each block would fill a whole gradient each.
-        queries, keys, values = (part.split(self.lengths, dim=2) for part in (query, key, value))
+        queries = query.split([block.length for block in self._blocks], dim=2)
+        lengths, seen_by_block = self._pieces
+        keys, values = (part.split(lengths, dim=2) for part in (key, value))
         outputs = []
-        for index, block in enumerate(self.blocks):
-            seen = (*block.context, index)
+        for block, own, seen in zip(self._blocks, queries, seen_by_block, strict=True):
             key, value = (torch.cat([part[i] for i in seen], dim=2) for part in (keys, values))
-            output = self._attend_block(layer, block, queries[index], key, value)
-            outputs.append(output.transpose(1, 2))
+            outputs.append(self._attend_block(layer, block, own, key, value).transpose(1, 2))
         return torch.cat(outputs, dim=1)
+
+    @cached_property
+    def _blocks(self) -> list[AttentionBlock]:
+        blocks: list[AttentionBlock] = []
+        for segment in self.batch.segments:
+            if blocks and self._fits(blocks[-1], segment):
+                blocks[-1].segments.append(segment)
+            else:
+                blocks.append(AttentionBlock([segment]))
+        return blocks
+
+    def _fits(self, block: AttentionBlock, segment: Segment) -> bool:
+        """Whether the block has room for a segment, and not mostly keys that are hidden from it."""
+        context, own_context = (self.batch.positions[x.start] for x in (block, segment))
+        # Each block copies its context's keys, so a long context is worth a longer block.
+        room = max(self.block_tokens, context // 2)
+        return block.length + segment.length <= room and 2 * own_context >= context
+
+    @cached_property
+    def _pieces(self) -> tuple[list[int], list[list[int]]]:
+        """Cut the keys wherever a block's begin or end: the pieces' lengths, and each block's."""
+        spans = [span for block in self._blocks for span in block.spans]
+        edges = sorted({edge for start, length in spans for edge in (start, start + length)})
+        piece = {edge: index for index, edge in enumerate(edges)}
+        seen = [
+            [i for start, length in x.spans for i in range(piece[start], piece[start + length])]
+            for x in self._blocks
+        ]
+        return [stop - start for start, stop in pairwise(edges)], seen
 
     def _attend_block(
         self,
@@ -57,7 +110,7 @@ class PackedAttention:
     ) -> Tensor:
         own, total = query.shape[2], key.shape[2]
         window = layer.window if layer.window and layer.window < total else None
-        is_causal = len(block.segment_lengths) == 1 and window is None
+        is_causal = len(block.segments) == 1 and window is None
         if is_causal and not layer.needs_scores and total <= 2 * own:
             # Dummy queries for a short context cost less than a mask.
             query = F.pad(query, (0, 0, total - own, 0))
@@ -71,12 +124,13 @@ class PackedAttention:
         is_whole = stop - start == block.length  # and so small enough to keep
         if is_whole and (block.start, window) in self._masks:
             return self._masks[block.start, window]
-        own = self.positions[block.start : block.start + stop]
-        context = torch.arange(sum(self.lengths[i] for i in block.context), device=own.device)
-        lengths = block.segment_lengths
-        segment = upload(np.repeat(range(len(lengths)), lengths)[:stop], own.device)
-        related = F.pad(segment[start:, None] == segment, (len(context), 0), value=True)
-        mask = causal_mask(own[start:], torch.cat([context, own]), window, dtype, related)
+        *context, _ = block.spans
+        spans = [*context, (block.start, stop)]
+        keys = np.concatenate([np.arange(first, first + length) for first, length in spans])
+        keys, ends = upload([keys, self.batch.ends[keys]], self.positions.device)
+        queries = keys[start - stop :]
+        related = (keys <= queries[:, None]) & (queries[:, None] < ends)
+        mask = causal_mask(self.positions[queries], self.positions[keys], window, dtype, related)
         if is_whole:
             self._masks[block.start, window] = mask
         return mask

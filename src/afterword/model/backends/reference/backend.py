@@ -68,7 +68,7 @@ class Backend:
         return dtype
 
     def packed_attention(self, batch: PackedBatch) -> Attention:
-        return PackedAttention(batch, self.device)
+        return PackedAttention(batch, self.device, self.block_tokens)
 
     def kv_cache(self) -> KVCache:
         return KVCache(self.device, self.decode_sequences)
@@ -96,6 +96,10 @@ class Backend:
     def take(self, vectors: Tensor, places: Tensor) -> Tensor:
         """Return `vectors[places]`, with a backward pass that adds up repeats in a fixed order."""
         return vectors[places]
+
+    def add_at(self, total: Tensor, places: Tensor, values: Tensor) -> Tensor:
+        """Add numbers to a vector at these places, in place, with repeats in a fixed order."""
+        return total.index_put_((places,), values, accumulate=True)
 
     def sampling_weight(self, weight: Tensor) -> Multiplier:
         """Prepare a weight for many matmuls of a few tokens each."""
