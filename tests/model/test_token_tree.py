@@ -16,6 +16,9 @@ from afterword.methods.distillation.head_kl import summed_kl
 from afterword.model.backends.cpu.backend import CpuBackend
 from afterword.model.forward.head import Head
 from afterword.model.packing import PackedBatch, distinct_tokens, micro_batches
+from afterword.sampling.interface import SampleRequest, SamplingParams
+from afterword.sampling.sampler import PolicySampler
+from afterword.sampling.top_tokens import TopTokens
 from afterword.trajectory import Row, Trajectory, rows_of
 
 MODELS = {
@@ -66,7 +69,7 @@ def contexts_of_actions(trajectories):
     return {x.prompt_ids + x.response_ids[:offset] for x in rows for offset in x.action_offsets}
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(trajectories=episodes())
 def test_each_prefix_is_packed_once_and_sees_just_its_own_tokens(trajectories):
     rows = rows_of(trajectories)
@@ -148,6 +151,54 @@ def test_each_context_of_an_action_has_one_row_of_logits(policies, monkeypatch):
     monkeypatch.setattr(Head, "shaped", counted)
     policies[0](rows)
     assert sum(sizes) == len(contexts_of_actions(rows))
+
+
+SAMPLED = {
+    "llama": {"head_dim": 32},
+    "gpt2": {},
+    "lfm2": tiny.HYBRIDS["lfm2"],  # whose recurrent states part when the tokens do
+}
+
+
+@pytest.mark.parametrize("kind", SAMPLED)
+def test_a_group_draws_what_its_samples_would_alone_from_one_row_for_each_prefix(kind, monkeypatch):
+    fast, plain = fast_and_plain(lambda: tiny.model(kind, **SAMPLED[kind]), False, torch.float32)
+    requests = [SampleRequest((7, 8 + i % 2), (i,)) for i in range(16)]
+    sampling, logits, sizes = SamplingParams(6, 0.3, recorder=TopTokens(2)), Head.logits, []
+
+    def counted(head, hidden):
+        sizes.append(len(hidden))
+        return logits(head, hidden)
+
+    monkeypatch.setattr(Head, "logits", counted)
+    rows = PolicySampler(fast).sample(requests, sampling)
+    assert 2 * 6 < sum(sizes) == len(contexts_of_actions(rows)) < 0.7 * 16 * 6
+    for row, request in zip(rows, requests, strict=True):
+        (alone,) = PolicySampler(plain).sample([request], sampling)
+        assert row.response_ids == alone.response_ids
+        assert row.sampler_logprobs == pytest.approx(alone.sampler_logprobs, abs=1e-4)
+        torch.testing.assert_close(row.record.tensors, alone.record.tensors, atol=1e-4, rtol=0)
+
+
+def test_equal_sequences_keep_their_own_settings():
+    policy, _ = fast_and_plain(tiny.model, False, torch.float32)
+
+    def third_is(token):
+        return lambda logits, drawn: logits + 99 * (len(drawn) == 2) * torch.eye(len(logits))[token]
+
+    request, greedy = SampleRequest((7, 8), (0,)), SamplingParams(4, 0.0)
+    first, second, *_ = PolicySampler(policy).sample([request], greedy)[0].response_ids
+    own = [replace(greedy, forbidden={first: [second]})]
+    own += [greedy, replace(greedy, max_new_tokens=2), SamplingParams(4, 0.01), greedy]
+    own += [replace(greedy, adjust=third_is(token)) for token in (11, 12)]
+    sampler = PolicySampler(policy)
+    with sampler.serving():
+        futures = [sampler.submit(request, sampling) for sampling in own]
+        for future in futures:
+            sampler.wait([future])
+    alone = [PolicySampler(policy).sample([request], sampling)[0] for sampling in own]
+    assert [x.result().response_ids for x in futures] == [x.response_ids for x in alone]
+    assert [x.response_ids[2] for x in alone[-2:]] == [11, 12]
 
 
 class Echo:

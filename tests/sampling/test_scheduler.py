@@ -37,6 +37,7 @@ class Machine:
         self.pool = BlockPool(blocks, block_tokens)
         self.scheduler = Scheduler(self.pool, sequences, tokens, reuse)
         self.memory, self.version, self.ended, self.read = {}, 0, [], 0
+        self.decoded = 0
 
     def add(self, prompt, seed=0, count=2, is_private=False):
         job = Job(list(prompt), is_private=is_private, seed=seed, left=count, prompt=tuple(prompt))
@@ -53,7 +54,7 @@ class Machine:
             self.memory[job.slots[position]] = job.ids[: position + 1], self.version, owner
 
     def step(self, keeps_responses=True):
-        chunks, jobs = self.scheduler.schedule()
+        chunks, jobs, followers = self.scheduler.schedule()
         assert chunks or jobs
         assert sum(x.stop - x.start for x in chunks) <= self.scheduler.max_tokens
         assert len(self.scheduler.running) <= self.scheduler.max_sequences
@@ -65,7 +66,11 @@ class Machine:
             for twin in twins:
                 twin.state = job.state
         for job in () if chunks else jobs:
-            self.write(job, len(job.ids) - 1, len(job.ids))
+            if job in followers:
+                job.state = followers[job].state
+            else:
+                self.write(job, len(job.ids) - 1, len(job.ids))
+                self.decoded += 1
         for job in jobs:
             seen = [self.memory[slot] for slot in job.slots]
             assert [prefix for prefix, _, _ in seen] == [job.ids[: i + 1] for i in range(len(seen))]
@@ -148,6 +153,14 @@ def test_a_common_prefix_and_a_groups_prompt_are_read_once(pass_tokens):
             machine.add([2] * 9 + own, seed)
     machine.finish()
     assert machine.read == 9 + 2 + 3
+
+
+@given(seeds=st.lists(st.integers(0, 9), min_size=2, max_size=8), block_tokens=st.integers(1, 6))
+def test_a_group_decodes_each_distinct_prefix_once(seeds, block_tokens):
+    machine = Machine(block_tokens=block_tokens)
+    jobs = [machine.add([2] * 5, seed, count=7) for seed in seeds]
+    machine.finish()
+    assert machine.decoded == len({tuple(x.ids[:end]) for x in jobs for end in range(6, 12)})
 
 
 @pytest.mark.parametrize("reuse", ["anywhere", "at ends"])

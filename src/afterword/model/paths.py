@@ -68,7 +68,7 @@ class Decoder(Protocol):
         """Read the chunks, and predict for each sequence that is then ready, if any is."""
 
     def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
-        """Read the last token of each. Every sequence that is still running must be among them."""
+        """Read the last token of each. Those that are left out are forgotten until they return."""
 
     def skip_step(self) -> None:
         """Note a decoding step in which no sequence is running."""

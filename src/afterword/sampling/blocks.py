@@ -96,6 +96,14 @@ class BlockPool:
             slots += self.slots(spans[-1])[length:]
         return slots
 
+    def follow(self, spans: list[BlockSpan], last: BlockSpan) -> None:
+        """Extend a sequence's spans by the token that another with the same ones has appended."""
+        if last.block is spans[-1].block:
+            spans[-1] = last
+        else:
+            spans.append(last)
+            last.block.users += 1
+
     def release(self, spans: Sequence[BlockSpan], keep: int) -> None:
         """Stop using a sequence's blocks. Those of its first `keep` tokens stay cached."""
         start = sum(span.length for span in spans)

@@ -1,4 +1,4 @@
-"""Draw one token for each row of logits, by inverse CDF."""
+"""Draw tokens from rows of logits, by inverse CDF."""
 
 from typing import NamedTuple
 
@@ -11,24 +11,30 @@ _BLOCK = 256
 
 
 class Draw(NamedTuple):
-    """Each row's token, its log-prob, and the entropy that it was drawn with."""
+    """Each draw's token, its log-prob, and the entropy that it was drawn with."""
 
     tokens: Tensor
     logprobs: Tensor
     entropies: Tensor
 
 
-def draw(logits: Tensor, uniforms: Tensor) -> Draw:
-    """Draw from logits of [rows, vocabulary], by `uniforms` of [rows, 2], each in (0, 1].
+def draw(logits: Tensor, uniforms: Tensor, rows: Tensor | None = None) -> Draw:
+    """Draw from logits of [rows, vocabulary], by `uniforms` of [draws, 2], each in (0, 1].
+
+    `rows` names each draw's row of logits. By default there is one draw from each.
 
     One number picks a block of the vocabulary and the other a token in it. Both running sums are
     short, so they are cheap in float64, and rounding does not starve the far tail.
     """
     vocabulary = logits.shape[1]
     top, block_sums, moment = backend_for(logits.device).softmax_sums(logits, _BLOCK)
+    if rows is None:
+        rows = torch.arange(len(logits), device=logits.device)
+    else:
+        top, block_sums, moment = top[rows], block_sums[rows], moment[rows]
     first = _invert(block_sums, uniforms[:, :1]) * _BLOCK
     ids = first + torch.arange(_BLOCK, device=logits.device)
-    shifted = logits.gather(1, ids.clamp(max=vocabulary - 1)) - top[:, None]
+    shifted = logits[rows[:, None], ids.clamp(max=vocabulary - 1)] - top[:, None]
     within = _invert(shifted.exp() * (ids < vocabulary), uniforms[:, 1:])
     tokens = (first + within).clamp_(max=vocabulary - 1)  # only NaN logits go past it
     total = block_sums.sum(-1)

@@ -37,12 +37,17 @@ class Runner:
     @torch.no_grad()
     def step(self, hook: LayerHook | None, keeps_responses: bool) -> None:
         """Run one prefill or one decoding step, and draw the tokens that it makes possible."""
-        chunks, sequences = self.scheduler.schedule()
+        chunks, sequences, twins = self.scheduler.schedule()
         self._reserve()
         decoder, codec = self.decoder, self.policy.codec
-        prediction = decoder.prefill(chunks, hook) if chunks else decoder.decode(sequences, hook)
+        read = [sequence for sequence in sequences if sequence not in twins]
+        prediction = decoder.prefill(chunks, hook) if chunks else decoder.decode(read, hook)
+        for twin, first in twins.items():
+            twin.state = first.state
         if prediction is not None:
-            draw_next(sequences, prediction, self.policy.version)
+            rows = {sequence: row for row, sequence in enumerate(read)}
+            rows |= {twin: rows[first] for twin, first in twins.items()}
+            draw_next(rows, prediction, self.policy.version)
             activity.advance(len(sequences), "tokens")
         for sequence in sequences:
             if sequence.sampling.on_token:

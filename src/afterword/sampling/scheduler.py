@@ -24,6 +24,8 @@ S = TypeVar("S", bound=ScheduledSequence)
 class ScheduledStep(NamedTuple, Generic[S]):
     chunks: list[Chunk]  # none in a decoding step, which reads each sequence's last token
     sequences: list[S]  # whose next token is then drawn
+    # In decoding, those that need no reading, each with the first that has its ids and slots.
+    twins: dict[S, S]
 
 
 class Scheduler(Generic[S]):
@@ -92,7 +94,7 @@ class Scheduler(Generic[S]):
             if chunk.ready and self.pool.is_shared(sequence.spans[-1].block):
                 finished[ids] = sequence, chunk
         ready: list[Any] = [sequence for chunk in chunks for sequence in chunk.ready]
-        return ScheduledStep(chunks, ready)
+        return ScheduledStep(chunks, ready, {})
 
     def _prefix(self, sequence: S) -> BlockSpan | None:
         """Find the end of the longest cached prefix. The last token is read, for its logits."""
@@ -122,15 +124,25 @@ class Scheduler(Generic[S]):
         return True
 
     def _decode(self) -> ScheduledStep[S]:
+        """Give each last token a slot. Sequences share theirs until they draw different ones."""
         served = 0
+        firsts: dict[tuple[BlockSpan, int], S] = {}
+        twins: dict[S, S] = {}
         while served < len(self.running):
             sequence = self.running[served]
+            node = sequence.spans[-1], sequence.ids[-1]
             has_room = self.pool.can_extend(sequence.spans[-1]) or self.pool.available > 0
-            if has_room or len(self.running) == 1:
+            if node in firsts and self.reuse != "nowhere":
+                first = twins[sequence] = firsts[node]
+                self.pool.follow(sequence.spans, first.spans[-1])
+                sequence.slots.append(first.slots[-1])
+                served += 1
+            elif has_room or len(self.running) == 1:
+                firsts[node] = sequence
                 sequence.slots += self.pool.append(sequence.spans, sequence.ids[-1:])
                 served += 1
             else:
                 newest = self.running[-1]
                 self.remove(newest, keep=len(newest.slots))
                 self.waiting.appendleft(newest)
-        return ScheduledStep([], list(self.running))
+        return ScheduledStep([], list(self.running), twins)

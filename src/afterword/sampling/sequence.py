@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from itertools import chain
 
@@ -71,22 +71,21 @@ class SampledSequence(ScheduledSequence):
         )
 
 
-def draw_next(sequences: Sequence[SampledSequence], prediction: Prediction, version: int) -> None:
-    """Draw a token for each sequence, by its own settings, and append it."""
-    alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
-    for place, sequence in enumerate(sequences):
+def draw_next(rows: Mapping[SampledSequence, int], prediction: Prediction, version: int) -> None:
+    """Draw and append a token for each sequence, from its row and by its own settings."""
+    alike: dict[tuple[object, ...], list[SampledSequence]] = defaultdict(list)
+    for sequence in rows:
         own = sequence.sampling
         extras = (id(extra or None) for extra in (own.guide, own.forbidden, own.recorder))
-        alike[own.temperature, own.top_k, own.top_p, *extras].append(place)
-    groups = [[sequences[place] for place in places] for places in alike.values()]
-    parts = [prediction] if len(alike) == 1 else map(prediction.take, alike.values())
-    results, records = zip(*map(_drawn, groups, parts), strict=True)
-    rows = torch.cat(results).tolist()  # the only wait for the device in a step
+        alike[own.temperature, own.top_k, own.top_p, *extras].append(sequence)
+    groups = list(alike.values())
+    results, records = zip(*(_drawn(group, rows, prediction) for group in groups), strict=True)
+    draws = torch.cat(results).tolist()  # the only wait for the device in a step
     for group, tensors in zip(groups, records, strict=True):
         tensors = {name: x.clone() for name, x in tensors.items()}  # out of page-locked memory
         for place, sequence in enumerate(group) if tensors else ():
             sequence.records.append({name: x[place] for name, x in tensors.items()})
-    for sequence, drawn in zip(chain(*groups), rows, strict=True):
+    for sequence, drawn in zip(chain(*groups), draws, strict=True):
         token, logprob, entropy = drawn
         if not math.isfinite(logprob):
             raise RunError("The model's logits are not finite. Lower lr, or check its weights.")
@@ -98,22 +97,45 @@ def draw_next(sequences: Sequence[SampledSequence], prediction: Prediction, vers
 
 
 def _drawn(
-    sequences: list[SampledSequence], prediction: Prediction
+    sequences: list[SampledSequence], rows: Mapping[SampledSequence, int], prediction: Prediction
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return [sequences, 3]: tokens, log-probs and entropies, for sequences that draw alike.
 
     Also return what their recorder keeps, which has reached the host after the next wait.
     """
     sampling = sequences[0].sampling
-    logits = _adjusted(prediction, sequences)
+    readers, places = _readers(sequences, rows)
+    wanted = [rows[reader] for reader in readers]
+    if len(sequences) < len(rows) or wanted != list(range(len(prediction.logits))):
+        prediction = prediction.take(wanted)  # a copy, as it is changed in place
+    logits, hidden = _adjusted(prediction, readers), prediction.hidden
+    own = upload(places, logits.device) if len(readers) < len(sequences) else None
     numbers = torch.from_numpy(np.stack([sequence.uniforms() for sequence in sequences]))
     uniforms = precise(numbers, logits.device)
-    drawn, kept = draw(logits, uniforms[:, :2]), {}
+    drawn, kept = draw(logits, uniforms[:, :2], own), {}
     if sampling.recorder:
-        tensors = sampling.recorder.at_token(logits, prediction.hidden, uniforms[:, 2:])
+        if own is not None:
+            logits, hidden = Prediction(logits, hidden).take(places)
+        tensors = sampling.recorder.at_token(logits, hidden, uniforms[:, 2:])
         # MPS does not promise that the next wait for the device also ends an earlier copy.
         kept = {name: x.to("cpu", non_blocking=not x.is_mps) for name, x in tensors.items()}
     return torch.stack([part.to(uniforms.dtype) for part in drawn], 1), kept
+
+
+def _readers(
+    sequences: list[SampledSequence], rows: Mapping[SampledSequence, int]
+) -> tuple[list[SampledSequence], list[int]]:
+    """Return one sequence for each distribution that is drawn from, and each one's place there."""
+    readers: list[SampledSequence] = []
+    found: dict[object, int] = {}
+    places = []
+    for sequence in sequences:
+        key = sequence if sequence.sampling.adjust else rows[sequence]
+        if key not in found:
+            found[key] = len(readers)
+            readers.append(sequence)
+        places.append(found[key])
+    return readers, places
 
 
 def _adjusted(prediction: Prediction, sequences: list[SampledSequence]) -> Tensor:
