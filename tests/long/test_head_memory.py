@@ -8,14 +8,13 @@ import pytest
 def test_memory_follows_the_chunk_and_not_the_batch():
     """8 x 1024 tokens of a 150,000-token vocabulary would be 4.9 GB of logits."""
     script = """
-import numpy, resource, torch
-from afterword.model.forward.head import ActionRows, Head, HeadShape
+import resource, torch
+from afterword.model.forward.head import Head, HeadShape
 layer, hidden = torch.nn.Linear(16, 150_000), torch.randn(8 * 1024, 16, requires_grad=True)
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 before = peak()
 head = Head(layer, HeadShape(), 150_000, torch.float32)
-rows = ActionRows(numpy.arange(len(hidden)), hidden.device)
-head.score(hidden, rows, torch.zeros(len(hidden)).long(), 1.0, False)[0].sum().backward()
+head.score(hidden, torch.zeros(len(hidden)).long(), 1.0, False)[0].sum().backward()
 print(peak() - before)
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)

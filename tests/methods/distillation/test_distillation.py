@@ -77,7 +77,10 @@ def test_a_teacher_beside_a_reward_adds_the_sampled_forms_gradient(train, algori
     added = taught.watch.gradients[0] - alone.watch.gradients[0]
     assert tiny.relative_gap(added, tiny.flat_gradient(student)) < 1e-4
     assert taught.metrics["teacher/kl"] == pytest.approx(gaps.mean().item(), abs=1e-5)
-    assert taught.metrics["time/teacher"] > 0 and taught.metrics["tokens/teacher"] >= len(gaps)
+    assert taught.metrics["time/teacher"] > 0
+    read = [row.prompt_ids + row.response_ids for row in rows]
+    prefixes = {ids[:end] for ids in read for end in range(1, len(ids))}
+    assert taught.metrics["tokens/teacher"] == len(prefixes)
 
 
 def test_the_student_nears_its_teacher_on_held_out_prompts(distill):

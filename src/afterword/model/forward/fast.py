@@ -14,7 +14,8 @@ from afterword.model.backends.transfers import upload
 from afterword.model.border import Network
 from afterword.model.decoding.paged import PagedDecoder
 from afterword.model.decoding.recurrent import RecurrentDecoder
-from afterword.model.forward.head import ActionRows, Head, HeadShape
+from afterword.model.forward.action_rows import ActionRows
+from afterword.model.forward.head import Head, HeadShape
 from afterword.model.forward.long_rope import LongRope
 from afterword.model.layers.adapters import AdaptedLinear, has_plain_adapter
 from afterword.model.layers.attention import (
@@ -119,7 +120,7 @@ class FastPath:
             return take(each, upload(repeats, self.device))
 
         def score(ids: Tensor, temperature: float, entropy: bool) -> Scores:
-            return Scores(*head.score(by_node, rows, ids, temperature, entropy), hidden)
+            return Scores(*head.score(by_node, ids, temperature, entropy, rows), hidden)
 
         return Outputs(hidden, logits, score, nodes)
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from afterword.model.backends.choose import backend_for
-from afterword.model.backends.transfers import upload
 from afterword.model.border import AutogradContext
+from afterword.model.forward.action_rows import ActionRows
 from afterword.model.layers.linear import Multiplier, WorkingMatmul
 
 _KEPT_CHUNKS = 2  # held for the backward pass; the rest are computed again there
@@ -25,21 +25,6 @@ class HeadShape:
     scale: float = 1.0
     cap: float | None = None
     level: float = 0.0  # taken off every raw logit, before it is rounded
-
-
-class ActionRows:
-    """Each action's row of logits. Actions that follow the same tokens have the same."""
-
-    def __init__(self, rows: np.ndarray, device: torch.device) -> None:
-        order = np.argsort(rows, kind="stable")
-        self._sorted = rows[order]
-        self.rows, self._order, self._by_order = upload([rows, order, self._sorted], device)
-
-    def within(self, chunk: slice, tile: slice) -> tuple[Tensor, Tensor]:
-        """Return the actions of a chunk's tile, and [actions, 1]: their rows in that tile."""
-        first = chunk.start + tile.start
-        own = slice(*np.searchsorted(self._sorted, [first, chunk.start + tile.stop]).tolist())
-        return self._order[own], self._by_order[own, None] - first
 
 
 class Head:
@@ -60,12 +45,19 @@ class Head:
         return self.shaped(self._for_sampling(hidden.to(self.dtype), self.bias), 1.0)
 
     def score(
-        self, hidden: Tensor, rows: ActionRows, ids: Tensor, temperature: float, entropy: bool
+        self,
+        hidden: Tensor,
+        ids: Tensor,
+        temperature: float,
+        entropy: bool,
+        rows: ActionRows | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Compute log-probs of `ids`, and entropies (zeros unless asked for), with gradient.
 
-        `ids` is [N], or [N, k] for several at each action. `hidden` has one vector for each row.
+        `ids` is [N], or [N, k] for several at each action. `hidden` has one vector for each of the
+        `rows`, and by default each action has its own.
         """
+        rows = rows or ActionRows(np.arange(len(ids)), hidden.device)
         keep = _KEPT_CHUNKS if torch.is_grad_enabled() else 0
         masters = self.layer.weight, self.layer.bias
         options = self, rows, ids if ids.ndim == 2 else ids[:, None], temperature, entropy, keep
