@@ -1,11 +1,12 @@
 """Time afterword beside TRL's GRPOTrainer on the CPU, as docs/explanation/performance.md says.
 
 Each measurement replaces its entry in results/speed.json, which the tables and the chart are
-made from.
+made from. With --against, the steps are timed beside another commit of afterword instead.
 """
 
 import argparse
 import json
+import subprocess
 import time
 from pathlib import Path
 
@@ -78,6 +79,19 @@ def time_steps(task, steps, earlier):
     return result | {"built_in": not task["folder"]}
 
 
+def time_against(task, steps, folder):
+    """Time the same steps here and in another checkout, by turns."""
+    describe = ["git", "-C", folder, "rev-parse", "--short", "HEAD"]
+    commit = subprocess.run(describe, capture_output=True, text=True, check=True).stdout.strip()
+    result = {"commit": commit, "afterword": [], "other": []}
+    source = folder.resolve() / "src"
+    with Child("ours.steps", **task) as ours, Child("ours.steps", source, **task) as other:
+        for _ in range(steps):
+            result["afterword"].append(ours.next())
+            result["other"].append(other.next())
+    return result | {"built_in": not task["folder"]}
+
+
 def race(precision):
     peer = stored()[f"steps/reviews/{precision}"]["peer"]
     sides = {
@@ -96,10 +110,18 @@ def race(precision):
     return result
 
 
+def checkout(text):
+    if not Path(text, "src", "afterword").is_dir():  # or this version would be timed twice
+        raise argparse.ArgumentTypeError(f"{text} has no src/afterword")
+    return Path(text)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="with a workloads.py, in place of the built-in")
-    parser.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--parts", nargs="*", default=PARTS, choices=PARTS)
+    which.add_argument("--against", type=checkout, help="another commit's checkout, in TRL's place")
     parser.add_argument("--workloads", nargs="+", default=list(SHAPES), choices=SHAPES)
     parser.add_argument("--precisions", nargs="+", default=["fp32", "auto"], choices=PRECISIONS)
     parser.add_argument("--steps", type=int, default=4, help="the first is warm-up")
@@ -108,9 +130,16 @@ def main():
     chosen = (choose_precision(name, torch.device("cpu")) for name in given.precisions)
     given.precisions = list(dict.fromkeys(chosen))
     folder = given.folder and str(given.folder.resolve())
+    given.parts = ["steps"] if given.against else given.parts
+    if "words" in given.workloads and {"steps", "bf16"} & set(given.parts):
+        once("ours.warm_start", folder=folder)
     for precision in given.precisions if "steps" in given.parts else ():
         for name in given.workloads:
             task = {"workload": name, "folder": folder, "precision": precision}
+            if given.against:
+                result = time_against(task, given.steps, given.against)
+                store(f"against/{name}/{precision}", result)
+                continue
             key = f"steps/{name}/{precision}"
             earlier = stored().get(key) or stored().get(f"steps/{name}/fp32")
             store(key, time_steps(task, given.steps, given.keep_tuning and earlier))

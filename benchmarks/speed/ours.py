@@ -1,5 +1,6 @@
 """afterword's side."""
 
+import shutil
 import time
 
 import tokenizers
@@ -25,12 +26,15 @@ class Timer(afterword.Callback):
         self.updated = time.perf_counter()
 
     def on_step(self, run, metrics):
+        trained = arithmetic.trained(self.rows)
         self.report(
             seconds=metrics["time/step"],
             sampling=metrics["time/sample"],
             gradient=self.backward_done - self.scored,
             optimiser=self.updated - self.backward_done,
             tokens=sum(len(row.response_ids) for row in self.rows),
+            computed=metrics.get("tokens/computed"),  # which older versions do not log
+            distinct=len(arithmetic.prefixes(x.prompt_ids + x.response_ids for x in trained)),
             flop=arithmetic.useful_flop(run.model, self.rows),
             gap=metrics["mismatch/mean"],
         )
@@ -45,6 +49,17 @@ def steps(report, workload, folder, precision):
         "device": "cpu",
     }
     train(**workloads.load(workload, folder), **settings, callbacks=[Timer(report)])
+
+
+def warm_start(report, folder):
+    """Teach the form of the answers in `words`, unless that has been done."""
+    out = workloads.warm_run(folder)
+    if not (out / "model").exists():
+        settings = workloads.WARM_START | {"shuffle": False, "precision": "fp32", "device": "cpu"}
+        shutil.rmtree(out, ignore_errors=True)
+        data = workloads.demonstrations(folder)
+        afterword.train(model=workloads.SMOLLM, data=data, out=out, checkpoint_every=0, **settings)
+    report()
 
 
 def large_vocabulary(report, length):

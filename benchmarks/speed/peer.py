@@ -4,6 +4,7 @@ import tempfile
 import time
 
 import datasets
+import peft
 import transformers
 import trl
 
@@ -38,15 +39,19 @@ def train(task, precision, micro_batch, continuous, callback, **options):
         )
         rows = datasets.Dataset.from_list(task["data"])
         extras = {"processing_class": task.get("tokenizer"), "callbacks": [callback]}
+        if rank := task.get("lora_rank"):
+            extras["peft_config"] = peft.LoraConfig(
+                r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+            )
         trl.GRPOTrainer(task["model"], task["reward"], config, rows, **extras).train()
 
 
 def steps(report, workload, folder, precision, micro_batch, continuous):
     task, marks = workloads.load(workload, folder), {}
 
-    def reward(completions, completion_ids, **_):
+    def reward(completions, completion_ids, **columns):
         marks.update(sampled=time.perf_counter(), tokens=sum(map(len, completion_ids)))
-        return task["reward"](completions)
+        return task["reward"](completions, **columns)
 
     class Timer(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):

@@ -8,17 +8,15 @@ from benchmarks.common import FIGURES
 
 
 def show(results):
-    steps = {
-        ", ".join(key.split("/")[1:]): result
-        for key, result in results.items()
-        if key.startswith("steps/")
-    }
+    steps, against = _of_kind(results, "steps"), _of_kind(results, "against")
     print(*{f"\n{x['processor']}, {x['threads']} threads" for x in results.values()})
     if steps:
         _table({name: _times(result) for name, result in steps.items()})
         _table({name: _phases(result) for name, result in steps.items()})
         _table({name: _memory(result) for name, result in steps.items()})
         _chart(steps)
+    if against:
+        _table({name: _against(result) for name, result in against.items()})
     if race := results.get("race"):
         ours = race["runs"]["afterword"]
         rows = {side: _race(runs, ours) for side, runs in race["runs"].items()}
@@ -28,6 +26,28 @@ def show(results):
     if bf16 := results.get("bf16"):
         print("\nLog-prob gap in bfloat16:", {k: round(x, 4) for k, x in bf16["gaps"].items()})
         print("The demo's held-out reward, before and after, by seed:", bf16["demo"])
+
+
+def _of_kind(results, kind):
+    return {
+        ", ".join(key.split("/")[1:]): result
+        for key, result in results.items()
+        if key.startswith(f"{kind}/")
+    }
+
+
+def _against(result):
+    ours, theirs = result["afterword"][1:], result["other"][1:]
+    seconds, other = (sum(step["seconds"] for step in steps) for steps in (ours, theirs))
+    computed, distinct = (sum(step[key] for step in ours) for key in ("computed", "distinct"))
+    return {
+        "afterword": f"{seconds / len(ours):.2f} s",
+        "The other commit": f"{other / len(theirs):.2f} s at {result['commit']}",
+        "Speed-up": f"{other / seconds:.2f}x",
+        "Tokens sampled": " and ".join(f"{sum(x['tokens'] for x in y):,}" for y in (ours, theirs)),
+        "Computed, of distinct": f"{computed:,} of {distinct:,}",
+        "Peak memory": " and ".join(f"{x[-1]['peak_gib']:.1f}" for x in (ours, theirs)) + " GiB",
+    }
 
 
 def _timed(steps, key="seconds"):
