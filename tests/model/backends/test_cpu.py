@@ -203,14 +203,17 @@ def test_a_hook_inside_a_block_still_acts_in_decoding():
 
 @needs_compiler
 @pytest.mark.parametrize("lora", [False, True])
-def test_large_groups_decode_as_their_rows_would_alone(lora):
-    """They begin as too many for the kernels' matmul, and thin out."""
+def test_large_groups_decode_as_their_rows_would_alone(lora, monkeypatch):
+    """They part until they are too many for the kernels' matmul, and thin out."""
+    monkeypatch.setattr(matmul, "KERNEL_TOKENS", 24)
     llamas = policies("grouped keys", lora)
-    prompts = [(8, 9, 10) * 5] * matmul.KERNEL_TOKENS + [(11,)] * 2 + [(8, 9, 10) * 5]
+    prompts = [(8, 9, 10) * 5] * 32 + [(11,)] * 2 + [(8, 9, 10) * 5]
     requests = [SampleRequest(ids, (index,)) for index, ids in enumerate(prompts)]
     together, alone = (
         PolicySampler(policy).sample(requests, SamplingParams(12, stop=("a",))) for policy in llamas
     )
+    parted = {row.response_ids[:2] for row in together if len(row.response_ids) > 2}
+    assert len(parted) > matmul.KERNEL_TOKENS
     assert 8 < sum(len(row.response_ids) > 8 for row in together) < matmul.KERNEL_TOKENS
     for ours, theirs in zip(together, alone, strict=True):
         assert ours.response_ids == theirs.response_ids
@@ -234,6 +237,17 @@ def test_what_is_cheap_to_make_again_is_not_kept(llamas, monkeypatch):
     monkeypatch.setattr(linear, "recompute_of", lambda _: None)
     layers, tokens, two_norms_and_a_gate = 2, 5, 2 * 32 + 48
     assert kept() - recomputing == layers * tokens * two_norms_and_a_gate
+
+
+@pytest.mark.parametrize("frozen", ["base_layer", "lora_A", "lora_B"])
+def test_adapters_train_without_pefts_forward_whichever_part_is_frozen(frozen, monkeypatch):
+    fast, plain = policies("wide heads", lora=True)
+    for policy in (fast, plain):
+        for name, weight in policy.named_parameters():
+            weight.requires_grad_("_proj" in name and frozen not in name)
+    assert_same(fast, plain, tiny.ragged_rows())
+    monkeypatch.delattr(type(fast.network.model.layers[0].mlp.up_proj), "forward")
+    scored(fast, tiny.ragged_rows())  # which would fail if it were called
 
 
 @needs_compiler

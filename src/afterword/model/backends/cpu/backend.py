@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from afterword.model.backends.cpu import matmul
+from afterword.model.backends.cpu.adapters import adapted
 from afterword.model.backends.cpu.allocator import kept_heap
 from afterword.model.backends.cpu.attention import CpuPackedAttention
 from afterword.model.backends.cpu.fused_block import FusedBlock, is_fusable
@@ -15,6 +17,7 @@ from afterword.model.backends.cpu.layers import CpuLayerKernels
 from afterword.model.backends.cpu.library import HAS_BFLOAT16, call, has_kernels
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.reference.kv_cache import KVCache
+from afterword.model.layers.adapters import has_plain_adapter
 from afterword.model.layers.attention import Attention
 from afterword.model.layers.fused_layers import fused_patches, fused_rotation
 from afterword.model.layers.linear import Multiplier
@@ -69,6 +72,9 @@ class CpuBackend(Backend):
         return matmul.SamplingWeight(weight)
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
+        if dtype == torch.float32 and not sampling:
+            for layer in filter(has_plain_adapter, model.modules()):
+                yield Patch(layer, "forward", partial(adapted, layer))
         if not has_kernels(dtype):
             return
         yield from fused_patches(model, CpuLayerKernels())

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from afterword.model.backends.cpu import matmul
 from afterword.model.backends.cpu.kv_cache import CpuKVCache
 from afterword.model.backends.cpu.layers import norm_call, rotate_call, swiglu_call
 from afterword.model.backends.cpu.library import KernelCall
@@ -55,18 +56,27 @@ class FusedBlock:
         if isinstance(cache, CpuKVCache) and options.get("attention_mask") is None:
             window = options["afterword_windows"][module.layer_idx]
             layer = AttentionLayer(module, float(module.scaling), None, window)
-            key = self, len(hidden)
-            if key not in cache.plans and cache.has_kernel(layer):
-                cache.plans[key] = _Plan(self.block, layer, cache)
-            if key in cache.plans:
+            if plan := self._plan(layer, cache):
                 cache.load_angles(*options["position_embeddings"])
-                output = cache.plans[key].run(hidden)
+                output = plan.run(hidden)
                 return output if cache.is_static else output.clone()  # a hook may keep it
         return self.own_forward(hidden, *rest, **options)
 
+    def _plan(self, layer: AttentionLayer, cache: CpuKVCache) -> "_Plan | None":
+        """Find or make the calls for this step. The batch's size changes as samples part or end."""
+        any_size = self, None
+        if cache.count <= matmul.KERNEL_TOKENS and any_size in cache.plans:
+            return cache.plans[any_size].resized(cache)
+        key = self, cache.count
+        if key in cache.plans or not cache.has_kernel(layer):
+            return cache.plans.get(key)
+        plan = _Plan(self.block, layer, cache)
+        cache.plans[any_size if plan.joined else key] = plan
+        return plan
+
 
 class _Plan:
-    """One block's calls for one batch size, which work in the cache's scratch tensors."""
+    """One block's calls, which work in the cache's scratch tensors."""
 
     def __init__(self, block: Layer, layer: AttentionLayer, cache: CpuKVCache) -> None:
         attention, space = block.self_attn, cache.scratch
@@ -74,8 +84,17 @@ class _Plan:
         self.cos, self.sin = (space(name, 1, attention.head_dim) for name in ("cos", "sin"))
         self.steps = [*self._attention(block, layer, cache), *self._mlp(block, cache)]
         calls = [step for step in self.steps if isinstance(step, KernelCall)]
-        if len(calls) == len(self.steps):
-            self.steps = [KernelCall.in_turn(calls)]
+        self.joined = KernelCall.in_turn(calls) if len(calls) == len(self.steps) else None
+        if self.joined:
+            self.steps = [self.joined]
+
+    def resized(self, cache: CpuKVCache) -> "_Plan":
+        """Take on the size of the cache's step, which only a plan of kernels alone can do."""
+        assert self.joined
+        if len(self.hidden) != cache.count:
+            self.joined.resize(len(self.hidden), cache.count)
+            self.hidden = cache.scratch("hidden", *self.hidden.shape[1:])
+        return self
 
     def run(self, hidden: Tensor) -> Tensor:
         """Run the block in place on the scratch tensor, where the last block left its output."""

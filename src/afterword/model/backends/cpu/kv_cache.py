@@ -22,7 +22,7 @@ _SHARERS = 8  # sequences that read their common keys together; more would leave
 class CpuKVCache(KVCache):
     def __init__(self, device: torch.device, max_sequences: int) -> None:
         super().__init__(device, max_sequences)
-        self.plans: dict[tuple[Any, int], Any] = {}  # fused blocks' calls, by batch size
+        self.plans: dict[tuple[Any, int | None], Any] = {}  # by fused block and batch size
         self._scratch: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self._cosines: Tensor | None = None  # those that are in the scratch tensors
         self.is_static = False
@@ -59,7 +59,7 @@ class CpuKVCache(KVCache):
     ) -> KernelCall:
         """Prepare attention over [sequences, heads, d], which also caches the key and the value.
 
-        The call serves every decoding step of this batch size, until the cache grows.
+        The call serves every decoding step, of any size, until the cache grows.
         """
         stored = (part.transpose(0, 1) for part in self.layers[layer.module])
         sinks = None if layer.sinks is None else layer.sinks.float()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from afterword.model.backends.cpu.library import KernelCall, call
+from afterword.model.backends.cpu.library import BatchSize, KernelCall, call
 
 _NORM_PARTS = 16  # partial sums of the weight's gradient, so that threads do not change it
 
@@ -51,18 +51,18 @@ class CpuLayerKernels:
 
 def norm_call(inputs: Tensor, weight: Tensor, epsilon: float, outputs: Tensor) -> KernelCall:
     width = len(weight)
-    return KernelCall(
-        "norm", inputs, weight, outputs, inputs.numel() // width, width, float(epsilon)
-    )
+    rows = BatchSize(inputs.numel() // width)
+    return KernelCall("norm", inputs, weight, outputs, rows, width, float(epsilon))
 
 
 def rotate_call(inputs: Tensor, cos: Tensor, sin: Tensor, outputs: Tensor) -> KernelCall:
-    sizes = inputs.flatten(0, -3).shape
+    tokens, heads, width = inputs.flatten(0, -3).shape
+    sizes = BatchSize(tokens), heads, width
     return KernelCall(_typed("rotate", inputs.dtype), inputs, cos, sin, outputs, *sizes)
 
 
 def swiglu_call(gate: Tensor, up: Tensor, outputs: Tensor) -> KernelCall:
-    return KernelCall(_typed("swiglu", gate.dtype), gate, up, outputs, gate.numel())
+    return KernelCall(_typed("swiglu", gate.dtype), gate, up, outputs, BatchSize(gate.numel()))
 
 
 def _typed(name: str, dtype: torch.dtype) -> str:

@@ -4,7 +4,7 @@ import ctypes
 import logging
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -28,6 +28,10 @@ def has_kernels(dtype: torch.dtype) -> bool:
     return dtype in KERNEL_DTYPES and _library() is not None
 
 
+class BatchSize(int):
+    """A kernel's argument that is in proportion to the number of tokens."""
+
+
 class KernelCall:
     """A kernel with its arguments, to run any number of times on what the tensors then hold.
 
@@ -42,6 +46,17 @@ class KernelCall:
 
     def __call__(self) -> None:
         self._kernel(self._words)
+
+    def resize(self, old: int, new: int) -> None:
+        """Run on `new` tokens from now on, not `old`. The tensors must have room for them."""
+        for index in self._batch_sizes:
+            self._words[index] = self._words[index] // old * new
+        for part in self.parts:
+            part.resize(old, new)
+
+    @cached_property
+    def _batch_sizes(self) -> list[int]:
+        return [index for index, x in enumerate(self._kept_alive) if isinstance(x, BatchSize)]
 
     @classmethod
     def in_turn(cls, calls: Sequence["KernelCall"]) -> "KernelCall":

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from afterword.model.backends.cpu.library import HAS_AVX2, KernelCall, has_kernels
+from afterword.model.backends.cpu.library import HAS_AVX2, BatchSize, KernelCall, has_kernels
 from afterword.model.layers.adapters import Adapter
 
-KERNEL_TOKENS = 32  # with more, packing the weights for oneDNN pays for itself
+# With more, packing the weights for oneDNN pays for itself.
+KERNEL_TOKENS = 64 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 32
 _VECTOR_BYTES = 64  # the widest in numbers.h
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # which oneDNN uses for bfloat16, and our kernel not
 _HAS_ONEDNN = HAS_AVX2 and torch.backends.mkldnn.is_available()
@@ -67,7 +68,7 @@ def matmul_call(
     columns, depth = weight.shape
     assert inputs.shape[-1] == depth and inputs.dtype == outputs.dtype == torch.float32
     extras = [x if x is None else x.float() for x in (bias, *(adapter or (None, None)))]
-    sizes = inputs.numel() // depth, columns, depth, len(adapter.down) if adapter else 0
+    sizes = BatchSize(inputs.numel() // depth), columns, depth, len(adapter.down) if adapter else 0
     is_bfloat16 = weight.dtype == torch.bfloat16
     return KernelCall("matmul", inputs, weight, *extras, outputs, add, is_bfloat16, *sizes)
 
