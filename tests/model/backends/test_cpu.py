@@ -210,11 +210,11 @@ def test_large_groups_decode_as_their_rows_would_alone(lora, monkeypatch):
     prompts = [(8, 9, 10) * 5] * 32 + [(11,)] * 2 + [(8, 9, 10) * 5]
     requests = [SampleRequest(ids, (index,)) for index, ids in enumerate(prompts)]
     together, alone = (
-        PolicySampler(policy).sample(requests, SamplingParams(12, stop=("a",))) for policy in llamas
+        PolicySampler(policy).sample(requests, SamplingParams(24, stop=("a",))) for policy in llamas
     )
     parted = {row.response_ids[:2] for row in together if len(row.response_ids) > 2}
     assert len(parted) > matmul.KERNEL_TOKENS
-    assert 8 < sum(len(row.response_ids) > 8 for row in together) < matmul.KERNEL_TOKENS
+    assert 8 < sum(len(row.response_ids) > 20 for row in together) < matmul.KERNEL_TOKENS
     for ours, theirs in zip(together, alone, strict=True):
         assert ours.response_ids == theirs.response_ids
         assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)
