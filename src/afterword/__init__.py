@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from afterword.methods.offline.samples import make_experience
     from afterword.methods.train import train
     from afterword.objectives import loss_function
+    from afterword.rewards.code.tool import run_python
     from afterword.rollouts.episodes.environment import Step
     from afterword.runs.callback import Callback, Run
     from afterword.trajectory import Trajectory
@@ -45,6 +46,7 @@ __all__ = [
     "loss_function",
     "make_experience",
     "policy_loss",
+    "run_python",
     "thinking_weights",
     "train",
 ]
@@ -55,6 +57,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "policy_loss": "engine.losses",
     "MemoryModel": "methods.memory.conversation",
+    "run_python": "rewards.code.tool",
     "Run": "runs.callback",
     "Trajectory": "trajectory",
     "evaluate": "inference.evaluate",

@@ -94,11 +94,13 @@ class EvalKeywords(ModelKeywords, total=False):
     reward_timeout: float | None
     reward_workers: int | None
     answer_column: int | str | None
+    code_timeout: float | None
     judge_url: str | None
     judge_model: str | None
     judge_concurrency: int | None
     judge_kwargs: Mapping[str, object] | str | None
     env: object
+    environment_factory: object
     tools: object
     agent: object
     agent_command: str | None
@@ -143,11 +145,13 @@ class CollectKeywords(ModelKeywords, total=False):
     reward_timeout: float | None
     reward_workers: int | None
     answer_column: int | str | None
+    code_timeout: float | None
     judge_url: str | None
     judge_model: str | None
     judge_concurrency: int | None
     judge_kwargs: Mapping[str, object] | str | None
     env: object
+    environment_factory: object
     tools: object
     agent: object
     agent_command: str | None

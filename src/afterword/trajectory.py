@@ -1,6 +1,6 @@
 """The token-level record that every method learns from."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, Literal, NamedTuple
@@ -33,6 +33,13 @@ class Turn(NamedTuple):
     stop: int
     text: str
     finish: Finish
+
+
+class Lease(NamedTuple):
+    """An instance from an `environment_factory`, which an episode holds until it is scored."""
+
+    instance: Any
+    give_back: Callable[[Any], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +90,7 @@ class Trajectory:
     messages: list[dict[str, Any]] = field(default_factory=list)  # what followed the prompt
     tools: list[Any] = field(default_factory=list)  # the schemas that its last call was shown
     notes: dict[str, Any] = field(default_factory=dict)  # logged by rewards
+    environment: Lease | None = None
 
     # Of a stored rollout.
     name: str = ""

@@ -20,6 +20,7 @@ class PromptTable(Table):
     contents: list[str | Chat]  # each row's prompt, as the renderer takes it
     reader: ChatReader
     source: Table  # as it was read
+    has_prompts: bool = True  # of its own; otherwise each row stands for its prompt
 
     def digest(self) -> str:
         return self.source.digest()
@@ -33,11 +34,12 @@ def with_prompts(table: Table, settings: DataSettings, is_optional: bool = False
     column = prompt_column(table, settings) or next(filter(None, map(table.find, CHAT_COLUMNS)), "")
     source = table
     is_whole = settings.prompt_column is None and column.lower() in CHAT_COLUMNS
+    has_prompts = bool(column)
     if not column and is_optional:
         rows = [row | {"prompt": json.dumps(row, default=str)} for row in table.rows]
         table, column = replace(table, rows=rows), "prompt"
     column = column or required(table, None, "prompt_column", ("prompt",))
-    result = PromptTable(table.name, [], [], ChatReader(table), source)
+    result = PromptTable(table.name, [], [], ChatReader(table), source, has_prompts)
     result.doubt, result.positions = table.doubt, table.positions or table.columns
     result.parts = table.parts
     for index, row in enumerate(table.rows):

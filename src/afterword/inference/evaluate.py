@@ -67,8 +67,9 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
         )
     given, other = _both_models(given)
     rows = read_table(given.inputs.data, given.inputs.header)
-    rewards = Rewards(given.rewards, choose_device(given.policy.device), not given.episodes.pays)
-    table = with_prompts(rows, given.inputs, given.episodes.has_agent)
+    device, episodes = choose_device(given.policy.device), given.episodes
+    rewards = Rewards(given.rewards, device, not episodes.pays, episodes.has_factory)
+    table = with_prompts(rows, given.inputs, given.episodes.writes_prompts)
     scorers = rewards.scorer(table), rewards.checker(table)
     saved = SavedSamples(given.save_samples, given.inputs.data) if given.save_samples else None
     theirs = None
@@ -79,7 +80,7 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
             given.inputs.system_prompt,
         )
         their_table = (
-            table if is_alike else with_prompts(rows, other.inputs, other.episodes.has_agent)
+            table if is_alike else with_prompts(rows, other.inputs, other.episodes.writes_prompts)
         )
         their_scorers = (
             scorers if is_alike else (rewards.scorer(their_table), rewards.checker(their_table))

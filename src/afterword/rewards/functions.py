@@ -43,10 +43,13 @@ class _Function:
         if "solution_strs" in names:
             each = [_verl_arguments(c) for c in batch.completions]
             return self.function(**select({f"{key}s": [x[key] for x in each] for key in _VERL}))
-        return self.function(**copied(select(_trl_arguments(batch, self.columns, names))))
+        arguments = copied(select(_trl_arguments(batch, self.columns, names)))
+        if batch.completions[0].environment is not None:  # the instances, and not copies
+            arguments |= select({"environments": [c.environment for c in batch.completions]})
+        return self.function(**arguments)
 
 
-def function_reward(source: object, table: "Table") -> Reward:
+def function_reward(source: object, table: "Table", has_environments: bool = False) -> Reward:
     """Load a user's function as a reward, and check that the table has what it needs.
 
     `source` is FILE.py:NAME, MODULE:NAME, or the function itself.
@@ -59,6 +62,7 @@ def function_reward(source: object, table: "Table") -> Reward:
         offered = [f"{argument}s" for argument in _VERL]
     else:
         offered = [*_TRL, _WITHOUT_THINKING, *call.columns]
+        offered += ["environments"] if has_environments else []
     signature.check(offered, f"The reward {name}", table.name)
     if {"ground_truth", "ground_truths"} & set(offered) & set(signature.required):
         for index, row in enumerate(table.rows):

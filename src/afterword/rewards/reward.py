@@ -20,6 +20,7 @@ class Completion:
     answers: tuple[str, ...]  # the replies without their thinking
     messages: Sequence[dict[str, Any]] = ()  # with tools or an agent: replies, calls and results
     is_cut_off: bool = False  # the token limit ended the last reply
+    environment: object = None  # the instance from an `environment_factory` that it was played in
 
 
 @dataclass(frozen=True)

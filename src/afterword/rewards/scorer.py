@@ -18,6 +18,7 @@ from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rewards.builtin import answer_reward, regex_reward
 from afterword.rewards.calls import calling, checked
+from afterword.rewards.code.reward import code_reward
 from afterword.rewards.functions import function_reward
 from afterword.rewards.judge import judge_reward
 from afterword.rewards.reward import Failed, LocalFunction, Reward, RewardBatch, RewardError
@@ -144,10 +145,15 @@ class Rewards:
     """The rewards that the settings name, from which each table gets its `Scorer`."""
 
     def __init__(
-        self, settings: RewardSettings, device: torch.device, is_needed: bool = True
+        self,
+        settings: RewardSettings,
+        device: torch.device,
+        is_needed: bool = True,
+        has_environments: bool = False,
     ) -> None:
         """Unless `is_needed`, there may be none, as where an environment pays."""
         self.settings, self.is_needed = settings, is_needed
+        self._has_environments = has_environments  # from an `environment_factory`
         self.weights = settings.reward_weights or [1.0] * len(settings.reward)
         if len(self.weights) != len(settings.reward):
             raise UsageError(
@@ -167,7 +173,7 @@ class Rewards:
             if all(reward.is_local for reward in rewards):
                 raise UsageError(
                     "reward_workers would be ignored: environments, and the rewards model:, "
-                    "judge: and memory, run in this process."
+                    "judge:, code and memory, are run by this process."
                 )
             self._workers = Workers(self.settings.reward_workers)
         return Scorer(rewards, self.weights, self.settings.reward_timeout, self._workers)
@@ -184,11 +190,13 @@ class Rewards:
             kind, colon, argument = source.partition(":")
             if source in ("math", "exact"):
                 return answer_reward(source, table, self.settings.answer_column)
+            if source == "code":
+                return code_reward(table, self.settings.code_timeout)
             if source == "memory":
                 raise UsageError("The reward 'memory' scores episodes. Give --memory, or its run.")
             if not colon:
                 raise UsageError(
-                    f"Unknown reward {source!r}. Use math, exact, regex:PATTERN, "
+                    f"Unknown reward {source!r}. Use math, exact, code, regex:PATTERN, "
                     "model:NAME[:LABEL], judge:RUBRIC_FILE, FILE.py:FUNCTION or MODULE:FUNCTION."
                 )
             if kind == "regex":
@@ -200,7 +208,8 @@ class Rewards:
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
             return self._classifier(source)
         is_local = isinstance(source, LocalFunction)
-        return replace(function_reward(source, table), is_local=is_local, may_wait=not is_local)
+        reward = function_reward(source, table, self._has_environments)
+        return replace(reward, is_local=is_local, may_wait=not is_local)
 
 
 def _classifier(source: object, device: torch.device) -> Reward:

@@ -26,7 +26,7 @@ class EncodedPrompt:
 
 def encode_task(table: PromptTable, codec: Codec, settings: TaskSettings) -> list[EncodedPrompt]:
     """Encode a table's prompts for the way that they are played."""
-    if settings.episodes.has_agent:  # which writes its own
+    if settings.episodes.writes_prompts:
         return [EncodedPrompt(index, ()) for index in range(len(table.rows))]
     if settings.episodes.env is None:  # whose reset may begin a chat
         check_plain_prompts(table, settings.inputs)

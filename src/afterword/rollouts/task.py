@@ -18,6 +18,8 @@ from afterword.rewards.scorer import Parts, Score, Scorer
 from afterword.rollouts.agents.agents import AgentWay
 from afterword.rollouts.episodes.driver import play
 from afterword.rollouts.episodes.environment_way import EnvironmentWay
+from afterword.rollouts.episodes.factory_way import FactoryWay
+from afterword.rollouts.episodes.openenv_way import OpenEnvWay
 from afterword.rollouts.episodes.tools import ToolWay
 from afterword.rollouts.episodes.way import OneTurn, Rollout, Way
 from afterword.rollouts.prompts import EncodedPrompt
@@ -34,6 +36,10 @@ def way_of(settings: TaskSettings, table: PromptTable, codec: Codec) -> Way:
     """Build the way to play a table's rows that the settings name."""
     if settings.episodes.has_agent:
         return AgentWay(settings, table, codec)
+    if settings.episodes.has_factory:
+        return FactoryWay(settings, table, codec)
+    if settings.episodes.openenv_url:
+        return OpenEnvWay(settings, table, codec)
     if settings.episodes.env is not None:
         return EnvironmentWay(settings, table, codec)
     return ToolWay(settings, table, codec) if settings.episodes.tools else OneTurn(table)
@@ -101,6 +107,10 @@ class Task:
                 add_score(trajectory, score)
         if self.checker:
             self._check(trajectories, self.checker, batch)
+        for trajectory in trajectories:
+            if trajectory.environment:
+                trajectory.environment.give_back(trajectory.environment.instance)
+                trajectory.environment = None
         return self.processes.gather(trajectories)
 
     def score_ahead(self, trajectories: list[Trajectory]) -> Scoring:
@@ -188,4 +198,8 @@ def completion_of(
     # An episode's own finish is "length" at max_turns too, though its last reply is whole.
     finish = trajectory.turns[-1].finish if trajectory.turns else trajectory.finish
     ids = trajectory.action_ids
-    return Completion(columns, where, text, answer, ids, *own, messages, finish == "length")
+    completion = Completion(columns, where, text, answer, ids, *own, messages, finish == "length")
+    if trajectory.environment:  # whose reset has added to the prompt
+        row = columns | {"prompt": trajectory.prompt}
+        return replace(completion, row=row, environment=trajectory.environment.instance)
+    return completion

@@ -15,7 +15,11 @@ class EpisodeSettings(Settings):
     title = "Episodes"
 
     env: Annotated[Source, FUNCTION] = None
-    """An environment, as FILE.py:CLASS, for episodes of many turns. It can replace a reward."""
+    """An environment, as FILE.py:CLASS or openenv:URL, for episodes of many turns. It can replace
+    a reward."""
+    environment_factory: Annotated[Source, FUNCTION] = None
+    """An environment as TRL takes it, whose methods are tools: FILE.py:CLASS, or a table of them
+    from which each row's `environment` column chooses."""
     tools: Annotated[list[Source], OneOrMore, FUNCTION] = []
     """Typed functions that the model may call, each as FILE.py:FUNCTION."""
     agent: Annotated[Source, FUNCTION] = None
@@ -43,22 +47,42 @@ class EpisodeSettings(Settings):
         return self.agent is not None or self.agent_command is not None
 
     @property
+    def has_factory(self) -> bool:
+        return self.environment_factory is not None
+
+    @property
+    def openenv_url(self) -> str | None:
+        is_server = isinstance(self.env, str) and self.env.startswith("openenv:")
+        return self.env.removeprefix("openenv:") if is_server else None
+
+    @property
+    def writes_prompts(self) -> bool:
+        """Whether a prompt is known only once its episode has begun. Rows then need none."""
+        return self.has_agent or self.has_factory
+
+    @property
     def pays(self) -> bool:
         """Whether an episode can give its own reward."""
-        return self.env is not None or self.has_agent
+        return self.env is not None or self.writes_prompts
 
     def unused(self) -> dict[str, str]:
         has_env, limits = self.env is not None, ("max_turns", "max_episode_tokens")
-        not_for_agents = "env", "tools", "max_prompt_tokens", "long_prompts"
+        cuts = "max_prompt_tokens", "long_prompts"
+        not_for_agents = "env", "environment_factory", "tools", *cuts
+        has_instances = has_env or self.has_factory
         return (
             needs(self.has_agent, "agent or agent_command", "agent_timeout", "max_agents")
             | needs(not self.has_agent, "a run without an agent", *not_for_agents)
+            | needs(not self.has_factory, "a run without environment_factory", "env", *cuts)
             | needs(self.agent is None, "a run without agent", "agent_command")
             | needs(self.pays or self.tools, "env, tools or an agent", *limits)
-            | needs(has_env or self.tools, "env or tools", "env_timeout")
-            | needs(has_env, "env", "lock_step")
+            | needs(has_instances or self.tools, "env or tools", "env_timeout")
+            | needs(has_instances, "env", "lock_step")
+            | needs(not self.openenv_url, "an env that is not a server", "lock_step")
             | needs(not has_env, "a run without env", "tools")
         )
 
     def unused_beside(self, rewards: RewardSettings) -> dict[str, str]:
-        return needs(rewards.sources or not self.pays, "a reward", "reward_timeout")
+        unused = needs(rewards.sources or not self.pays, "a reward", "reward_timeout")
+        need = "a run without environment_factory, whose instances stay in this process"
+        return unused | needs(not self.has_factory, need, "reward_workers")

@@ -15,8 +15,8 @@ class RewardSettings(Settings):
     title = "Reward"
 
     reward: Annotated[list[Source], OneOrMore, FUNCTION] = []
-    """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], judge:RUBRIC_FILE, math, exact or
-    regex:PATTERN. Repeat it for a weighted sum."""
+    """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], judge:RUBRIC_FILE, math, exact, code
+    or regex:PATTERN. Repeat it for a weighted sum."""
     reward_weights: Annotated[list[float], OneOrMore] | None = None
     """One weight for each reward. By default all are 1."""
     eval_reward: Annotated[list[Source], OneOrMore, FUNCTION] = []
@@ -28,6 +28,8 @@ class RewardSettings(Settings):
     """Score in this many processes, which are killed at reward_timeout. 0 scores in this one."""
     answer_column: Column | None = None
     """The column that `math` and `exact` compare with. By default `answer`."""
+    code_timeout: PositiveFloat = 5.0
+    """Seconds of processor time that the reward `code` gives each run of a program."""
     judge: JudgeSettings
 
     @property
@@ -39,6 +41,8 @@ class RewardSettings(Settings):
         has_judge = any(map(rubric_file, self.sources))
         compares = any(reward in ("math", "exact") for reward in self.sources)
         need = "the reward judge:RUBRIC_FILE, and that file"
-        return needs(has_judge, need, *JudgeSettings.fields()) | needs(
-            compares, "the reward 'math' or 'exact'", "answer_column"
+        return (
+            needs(has_judge, need, *JudgeSettings.fields())
+            | needs(compares, "the reward 'math' or 'exact'", "answer_column")
+            | needs("code" in self.sources, "the reward 'code'", "code_timeout")
         )

@@ -37,7 +37,9 @@ class RolloutSetup:
         sources = {"data": settings.inputs.data, "eval_data": settings.run.eval_data}
         tables = {role: self._read(x, role) for role, x in sources.items() if x is not None}
         needs_reward = needs_reward and not settings.episodes.pays
-        rewards = Rewards(settings.rewards, context.device, needs_reward)
+        rewards = Rewards(
+            settings.rewards, context.device, needs_reward, settings.episodes.has_factory
+        )
         scorers = {role: rewards.scorer(table) for role, table in tables.items()}
         checker = rewards.checker(tables["eval_data"]) if "eval_data" in tables else None
         self.digests = {role: table.digest() for role, table in tables.items()}
@@ -85,7 +87,7 @@ class RolloutSetup:
         if has_pairs(table):
             algorithm = settings.run.algorithm
             log.warning("%s Of them, %s learns from the prompts alone.", advice(table), algorithm)
-        return with_prompts(table, settings.inputs, settings.episodes.has_agent)
+        return with_prompts(table, settings.inputs, settings.episodes.writes_prompts)
 
     def _servers(self, prompts: list[Ids], context: Context) -> ServerSampler | None:
         """Return the sampler that all tasks share, if the settings name servers."""

@@ -18,6 +18,7 @@ from afterword.rollouts.episodes.environment import Environments, Step, Truncate
 from afterword.rollouts.episodes.failures import Failure, failed
 from afterword.rollouts.episodes.way import Limits, Play, Rollout, Way
 from afterword.sampling.interface import SampleRequest
+from afterword.settings.episodes import EpisodeSettings
 from afterword.settings.online import TaskSettings
 from afterword.trajectory import Trajectory
 
@@ -60,9 +61,12 @@ class EnvironmentWay(Way):
         episodes = settings.episodes
         self.in_lock_step = episodes.lock_step
         self._table, self._limits = table, Limits(episodes, codec)
-        self._environments = Environments(episodes.env, table, episodes.env_timeout)
+        self._environments = self._adapter(episodes, table)
         self._renderer = Renderer(codec, settings.inputs.chat_template_kwargs)
         self._arguments = [table.reader.arguments(index) for index in range(len(table.rows))]
+
+    def _adapter(self, episodes: EpisodeSettings, table: PromptTable) -> Environments:
+        return Environments(episodes.env, table, episodes.env_timeout)
 
     def play(self, rollout: Rollout) -> Play:
         renderer, content = self._renderer, self._table.contents[rollout.row]

@@ -15,6 +15,8 @@ from afterword.chat.messages import Chat, Json, Message
 from afterword.chat.renderer import Renderer
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
+from afterword.rewards.code.running import require_sandbox
+from afterword.rewards.code.tool import run_python
 from afterword.rollouts.episodes.calls import UserCall
 from afterword.rollouts.episodes.failures import Failure, failed
 from afterword.rollouts.episodes.way import Limits, Play, Rollout, Way
@@ -29,7 +31,7 @@ Functions = dict[str, Callable[..., object]]
 
 def template_arguments(settings: TaskSettings) -> Json:
     """Return the settings' arguments for the chat template, with the schemas of any tools."""
-    schemas = list(map(_schema, _functions(settings).values()))
+    schemas = list(map(schema_of, functions_of(settings).values()))
     return (settings.inputs.chat_template_kwargs or {}) | ({"tools": schemas} if schemas else {})
 
 
@@ -37,23 +39,30 @@ class ToolWay(Way):
     """Between turns, the functions that the reply calls are run."""
 
     def __init__(self, settings: TaskSettings, table: PromptTable, codec: Codec) -> None:
-        arguments = template_arguments(settings)
-        self._chats: list[Chat] = []
-        for index, chat in enumerate(table.contents):
-            if isinstance(chat, str):
-                raise UsageError(f"{table.where(index)} is plain text, so tools need --chat.")
-            self._chats.append(replace(chat, arguments=arguments | chat.arguments))
+        self._chats = self._read_chats(settings, table)
         self._renderer = Renderer(codec)
         self._renderer.parser.check()
         self._limits = Limits(settings.episodes, codec)
-        self._functions = _functions(settings)
+        self._functions = functions_of(settings)
         self._seconds = settings.episodes.env_timeout
         self._late: set[str] = set()  # the tools that have been named for timing out
 
     def play(self, rollout: Rollout) -> Play:
+        return self._turns(rollout, self._chats[rollout.row], self._functions)
+
+    def _read_chats(self, settings: TaskSettings, table: PromptTable) -> list[Chat]:
+        arguments, chats = template_arguments(settings), []
+        for index, chat in enumerate(table.contents):
+            if isinstance(chat, str):
+                raise UsageError(f"{table.where(index)} is plain text, so tools need --chat.")
+            chats.append(replace(chat, arguments=arguments | chat.arguments))
+        return chats
+
+    def _turns(self, rollout: Rollout, chat: Chat, functions: Functions) -> Play:
         builder, limits = TurnBuilder(self._renderer), self._limits
-        chat = self._chats[rollout.row]
-        context = replace(builder.context(chat), ids=rollout.request.prompt_ids)  # perhaps cut
+        context = builder.context(chat)
+        if rollout.request.prompt_ids:  # perhaps cut
+            context = replace(context, ids=rollout.request.prompt_ids)
         is_done, failure = False, ""
         failed_calls = not_run = 0
         for turn in range(limits.turns):
@@ -66,7 +75,7 @@ class ToolWay(Way):
             if is_done or turn + 1 == limits.turns:
                 not_run = len(reply.message.get("tool_calls", ()))
                 break
-            results, failures = yield from self._results(reply)
+            results, failures = yield from self._results(reply, functions)
             failed_calls += failures
             named = (x for x in results if "name" in x)  # a malformed call's result has no name
             if any(limits.refuse(f"The tool {x['name']}", x["content"]) for x in named):
@@ -86,7 +95,7 @@ class ToolWay(Way):
         return failed(whole, Failure(failure)) if failure else whole
 
     def _results(
-        self, reply: TurnReply
+        self, reply: TurnReply, functions: Functions
     ) -> Generator[UserCall, str | Failure, tuple[list[Message], int]]:
         """Make a reply's calls in turn; return a tool message for each, and how many failed."""
         if reply.error:
@@ -94,29 +103,39 @@ class ToolWay(Way):
         messages, failures = [], 0
         for call in reply.message["tool_calls"]:
             name, arguments = call["function"]["name"], call["function"]["arguments"]
-            result = yield self._call(name, copied(arguments))
+            result = yield self._call(functions, name, copied(arguments))
             if isinstance(result, Failure):
                 failures += 1
-                result = _as_text(f"Error: {self._cause(name, result)}")
+                result = self._as_text(self._error(name, result))
             messages.append(
                 {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
             )
         return messages, failures
 
-    def _call(self, name: str, arguments: Json) -> UserCall:
+    def _call(self, functions: Functions, name: str, arguments: Json) -> UserCall:
         def refuse(**_: object) -> None:
-            raise LookupError(f"no tool is named {name}. Use {', '.join(self._functions)}.")
+            raise LookupError(f"no tool is named {name}. Use {', '.join(functions)}.")
 
-        function = partial(self._functions.get(name, refuse), **arguments)
+        function = partial(functions.get(name, refuse), **arguments)
         plain_tool = "" if inspect.iscoroutinefunction(function) else name
-        return UserCall("The tool", self._seconds, function, _as_text, plain_tool)
+        return UserCall("The tool", self._seconds, function, self._as_text, plain_tool)
 
-    def _cause(self, name: str, failure: Failure) -> str:
+    def _as_text(self, result: object) -> str:
+        """Write a result for the model: dicts and lists as JSON, and nothing that UTF-8 lacks."""
+        if isinstance(result, dict | list):
+            result = json.dumps(result, ensure_ascii=False, default=str)
+        return str(result).encode(errors="replace").decode()
+
+    def _worded(self, error: BaseException | None) -> str:
+        """Tell the model of an error, or with None of a timeout."""
+        if error is None:
+            return "Error: the tool timed out."
+        return f"Error: {type(error).__name__}: {error}"
+
+    def _error(self, name: str, failure: Failure) -> str:
         """Describe a failure for the model, without the paths and settings that a warning names."""
         error = failure.error.__cause__ if isinstance(failure.error, Escaped) else failure.error
-        if error is not None:
-            return without_known(f"{type(error).__name__}: {error}")  # as in a request's URL
-        if name not in self._late:
+        if error is None and name not in self._late:
             self._late.add(name)
             log.warning(
                 "The tool %s timed out after %g seconds (env_timeout). The model is told so, and "
@@ -124,13 +143,15 @@ class ToolWay(Way):
                 name,
                 self._seconds,
             )
-        return "the tool timed out."
+        return without_known(self._worded(error))  # as in a request's URL
 
 
-def _functions(settings: TaskSettings) -> Functions:
+def functions_of(settings: TaskSettings) -> Functions:
     functions: Functions = {}
     for source in settings.episodes.tools:
         function = load_function(source, "tool")
+        if function is run_python:  # or only the model would be told
+            require_sandbox()
         name = name_of(function)
         if name in functions:
             raise UsageError(f"Two tools are named {name}. Rename one.")
@@ -138,7 +159,7 @@ def _functions(settings: TaskSettings) -> Functions:
     return functions
 
 
-def _schema(function: Callable[..., object]) -> Json:
+def schema_of(function: Callable[..., object]) -> Json:
     from transformers.utils import get_json_schema
 
     try:
@@ -150,10 +171,3 @@ def _schema(function: Callable[..., object]) -> Json:
             f"The tool {name_of(function)} needs type hints, and a docstring that describes each "
             f"argument under 'Args:'. ({error})"
         ) from None
-
-
-def _as_text(result: object) -> str:
-    """Write a result for the model: dicts and lists as JSON, and nothing that UTF-8 lacks."""
-    if isinstance(result, dict | list):
-        result = json.dumps(result, ensure_ascii=False, default=str)
-    return str(result).encode(errors="replace").decode()
