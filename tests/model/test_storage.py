@@ -234,22 +234,19 @@ def test_each_kind_of_method_resumes_exactly_in_nf4(method, model_folder, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("given", "saved", "warns"),
+    ("given", "saved"),
     [
-        ({"lora_rank": 2, "lr": 1e-5}, "float32", False),
-        ({"lora_rank": 2, "lr": 1e-5, "frozen_precision": "bf16"}, "float32", False),
-        ({"lora_rank": 2, "lr": 1e-5, "save_precision": "bf16"}, "bfloat16", True),
-        ({"lora_rank": 2, "lr": 0.05, "save_precision": "bf16"}, "bfloat16", False),
-        ({"lr": 1e-5, "frozen_precision": "bf16", "kl_coef": 0.1}, "float32", False),
-        ({"lr": 1e-5, "save_precision": "bf16"}, "bfloat16", True),
-        ({"lr": 0.05, "save_precision": "bf16"}, "bfloat16", False),
+        ({"lora_rank": 2}, "float32"),
+        ({"lora_rank": 2, "frozen_precision": "bf16"}, "float32"),
+        ({"lora_rank": 2, "save_precision": "bf16"}, "bfloat16"),
+        ({"frozen_precision": "bf16", "kl_coef": 0.1}, "float32"),
+        ({"save_precision": "bf16"}, "bfloat16"),
     ],
 )
-def test_the_saved_precision_and_its_warning(train, model_folder, caplog, given, saved, warns):
+def test_the_saved_precision(train, model_folder, given, saved):
     folder = train(model=model_folder, steps=1, **given).folder
     assert {x.dtype for x in small_runs.weights(folder).values()} == {getattr(torch, saved)}
     assert json.loads((folder / "model/config.json").read_text())["dtype"] == saved
-    assert ("rounds away" in caplog.text) == warns
 
 
 def test_nf4_needs_an_adapter_and_its_extra(train, monkeypatch):

@@ -108,3 +108,18 @@ def test_a_memory_answers_by_its_hub_name_and_in_its_card(push, tmp_path):
     exec(example(out).replace("(FOLDER)", "(FOLDER, max_new_tokens=4)"), names)
     model = afterword.MemoryModel(run, max_new_tokens=4)
     torch.testing.assert_close(names["state"], model.reply("...", model.reset())[1])
+
+
+@pytest.mark.parametrize("held", ["fp32", "bf16"])
+def test_an_adapter_after_an_adapted_warm_start_lies_on_the_hub_model(
+    held, push, model_folder, tmp_path
+):
+    given = {"lora_rank": 2, "frozen_precision": held}
+    trained("sft", tmp_path / "warm", 1, model=push(model_folder, "some/base"), **given)
+    expected = trained("sft", tmp_path / "run", 1, model=tmp_path / "warm", **given)
+    out = afterword.export(tmp_path / "run", out=tmp_path / "out", adapter=True)
+    for run in ("warm", "run"):
+        shutil.rmtree(tmp_path / run)
+    assert front_matter(out)["base_model"] == "some/base"
+    assert json.loads((out / "adapter_config.json").read_text())["revision"] == FIRST
+    assert_opens_as(push(out, "some/adapter"), expected)

@@ -4,8 +4,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from afterword.model.border import Network
 from afterword.runs.classifier import ScoreHead
 from afterword.settings.model import FrozenPrecision
@@ -20,7 +18,6 @@ class Origin:
     continues: str | None = None  # the earlier adapter that the one in training began as
     prompting: dict[str, Any] | None = None  # the settings of prompts that go with the model
     head: ScoreHead | None = None  # if it came as a reward model
-    start: dict[str, Tensor] = field(default_factory=dict)  # samples of the weights that train
     processor_files: dict[str, bytes] = field(default_factory=dict)
     live: Network | None = None  # the caller's model, if the policy runs a twin of it
 

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 FILE_BYTES = 2**30  # the most that is held at once, but for one larger tensor
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", _INDEX)
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 
 
 def write_weights(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
@@ -54,7 +55,9 @@ def _write_file(tensors: dict[str, Tensor], path: Path) -> list[str]:
 
 def publish(target: Path) -> None:
     """Replace an earlier export, and keep whatever the user has added to it."""
-    built = atomic.partial(target)
+    built, ours = atomic.partial(target), [*_WEIGHTS]
+    if (built / _ADAPTER[0]).exists() != (target / _ADAPTER[0]).exists():
+        ours += [*_ADAPTER, "config.json"]  # an adapter replaces merged weights, or the reverse
     if target.is_symlink():
         log.warning(
             "%s was a link to %s, which is left as it is. A new folder takes the link's place.",
@@ -63,7 +66,7 @@ def publish(target: Path) -> None:
         )
     elif target.is_dir():
         for old in target.iterdir():
-            if os.path.lexists(built / old.name) or any(map(old.match, _WEIGHTS)):
+            if os.path.lexists(built / old.name) or any(map(old.match, ours)):
                 continue
             if old.is_dir() and not old.is_symlink():
                 shutil.copytree(old, built / old.name, symlinks=True)

@@ -209,6 +209,8 @@ def _resolve_run(name: str, run: Path) -> StoredModel:
     merged = replace(resolve(str(run / "model")), name=name, side_files=ModelFiles(str(run)))
     if not (run / "adapter").is_dir():
         return merged
+    if merged.has_adapter:  # the run wrote no merged copy
+        return replace(merged, files=ModelFiles(str(run / "adapter")))
     adapter = replace(merged, files=ModelFiles(str(run / "adapter")), merged=merged)
     return adapter if adapter.base_checksum else adapter.flat()  # the base may have changed
 

@@ -34,7 +34,7 @@ class EngineSettings(Settings):
     reference: bool = False
     """Keep a frozen copy of the starting model, for `logprobs(..., reference=True)`."""
     save_precision: SavePrecision | None = None
-    """The precision of the saved model. By default fp32, as bf16 can round a small update away."""
+    """The precision of the saved model. By default fp32; bf16 is rounded stochastically."""
 
     def unused(self) -> dict[str, str]:
         return needs(self.optimizer.lr_schedule != "constant", "an lr_schedule", "steps")

@@ -41,7 +41,10 @@ class RunSettings(Settings):
     keep_best: bool = False
     """Keep the best checkpoint by held-out score, as OUT/best."""
     save_precision: Annotated[SavePrecision | None, MAY_CHANGE] = None
-    """The precision of the saved model. By default fp32, as bf16 can round a small update away."""
+    """The precision of the saved model. By default fp32; bf16 is rounded stochastically."""
+    save_merged: Annotated[bool | None, MAY_CHANGE] = None
+    """After LoRA: whether OUT/model holds the merged weights, or the adapter. By default the merged
+    weights, if there are under a billion of them or save_precision is given."""
     resume: Annotated[bool, MAY_CHANGE] = False
     """Continue the run in `out`, or start it if it has no checkpoint yet."""
     deterministic: Annotated[bool, MAY_CHANGE] = False
@@ -65,6 +68,9 @@ class RunSettings(Settings):
             return self.steps
         # Rounded first, or 1.1 passes over 100 rows would take 111.
         return max(1, math.ceil(round(self.epochs * rows / rows_per_step, 9)))
+
+    def unused(self) -> dict[str, str]:
+        return needs(self.save_merged is not False, "the merged weights", "save_precision")
 
     def check(self) -> None:
         is_mixed = "none" in self.trackers and len(set(self.trackers)) > 1

@@ -51,8 +51,10 @@ class TrainSettings(Settings):
     def unused(self) -> dict[str, str]:
         evaluates = any(name.endswith("eval_data") for name in self.tables)
         sampling = "an algorithm that samples", "kv_cache_gb", "gather_for_sampling"
+        adapts_named = self.lora.lora_rank and isinstance(self.policy.model, str)
         return (
             self.inputs.unused_header(*self.tables.values())
+            | needs(adapts_named, "lora_rank, and a model that is given by name", "save_merged")
             | needs(evaluates, "eval_data", "eval_every", "eval_samples", "eval_temperature")
             | needs(evaluates, "eval_data", "eval_reward")
             | needs(evaluates or not self.run.keep_best, "eval_data", "keep_best")

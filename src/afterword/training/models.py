@@ -30,7 +30,6 @@ def training_spec(settings: TrainSettings) -> TrainingSpec:
         lora_options(settings.lora),
         settings.planning.shard,
         Path(settings.run.out).expanduser() if settings.is_resumed else None,
-        saves_bfloat16=settings.run.save_precision == "bf16",
         is_reward_model=settings.run.algorithm == "reward_model",
     )
 

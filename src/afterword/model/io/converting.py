@@ -1,6 +1,5 @@
 """Write any named model, a checkpoint too, as an ordinary model or adapter."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +9,11 @@ from afterword.chat.codec import Codec
 from afterword.errors import UsageError
 from afterword.model.blocks import network_of
 from afterword.model.io.loading import load_tokenizer, origin_of
-from afterword.model.io.merging import sampled
 from afterword.model.io.saving import save_adapter, save_model
 from afterword.model.io.sources import Opened, open_model
+from afterword.model.io.stacking import stacked
 from afterword.model.precision.frozen import hold
-from afterword.runs.stored_models import StoredModel, resolve
+from afterword.runs.stored_models import resolve
 from afterword.settings.model import ModelSettings, SavePrecision
 
 
@@ -37,12 +36,16 @@ def save_as_model(
     if as_adapter:
         if not opened.has_adapter:
             raise UsageError(f"{name} has no adapter: it was not trained with --lora-rank.")
-        revision, checksum = opened.model.active_peft_config.revision, stored.base_checksum or 0
-        origin = replace(origin, revision=revision, precision=opened.precision, checksum=checksum)
+        first, opened = stacked(stored, opened)
+        origin = replace(
+            origin,
+            name=network_of(opened.model).name_or_path,
+            revision=opened.model.active_peft_config.revision,
+            precision=opened.precision,
+            checksum=first.base_checksum or 0,
+        )
         save_adapter(opened.model, tokenizer, target, origin, opened.head)
         return
-    if precision == "bf16" and not opened.has_adapter and "model" in stored.settings:
-        origin = replace(origin, start=_start(stored))
     precision = precision or _lossless(opened)
     if opened.precision != "fp32":
         hold(opened.model.requires_grad_(False), opened.precision, torch.device("cpu"))
@@ -56,12 +59,3 @@ def _lossless(opened: Opened) -> SavePrecision:
     trained = [x for x in opened.model.parameters() if x.requires_grad]
     is_narrow = any(x.dtype == torch.bfloat16 for x in trained or opened.model.parameters())
     return "bf16" if is_narrow else "fp32"
-
-
-def _start(stored: StoredModel) -> dict[str, torch.Tensor]:
-    """Sample the weights that a run began with, if they can still be had."""
-    with suppress(UsageError):
-        start = open_model(stored.starting_model(stored.settings["model"]), True)
-        named = start.merged(torch.float32).named_parameters()
-        return {name: sampled(weight) for name, weight in named if weight.is_floating_point()}
-    return {}

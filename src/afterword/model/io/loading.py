@@ -13,7 +13,6 @@ from afterword.model.backends.choose import choose_device, choose_precision
 from afterword.model.blocks import is_peft, network_of, towers_of
 from afterword.model.border import Network, Tokenizer
 from afterword.model.io import pretrained
-from afterword.model.io.merging import sampled
 from afterword.model.io.sources import Opened, open_model, open_shape
 from afterword.model.io.training_spec import TrainingSpec, resolve_start
 from afterword.model.io.warm_start import starting_point
@@ -185,9 +184,6 @@ def _for_training(
     if lora:
         model.active_peft_config.revision = origin.revision
     origin = replace(origin, precision=precision, checksum=frozen_checksum(model, precision))
-    if training.saves_bfloat16 and not is_peft(model):
-        start = {name: sampled(x) for name, x in model.named_parameters() if x.requires_grad}
-        origin = replace(origin, start=start)
     is_frozen = any(not weight.requires_grad for weight in model.parameters())
     if not isinstance(source, str) and is_frozen and _is_compact(model, precision):
         return twin_of(model, trains=True), replace(origin, live=model)

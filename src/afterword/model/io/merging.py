@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from afterword.model.blocks import ends_of, network_of
 from afterword.model.border import Config, Layer, Network
+from afterword.model.io.rounding import stochastically_rounded
 from afterword.model.patches.saving import float32_parts, merge_unquantised
 from afterword.model.precision import mapped, storage
 
@@ -20,7 +21,6 @@ _SAMPLED = 4096  # weights of each tensor that stand for the rest
 class Rounding:
     """Measures the share of the squared update that lies in weights which bfloat16 puts back."""
 
-    start: dict[str, Tensor] = field(default_factory=dict)  # `sampled` weights, before training
     lost: float = 0.0
     total: float = 0.0
 
@@ -47,7 +47,7 @@ def sampled(weight: Tensor) -> Tensor:
 
 
 def plain_tensors(
-    network: Network, dtype: torch.dtype, rounding: Rounding
+    network: Network, dtype: torch.dtype, to_nearest: bool
 ) -> Iterator[tuple[str, Tensor]]:
     """Yield the state of the model as it would be with no adapter, packing or sharding.
 
@@ -58,17 +58,18 @@ def plain_tensors(
     originals = {id(weight) for weight in network.parameters()}
 
     def walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
-        module = _merged(module, rounding) if _is_adapted(module) else module
+        module = _merged(module, Rounding()) if _is_adapted(module) else module
         for own, weight in storage.own_weights(module).items():
             name, is_repeat = prefix + own, id(weight) in seen
             if is_repeat and name in tied:
                 continue
             seen.update({id(weight)} & originals)  # a merged copy's id may be used again
             wanted = torch.float32 if any(part in name for part in exact) else dtype
-            tensor = storage.widened(
-                module, own, torch.float32 if name in rounding.start else wanted
-            )
-            rounding.note(rounding.start.get(name), tensor)
+            is_narrowed = wanted == torch.bfloat16 and weight.dtype == torch.float32
+            if is_narrowed and not to_nearest:
+                tensor = stochastically_rounded(storage.widened(module, own, torch.float32), name)
+            else:
+                tensor = storage.widened(module, own, wanted)
             yield name, tensor.to("cpu", wanted, copy=is_repeat).contiguous()
         for own, buffer in module.named_buffers(recurse=False):
             if own not in module._non_persistent_buffers_set:

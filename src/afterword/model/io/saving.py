@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import transformers
 from afterword._support.pretrained import no_progress_bars
 from afterword.model.blocks import is_peft, network_of
 from afterword.model.border import Config, Network, Tokenizer
-from afterword.model.io.merging import Rounding, plain_tensors, untie
+from afterword.model.io.merging import plain_tensors, untie
 from afterword.model.origin import Origin
 from afterword.model.patches.saving import as_in_files, save_own_code
 from afterword.model.precision import storage
@@ -21,10 +20,6 @@ from afterword.runs.classifier import ScoreHead, add_score_to_adapter, as_classi
 from afterword.runs.export import write_weights
 from afterword.runs.stored_models import ORIGIN_FILE, RECORD_FILE
 from afterword.settings.model import SavePrecision
-
-log = logging.getLogger(__name__)
-
-MUCH_LOST = 0.1  # of the squared update
 
 
 def held_precision(model: Network) -> SavePrecision:
@@ -41,15 +36,18 @@ def save_model(
     origin: Origin,
     precision: SavePrecision,
     head: ScoreHead | None = None,
+    *,
+    to_nearest: bool = False,
 ) -> None:
     """Write the model, with any adapter merged, or with `head` a sequence classifier.
 
+    Rounding to bfloat16 is stochastic, unless `to_nearest` asks for that of the matmuls.
     If it is sharded, every process must call this, and all but one with no folder.
     """
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    network, rounding = network_of(model), Rounding(origin.start)
+    network = network_of(model)
     network = classifier_of(network, head, tokenizer) if head else network
-    tensors = as_in_files(network, plain_tensors(network, dtype, rounding))
+    tensors = as_in_files(network, plain_tensors(network, dtype, to_nearest))
     if folder is None:
         for _ in tensors:
             pass
@@ -67,14 +65,6 @@ def save_model(
         model.save_pretrained(folder)  # a class of the user's own, with its own files
         return
     write_weights(tensors, folder)
-    if precision == "bf16" and rounding.share > MUCH_LOST:
-        whole = ", and the adapter holds all of it" if is_peft(model) else ""
-        log.warning(
-            "Saving in bfloat16 rounds away about %.0f%% of what was learnt, as those changes are "
-            "smaller than its steps. --save-precision fp32 keeps them%s.",
-            100 * rounding.share,
-            whole,
-        )
 
 
 @no_progress_bars()

@@ -17,7 +17,6 @@ class TrainingSpec:
     lora: Lora = None
     shard: bool = False
     resumes: Path | None = None  # the folder of the run that goes on
-    saves_bfloat16: bool = False
     is_reward_model: bool = False
 
     @property

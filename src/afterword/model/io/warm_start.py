@@ -9,13 +9,14 @@ from afterword.errors import UsageError
 from afterword.model.border import Layer, Network
 from afterword.model.io import pretrained
 from afterword.model.io.merging import Rounding
-from afterword.model.io.saving import MUCH_LOST
 from afterword.model.io.sources import Opened, open_model
 from afterword.model.io.training_spec import TrainingSpec, resolve_start
 from afterword.model.lora import with_lora
 from afterword.model.precision.frozen import hold, twin_of
 from afterword.runs.stored_models import StoredModel
 from afterword.settings.model import FrozenPrecision, narrowest
+
+_MUCH_LOST = 0.1  # of the squared update
 
 
 def starting_point(
@@ -48,7 +49,7 @@ def starting_point(
     opened = open_model(stored if is_narrow else stored.flat(), as_stored, text_only)
     had_adapter = opened.has_adapter
     model = opened.merged(torch.bfloat16 if is_narrow else torch.float32, rounding)
-    loses_much = precision == "nf4" or rounding.share > MUCH_LOST
+    loses_much = precision == "nf4" or rounding.share > _MUCH_LOST
     if is_narrow and had_adapter and not begun and loses_much:
         raise _would_round(stored, precision)
     if opened.precision != "fp32":

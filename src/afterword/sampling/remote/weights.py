@@ -3,7 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
@@ -65,10 +65,10 @@ class WeightFiles:
             if rank:
                 _write_adapter(model, folder)
             else:
-                # The trainer's matmuls round the same way, so there is no loss to warn of.
-                origin = replace(policy.origin, start={})
                 precision: SavePrecision = "bf16" if policy.dtype == torch.bfloat16 else "fp32"
-                save_model(model, policy.codec.tokenizer, folder, origin, precision)
+                tokenizer = policy.codec.tokenizer
+                # The server is to compute with the very weights that the trainer's matmuls do.
+                save_model(model, tokenizer, folder, policy.origin, precision, to_nearest=True)
         return Weights(policy.version, label, self.folder / label, rank)
 
     def keep_only(self, labels: Collection[str]) -> None:

@@ -29,6 +29,7 @@ from afterword.runs.classifier import ScoreHead
 from afterword.runs.export import publish
 from afterword.runs.folder import saved_steps
 from afterword.training.interrupts import Interrupts
+from afterword.training.lifecycle.merged_copy import saves_merged
 from afterword.training.loop import Loop
 from afterword.training.method import Method
 from afterword.user_code.functions import describe
@@ -77,8 +78,12 @@ def export(loop: Loop, has_failed: bool = False) -> None:
             with _published(run.folder / "adapter", is_first) as folder:
                 save_adapter(policy.model, run.tokenizer, folder, policy.origin, head)
         precision = loop.settings.run.save_precision or "fp32"
+        is_merged = saves_merged(loop.settings, policy.network, run.folder)
         with _published(run.folder / "model", is_first) as folder:
-            save_model(policy.model, run.tokenizer, folder, policy.origin, precision, head)
+            if is_merged:
+                save_model(policy.model, run.tokenizer, folder, policy.origin, precision, head)
+            else:  # which transformers loads onto its base
+                save_adapter(policy.model, run.tokenizer, folder, policy.origin, head)
     if is_first:
         loop.folder.note_model(run.step)
         run.model = _left_to_caller(loop, has_failed)
