@@ -110,6 +110,8 @@ class EvalKeywords(ModelKeywords, total=False):
     lock_step: bool | None
     agent_timeout: float | None
     max_agents: int | None
+    url: str | None
+    concurrency: int | None
     samples: int | None
     against: object
     save_samples: str | PathLike[str] | None
@@ -181,6 +183,7 @@ class TrainKeywords(CollectKeywords, total=False):
     keep_checkpoints: int | None
     keep_best: bool | None
     save_precision: Literal["fp32", "bf16"] | None
+    save_merged: bool | None
     resume: bool | None
     deterministic: bool | None
     trackers: (
@@ -288,4 +291,6 @@ class ExportKeywords(TypedDict, total=False):
     out: str | PathLike[str] | None
     adapter: bool | None
     save_precision: Literal["fp32", "bf16"] | None
+    ollama: bool | None
+    chat: bool | None
     scores: str | PathLike[str] | Sequence[str | PathLike[str]] | None

@@ -14,6 +14,7 @@ from afterword.inference import statistics
 from afterword.inference.collecting import sample_rounds, tasks
 from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.memory_evaluation import evaluate_memory
+from afterword.inference.remote.task import check_served, server_task, without_unmeasured
 from afterword.inference.saved_samples import SavedSamples
 from afterword.inference.settings import EvalSettings
 from afterword.keywords import EvalKeywords
@@ -24,6 +25,7 @@ from afterword.rewards.scorer import Rewards, Scorer
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.evaluation import as_checked, evaluation_metrics
 from afterword.rollouts.summary import Metrics
+from afterword.rollouts.task import Task
 from afterword.runs.prompting import prompting_of, with_prompting, with_run_prompting
 from afterword.trajectory import Trajectory
 
@@ -56,7 +58,7 @@ def evaluate(**settings: Unpack[EvalKeywords]) -> JsonObject:
 
 def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
     """Yield the evaluation's metrics, once for each guidance."""
-    if Memory.saved_with(given.policy.model):
+    if not given.remote.url and Memory.saved_with(given.policy.model):
         for name in filter(given.was_given, ("against", "save_samples")):
             raise UsageError(f"{name} would be ignored: it needs a model without memory.")
         yield evaluate_memory(with_run_prompting(given))
@@ -74,7 +76,11 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
     saved = SavedSamples(given.save_samples, given.inputs.data) if given.save_samples else None
     theirs = None
     if other is not None:
-        load_tokenizer(given.policy)  # a wrong name is refused before the other model is scored
+        # A wrong name is refused before the other model is scored.
+        if given.remote.url:
+            check_served(given, table)
+        else:
+            load_tokenizer(given.policy)
         is_alike = (other.inputs.chat, other.inputs.system_prompt) == (
             given.inputs.chat,
             given.inputs.system_prompt,
@@ -89,7 +95,8 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
         gc.collect()  # so that the two models are never in memory together
     for label, ours in _sample(given, table, scorers, saved):
         comparison = {} if theirs is None else _comparison(ours, theirs, given)
-        yield label | evaluation_metrics(ours) | _passes(ours, given) | comparison
+        metrics = label | evaluation_metrics(ours) | _passes(ours, given) | comparison
+        yield without_unmeasured(metrics) if given.remote.url else metrics
 
 
 def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None]:
@@ -97,12 +104,13 @@ def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None
 
     Each is prompted as its run was. One that no run made, such as a base, is prompted as the other.
     """
-    ours, theirs = prompting_of(given.policy.model), prompting_of(given.against)
+    ours = None if given.remote.url else prompting_of(given.policy.model)
+    theirs = prompting_of(given.against)
     own = with_prompting(given, theirs if ours is None else ours)
     if given.against is None:
         return own, None
     other = with_prompting(given, ours if theirs is None else theirs)
-    return own, other.replace(model=given.against, guidance=None)
+    return own, other.replace(model=given.against, guidance=None, url=None)
 
 
 def _sample(
@@ -112,14 +120,23 @@ def _sample(
     saved: SavedSamples | None,
 ) -> Iterator[tuple[Metrics, list[Trajectory]]]:
     """Load a model, and yield its scored samples for each guidance, with a label that names it."""
-    for guidance, task in tasks(given, table, scorers[0], OpenedModel(given.policy)):
+
+    def sampled(task: Task, label: Metrics) -> tuple[Metrics, list[Trajectory]]:
         task.checker = scorers[1]
-        label, trajectories = {} if guidance is None else {"guidance": guidance}, []
+        trajectories = []
         for part in sample_rounds(task, given.policy.seed):
             trajectories += part
             if saved:
                 saved.add({"model": given.policy.name} | label, part)
-        yield label, trajectories
+        return label, trajectories
+
+    if given.remote.url:
+        with server_task(given, table, scorers[0]) as task:
+            result = sampled(task, {})
+        yield result
+        return
+    for guidance, task in tasks(given, table, scorers[0], OpenedModel(given.policy)):
+        yield sampled(task, {} if guidance is None else {"guidance": guidance})
 
 
 def _passes(trajectories: list[Trajectory], given: EvalSettings) -> Metrics:

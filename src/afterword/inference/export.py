@@ -13,6 +13,7 @@ from afterword._support.generators import kept_generators
 from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError, explained_failures, is_disk_full
 from afterword.inference.model_card import model_card
+from afterword.inference.ollama.modelfile import Modelfile
 from afterword.inference.settings import ExportSettings
 from afterword.keywords import ExportKeywords
 from afterword.methods.memory import networks
@@ -36,6 +37,7 @@ def write_export(given: ExportSettings) -> Path:
         raise UsageError("export takes a name or a folder. For a run from Python, give run.folder.")
     scores = [(file.name, line) for file in given.scores for line in _read_scores(file)]
     out, stored = given.out.expanduser(), resolve(given.model)
+    modelfile = Modelfile(stored, given.chat) if given.ollama else None
     with explained_failures(), _filling(out) as folder:
         save_as_model(given.model, folder, as_adapter=given.adapter, precision=given.save_precision)
         for name in (q_heads.FILE_NAME, networks.FILE_NAME):
@@ -43,6 +45,8 @@ def write_export(given: ExportSettings) -> Path:
             if file:
                 shutil.copyfile(file, folder / name)
                 log.warning("Only afterword reads %s: transformers loads the model alone.", name)
+        if modelfile:
+            modelfile.write(folder)
         card = model_card(stored, folder, out.resolve().name, scores)
         (folder / "README.md").write_text(card, encoding="utf-8")
     if given.adapter:

@@ -3,15 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, Json, PositiveInt
+from pydantic import AfterValidator, Field, Json, PositiveInt
 
-from afterword.settings.base import Settings, needs
+from afterword.errors import UsageError
+from afterword.settings.base import Settings, all_but, needs
 from afterword.settings.data import DataSettings
 from afterword.settings.episodes import EpisodeSettings
+from afterword.settings.judge import checked_url
 from afterword.settings.model import ModelSettings, SavePrecision
 from afterword.settings.reward import RewardSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.types import NonEmpty, OneOrMore, Source
+
+EVAL_KEY_VARIABLE = "AFTERWORD_EVAL_API_KEY"
 
 
 class GuidanceSettings(Settings):
@@ -24,6 +28,21 @@ class GuidanceSettings(Settings):
     policy. `eval` takes several, and prints a line for each."""
     forbidden_pairs: list[tuple[int, int]] | Json[list[tuple[int, int]]] = []
     """Pairs of token ids, [[previous, next], ...], that are never sampled."""
+
+
+class RemoteSettings(Settings):
+    """The server whose model `eval` scores."""
+
+    title = "Evaluation"
+
+    url: Annotated[str, AfterValidator(lambda x: checked_url(x, EVAL_KEY_VARIABLE))] | None = None
+    """For `eval`: the base URL of an OpenAI-compatible API, at which `model` is the model's name.
+    Its key is read from AFTERWORD_EVAL_API_KEY. Only OpenAI's own host is sent OPENAI_API_KEY."""
+    concurrency: PositiveInt = 16
+    """The most requests that are open to that URL at once."""
+
+    def unused(self) -> dict[str, str]:
+        return needs(self.url, "url", "concurrency")
 
 
 class EvalSettings(Settings):
@@ -39,6 +58,7 @@ class EvalSettings(Settings):
     thinking: ThinkingSettings
     rewards: RewardSettings
     episodes: EpisodeSettings
+    remote: RemoteSettings
 
     samples: PositiveInt = 1
     """Completions for each prompt. `eval` then adds pass@K for each K up to this."""
@@ -57,7 +77,22 @@ class EvalSettings(Settings):
             self.inputs.unused_header()
             | self.episodes.unused_beside(self.rewards)
             | needs(self.was_given("samples"), "samples", "pass_reward")
+            | (self._unused_by_server() if self.remote.url else {})
         )
+
+    def check(self) -> None:
+        if self.remote.url and not isinstance(self.policy.model, str):
+            raise UsageError("With url, model is the model's name at that server.")
+
+    def _unused_by_server(self) -> dict[str, str]:
+        """List what OpenAI's API has no field for, and what only a model of our own has."""
+        unsent = "top_k", "guidance", "forbidden_pairs", "chat_template_kwargs", "memory_control"
+        on_ids = "max_prompt_tokens", "long_prompts", "max_episode_tokens"
+        here = "a model that afterword runs, and not one behind url"
+        of_model = all_but(ModelSettings, "model", "device", "seed")
+        ways = "env", "environment_factory", "agent", "agent_command"
+        never = dict.fromkeys((*unsent, *on_ids, *ways), here)
+        return never | needs(self.against is not None, here, *of_model)
 
 
 class GenerateSettings(Settings):
@@ -112,8 +147,22 @@ class ExportSettings(Settings):
     """Write a LoRA run's adapter alone, and not the merged model."""
     save_precision: SavePrecision | None = None
     """The precision of the merged weights. By default none of the update is rounded away."""
+    ollama: bool = False
+    """Also write a Modelfile, from which `ollama create` makes the model as it was trained."""
+    chat: bool | None = None
+    """Whether the Modelfile has the chat template. By default it has, unless the model has none or
+    its run sampled from plain text."""
     scores: Annotated[list[Path], OneOrMore] = []
     """Files of what `afterword eval` printed for this model, to show in its card."""
 
+    def implied(self) -> dict[str, Any]:
+        # Ollama keeps bfloat16 as it is, and would round float32 to the nearest float16.
+        return {"save_precision": self.save_precision or "bf16"} if self.ollama else {}
+
     def unused(self) -> dict[str, str]:
-        return needs(not self.adapter, "a merged model, not an adapter", "save_precision")
+        merged = "a merged model, not an adapter"
+        return (
+            needs(not self.adapter, merged, "save_precision")
+            | needs(not (self.adapter and self.ollama), merged, "ollama")
+            | needs(self.ollama, "ollama", "chat")
+        )

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 _OPENAI_HOST = re.compile(r"([a-z0-9-]+\.)?api\.openai\.com")  # with its regions, such as eu.
 
 
-def api_key(url: str) -> str:
+def api_key(url: str, variable: str = KEY_VARIABLE) -> str:
     """Read the key for `url` from the environment. No config or tracker holds it."""
-    for name in (KEY_VARIABLE, "OPENAI_API_KEY") if _is_openai(url) else (KEY_VARIABLE,):
+    for name in (variable, "OPENAI_API_KEY") if _is_openai(url) else (variable,):
         key = os.environ.get(name)
         if key is not None:
             if not (key.isascii() and key.strip().isprintable()):  # the client would print it

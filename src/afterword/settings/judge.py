@@ -26,12 +26,12 @@ def rubric_file(reward: object) -> Path | None:
     return file if not name.isidentifier() or file.is_file() else None
 
 
-def _checked_url(url: str) -> str:
+def checked_url(url: str, key_variable: str = KEY_VARIABLE) -> str:
     """Check a base URL. A UsageError's message does not repeat the value, which may hold a key."""
     if set("@?#") & set(url):
         raise UsageError(
-            "as it has a password or a query, which the run would store. Give the base URL alone, "
-            f"and any key in {KEY_VARIABLE}"
+            "as it has a password or a query, which might be stored. Give the base URL alone, "
+            f"and any key in {key_variable}"
         )
     try:
         parts = urlsplit(url)
@@ -58,7 +58,7 @@ class JudgeSettings(Settings):
     title = "Judge"
 
     judge_url: Annotated[
-        Annotated[str, AfterValidator(_checked_url)] | None, MAY_CHANGE, PRIVATE
+        Annotated[str, AfterValidator(checked_url)] | None, MAY_CHANGE, PRIVATE
     ] = None
     """The base URL of the judge's OpenAI-compatible API, as `afterword serve` prints it. Its key is
     read from AFTERWORD_JUDGE_API_KEY. Only OpenAI's own host is sent OPENAI_API_KEY."""

@@ -8,7 +8,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from afterword.errors import UsageError
-from afterword.rollouts.episodes.tools import Functions, schema_of
+from afterword.rollouts.episodes.tool_caller import Functions
+from afterword.rollouts.episodes.tools import schema_of
 from afterword.user_code.containment import contained
 from afterword.user_code.functions import Signature, describe, load_function, name_of
 

@@ -16,7 +16,8 @@ from afterword.rollouts.episodes.factory import (
     text_of,
 )
 from afterword.rollouts.episodes.failures import Failure, failed
-from afterword.rollouts.episodes.tools import Functions, ToolWay
+from afterword.rollouts.episodes.tool_caller import Functions
+from afterword.rollouts.episodes.tools import ToolWay
 from afterword.rollouts.episodes.way import Play, Rollout
 from afterword.settings.online import TaskSettings
 from afterword.trajectory import Lease, Trajectory

@@ -1,0 +1,1 @@
+"""Write what Ollama needs to import an export as it was trained."""

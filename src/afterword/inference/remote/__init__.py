@@ -1,0 +1,1 @@
+"""Evaluate a model behind an OpenAI-compatible server, which takes and gives text, not ids."""
