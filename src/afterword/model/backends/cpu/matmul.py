@@ -11,14 +11,15 @@ from torch import Tensor
 from afterword.model.backends.cpu.library import HAS_AVX2, BatchSize, KernelCall, has_kernels
 from afterword.model.layers.adapters import Adapter
 
-# With more, packing the weights for oneDNN pays for itself.
-KERNEL_TOKENS = 64 if torch.backends.cpu.get_cpu_capability() == "AVX2" else 32
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+KERNEL_TOKENS = 32 if _HAS_AVX512 else 64  # with more, packing weights for oneDNN pays for itself
 _VECTOR_BYTES = 64  # the widest in numbers.h
 _HAS_AMX = torch.cpu._is_amx_tile_supported()  # which oneDNN uses for bfloat16, and our kernel not
 _HAS_ONEDNN = HAS_AVX2 and torch.backends.mkldnn.is_available()
-# In float32 MKL is well behind oneDNN on AMD's processors. On Intel's it is ahead, by up to twice
-# where a factor is transposed, as in every backward pass.
-_AVOID_MKL = _HAS_ONEDNN and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
+_IS_INTEL = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+# In float32 MKL is well behind oneDNN on AMD's processors with AVX-512. Elsewhere it is ahead, by
+# up to twice where a factor is transposed, as in every backward pass.
+_AVOID_MKL = _HAS_ONEDNN and _HAS_AVX512 and not _IS_INTEL
 
 # oneDNN and torch each keep the kernels of 1,024 shapes, at half a megabyte each. Nearly every pass
 # has new shapes, and needs only a few dozen. Both read these limits at their first matmul.
