@@ -18,6 +18,8 @@ class ModelKeywords(TypedDict, total=False):
     max_batch_tokens: int | None
     kv_cache_gb: float | None
     fast_path: bool | None
+    triton: bool | None
+    cuda_graphs: bool | None
     seed: int | None
 
 

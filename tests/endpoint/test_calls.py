@@ -58,7 +58,7 @@ def script(monkeypatch):
     """Have every model say `text` and end its turn. `prompts` are those that it was given."""
     script = SimpleNamespace(text="", prompts=[])
 
-    def draw_next(sequences, prediction, version):
+    def draw_next(sequences, *_):
         ids = TOKENIZER.encode(script.text + END, add_special_tokens=False)
         for x in sequences:
             script.prompts += [] if x.response else [TOKENIZER.decode(x.ids)]

@@ -161,6 +161,17 @@ def test_auto_is_bfloat16_only_off_the_cpu_or_for_a_base_that_is():
     assert chosen("cuda", precision="bf16") == chosen("cpu", tiny.model().bfloat16()) == "bf16"
 
 
+@pytest.mark.parametrize(("times", "expected"), [(2.9, "bf16"), (3.1, "fp32")])
+def test_a_gpu_without_bfloat16_stores_in_it_what_is_large(monkeypatch, tmp_path, times, expected):
+    model = tiny.model()
+    model.save_pretrained(tmp_path)
+    size = sum(weight.nbytes for weight in model.parameters())
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (0, times * size))
+    settings = ModelSettings(model=str(tmp_path))
+    assert choose_frozen_precision(settings, torch.device("cuda")) == expected
+
+
 def test_a_live_bfloat16_base_is_never_converted(train):
     model, dtypes = tiny.model().bfloat16(), set()
     before = copy.deepcopy(model.state_dict())

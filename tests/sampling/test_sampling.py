@@ -78,6 +78,7 @@ def test_only_cuda_copies_a_recorders_tensors_without_waiting(monkeypatch):
 
     sampler = PolicySampler(Policy(tiny.model(), tiny.tokenizer()))
     monkeypatch.setattr(torch.Tensor, "to", watched)
+    monkeypatch.setattr(torch.Tensor, "is_mps", True)
     sampler.sample(requests(1), SamplingParams(2, recorder=TopTokens(2)))
     assert waits and all(waits)
 

@@ -12,17 +12,19 @@ from torch.utils.checkpoint import checkpoint
 from afterword.chat.codec import Codec
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
-from afterword.model.backends.choose import backend_for
+from afterword.model.backends.choose import CudaParts, backend_for
 from afterword.model.blocks import head_of, network_of
 from afterword.model.border import Network, Tokenizer
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.plain import PlainPath
 from afterword.model.forward.probe import choose_path
+from afterword.model.forward.sampling_probe import check_sampling
+from afterword.model.layers.linear import is_linear
 from afterword.model.origin import Origin
 from afterword.model.packing import micro_batches
 from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import ForwardPath, LayerHook, Outputs, Scores, score_actions
-from afterword.model.precision.frozen import frozen_copy
+from afterword.model.precision.frozen import frozen_copy, rounded_anyway
 from afterword.trajectory import Trajectory, rows_of
 
 if TYPE_CHECKING:  # FSDP is slow to import
@@ -39,6 +41,8 @@ class Policy(nn.Module):
         dtype: torch.dtype = torch.float32,
         *,
         fast: bool = True,
+        triton: bool = True,
+        cuda_graphs: bool = True,
         max_batch_tokens: int | None = None,
         kv_cache_bytes: float | None = None,
     ) -> None:
@@ -52,12 +56,14 @@ class Policy(nn.Module):
         self.max_batch_tokens, self.kv_cache_bytes = max_batch_tokens, kv_cache_bytes
         self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
         self.layer_hook: Callable[[Sequence[Trajectory]], LayerHook] | None = None  # for a pass
+        self._cuda_parts = CudaParts(triton, cuda_graphs)
         network = self.network
         self.path: ForwardPath = (
-            choose_path(network, self.codec.vocabulary, dtype)
+            choose_path(network, self.codec.vocabulary, dtype, self._cuda_parts)
             if fast
             else PlainPath(network, self.codec.vocabulary, dtype, own_cache=False)
         )
+        check_sampling(self.path)
         self._has_working_weights = self._is_patched = False
 
     @property
@@ -116,11 +122,19 @@ class Policy(nn.Module):
     def shard(self, device: torch.device, processes: ProcessGroup, gather: bool | None) -> None:
         from afterword.model.sharding import Shards
 
-        self.shards = Shards(self.model, self.network, device, processes, gather)
+        is_rounded = self.dtype == torch.bfloat16 and isinstance(self.path, FastPath)
+        rounded = set(filter(is_linear, rounded_anyway(self))) if is_rounded else set()
+        self.shards = Shards(self.model, self.network, device, processes, gather, rounded)
         self.path.backend = backend_for(device)
         if isinstance(self.path, FastPath):  # which so far was probed only on the CPU
             with self.shards.whole(sampling=False):
-                self.path = choose_path(self.network, self.codec.vocabulary, self.dtype, processes)
+                self.path = choose_path(
+                    self.network, self.codec.vocabulary, self.dtype, self._cuda_parts, processes
+                )
+            if self.path.backend.merges_weights:
+                with self.shards.whole(sampling=True) as is_gathered:
+                    if is_gathered:
+                        check_sampling(self.path)
 
     def micro_batches(self, trajectories: Sequence[Trajectory]) -> list[list[int]]:
         """Split trajectories, by index, into passes that fit `max_batch_tokens`."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from afterword.model.backends.choose import backend_for
+from afterword.model.backends.reference.backend import Backend
 
 _BLOCK = 256
 
@@ -18,7 +19,9 @@ class Draw(NamedTuple):
     entropies: Tensor
 
 
-def draw(logits: Tensor, uniforms: Tensor, rows: Tensor | None = None) -> Draw:
+def draw(
+    logits: Tensor, uniforms: Tensor, rows: Tensor | None = None, backend: Backend | None = None
+) -> Draw:
     """Draw from logits of [rows, vocabulary], by `uniforms` of [draws, 2], each in (0, 1].
 
     `rows` names each draw's row of logits. By default there is one draw from each.
@@ -27,7 +30,8 @@ def draw(logits: Tensor, uniforms: Tensor, rows: Tensor | None = None) -> Draw:
     short, so they are cheap in float64, and rounding does not starve the far tail.
     """
     vocabulary = logits.shape[1]
-    top, block_sums, moment = backend_for(logits.device).softmax_sums(logits, _BLOCK)
+    backend = backend or backend_for(logits.device)
+    top, block_sums, moment = backend.softmax_sums(logits, _BLOCK)
     if rows is None:
         rows = torch.arange(len(logits), device=logits.device)
     else:

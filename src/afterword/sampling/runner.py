@@ -47,7 +47,7 @@ class Runner:
         if prediction is not None:
             rows = {sequence: row for row, sequence in enumerate(read)}
             rows |= {twin: rows[first] for twin, first in twins.items()}
-            draw_next(rows, prediction, self.policy.version)
+            draw_next(rows, prediction, self.policy.version, self.policy.path.backend)
             activity.advance(len(sequences), "tokens")
         for sequence in sequences:
             if sequence.sampling.on_token:

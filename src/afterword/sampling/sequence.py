@@ -12,6 +12,7 @@ from torch import Tensor
 
 from afterword.chat.codec import Codec
 from afterword.errors import RunError
+from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.transfers import precise, upload
 from afterword.model.paths import Prediction
 from afterword.sampling.draw import draw, truncated
@@ -71,7 +72,9 @@ class SampledSequence(ScheduledSequence):
         )
 
 
-def draw_next(rows: Mapping[SampledSequence, int], prediction: Prediction, version: int) -> None:
+def draw_next(
+    rows: Mapping[SampledSequence, int], prediction: Prediction, version: int, backend: Backend
+) -> None:
     """Draw and append a token for each sequence, from its row and by its own settings."""
     alike: dict[tuple[object, ...], list[SampledSequence]] = defaultdict(list)
     for sequence in rows:
@@ -79,7 +82,8 @@ def draw_next(rows: Mapping[SampledSequence, int], prediction: Prediction, versi
         extras = (id(extra or None) for extra in (own.guide, own.forbidden, own.recorder))
         alike[own.temperature, own.top_k, own.top_p, *extras].append(sequence)
     groups = list(alike.values())
-    results, records = zip(*(_drawn(group, rows, prediction) for group in groups), strict=True)
+    parts = (_drawn(group, rows, prediction, backend) for group in groups)
+    results, records = zip(*parts, strict=True)
     draws = torch.cat(results).tolist()  # the only wait for the device in a step
     for group, tensors in zip(groups, records, strict=True):
         tensors = {name: x.clone() for name, x in tensors.items()}  # out of page-locked memory
@@ -97,7 +101,10 @@ def draw_next(rows: Mapping[SampledSequence, int], prediction: Prediction, versi
 
 
 def _drawn(
-    sequences: list[SampledSequence], rows: Mapping[SampledSequence, int], prediction: Prediction
+    sequences: list[SampledSequence],
+    rows: Mapping[SampledSequence, int],
+    prediction: Prediction,
+    backend: Backend,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """Return [sequences, 3]: tokens, log-probs and entropies, for sequences that draw alike.
 
@@ -112,7 +119,7 @@ def _drawn(
     own = upload(places, logits.device) if len(readers) < len(sequences) else None
     numbers = torch.from_numpy(np.stack([sequence.uniforms() for sequence in sequences]))
     uniforms = precise(numbers, logits.device)
-    drawn, kept = draw(logits, uniforms[:, :2], own), {}
+    drawn, kept = draw(logits, uniforms[:, :2], own, backend), {}
     if sampling.recorder:
         if own is not None:
             logits, hidden = Prediction(logits, hidden).take(places)

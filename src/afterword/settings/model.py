@@ -27,8 +27,8 @@ class ModelSettings(Settings):
     """The precision of matmuls. `auto` is bf16 where the hardware has it."""
     frozen_precision: FrozenPrecision = "auto"
     """How weights that do not train are stored; nf4 is 4 bits. `auto` is bf16 on a GPU that
-    computes in it, and otherwise fp32; a LoRA run's base stays as that run held it. Weights
-    that train are always float32."""
+    computes in it or that the model would fill a third of, and otherwise fp32; a LoRA run's base
+    stays as that run held it. Weights that train are always float32."""
     max_batch_tokens: Annotated[PositiveInt | None, MAY_CHANGE] = None
     """The most tokens in one forward pass. It limits memory and, rounding aside, never changes the
     result. By default 1536 on a CPU and 8192 on a GPU, or twice the longest prompt; in training,
@@ -38,6 +38,11 @@ class ModelSettings(Settings):
     By default a quarter of the device's; in training, as the plan for memory chooses."""
     fast_path: Annotated[bool, MAY_CHANGE] = True
     """Use the fast paths. Switch off to run only the model's own forward, with no KV cache."""
+    triton: Annotated[bool, MAY_CHANGE] = True
+    """On a GPU, use afterword's Triton kernels. Switch off to leave their work to torch, which
+    also switches off CUDA graphs."""
+    cuda_graphs: Annotated[bool, MAY_CHANGE] = True
+    """On a GPU, replay decoding steps as CUDA graphs."""
     seed: NonNegativeInt = 0
     """The random seed of the data's order, the samples and new weights."""
 
@@ -47,7 +52,14 @@ class ModelSettings(Settings):
         return self.model if isinstance(self.model, str) else type(self.model).__name__
 
     def unused(self) -> dict[str, str]:
-        return needs(self.fast_path, "the fast path, which has the KV cache", "kv_cache_gb")
+        may_be_gpu = self.device in ("auto", "cuda")
+        return (
+            needs(self.triton, "Triton's kernels", "cuda_graphs")
+            | needs(
+                self.fast_path and may_be_gpu, "the fast path on a GPU", "triton", "cuda_graphs"
+            )
+            | needs(self.fast_path, "the fast path, which has the KV cache", "kv_cache_gb")
+        )
 
 
 def narrowest(*precisions: FrozenPrecision) -> FrozenPrecision:

@@ -46,4 +46,4 @@ gemma4 = probe.Shapes(8, 1, 512, 512)  # the widest heads in use
 for shapes in (qwen3, with_every_option, gemma4):
     for kernel in probe.KERNELS:
         probe.largest_gap(kernel, TritonBackend(torch.device("cpu")), shapes, torch.bfloat16)
-assert len(compiled) == 11, compiled
+assert len(compiled) == 13, compiled

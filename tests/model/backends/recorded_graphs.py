@@ -22,12 +22,15 @@ class Launches(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.listed, self.tensors = [], []  # kept, so that no address is used twice
+        self.kernels = 0  # views and allocations launch none
         self._own = {}  # the step's own allocations, which a graph would keep in its pool
 
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         if function.overloadpacket.__name__ in _WAITS:
             warnings.warn("called a synchronizing CUDA operation", stacklevel=1)
         self.note(function, arguments, options)
+        name = function.overloadpacket.__name__
+        self.kernels += not (function.is_view or "empty" in name or name == "_unsafe_view")
         result = function(*arguments, **options or {})
         read = set(map(_address, filter(torch.is_tensor, tree_leaves((arguments, options)))))
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
@@ -57,6 +60,7 @@ def launches():
 
     def noted(kernel, *arguments, **options):
         found.note(kernel.fn.__name__, arguments, options)
+        found.kernels += 1
         with _disable_current_modes():
             return run(kernel, *arguments, **options)
 
@@ -65,7 +69,7 @@ def launches():
 
 
 class Recorder:
-    replays = 0
+    recordings = replays = 0
 
     def __init__(self):
         self._watching = ExitStack()
@@ -76,9 +80,11 @@ class Recorder:
             self._watching.enter_context(launches())
 
     def record(self, step):
+        self.recordings += 1
         with warnings.catch_warnings(), launches() as recorded:
             warnings.filterwarnings("error", "called a synchronizing")
             result = step()
+        self.kernels = recorded.kernels  # of the newest graph
 
         def replay():
             self.replays += 1

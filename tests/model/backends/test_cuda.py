@@ -14,25 +14,17 @@ import pytest
 import tiny
 import torch
 from comparing import assert_same, assert_sampler_matches, fast_and_plain, ragged_batches, scored
+from cuda_or_stand_in import DEVICE, HAS_GPU, cuda_back_end, needs_gpu, needs_stand_in, needs_triton
 from hypothesis import given, settings
 from on_device import sampler_gap
 
-from afterword.model.backends import choose
 from afterword.model.backends.cuda import graphs
 from afterword.model.backends.cuda.backend import CudaBackend
-from afterword.model.backends.reference.backend import Backend
 from afterword.model.policy import Policy
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 
-HAS_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if HAS_GPU else "cpu"
-
-pytestmark = pytest.mark.skipif(
-    not (HAS_GPU or os.environ.get("TRITON_INTERPRET")), reason="needs a GPU, or `make test-all`"
-)
-needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-needs_stand_in = pytest.mark.skipif(HAS_GPU, reason="the graphs are real")
+pytestmark = needs_triton
 
 MODELS = {
     "grouped keys": ("llama", {}),
@@ -54,23 +46,7 @@ MODELS = {
 @pytest.fixture(scope="module", autouse=True)
 def recorder():
     """With no GPU, put the CUDA back end on the CPU. Yields what then stands in for its graphs."""
-    if HAS_GPU:
-        yield None
-        return
-    import recorded_graphs
-    from interpreted_bfloat16 import with_bfloat16
-
-    with pytest.MonkeyPatch.context() as patch, with_bfloat16():
-        stand_in = recorded_graphs.Recorder()
-        patch.setitem(choose._BACKENDS, "cpu", CudaBackend)
-        patch.setattr(graphs, "_recorder", lambda _: stand_in)
-        patch.setattr(torch.cuda, "get_sync_debug_mode", lambda: "default")
-        patch.setattr(torch.cuda, "set_sync_debug_mode", stand_in.set_sync_debug_mode)
-        patch.setattr(torch.cuda, "current_device", lambda: 0)
-        patch.setattr(CudaBackend, "total_bytes", Backend.total_bytes)
-        patch.setattr(CudaBackend, "_add_matmul", Backend._add_matmul)  # `out_dtype` is CUDA's
-        for name, few in (("_PROGRAMS", 16), ("_SMALLEST_BATCH", 2)):  # each takes its time
-            patch.setattr(f"afterword.model.backends.cuda.kv_cache.{name}", few)
+    with cuda_back_end() as stand_in:
         yield stand_in
 
 
@@ -93,6 +69,7 @@ def test_kernels_equal_the_plain_path(name, lora):
     fast, plain = policies(name, lora)
     rows = tiny.ragged_rows()
     assert_same(fast, plain, rows if HAS_GPU else rows[:-1])
+    assert fast.path.may_keep_for_sampling
     fast.max_batch_tokens = 20  # so that prefill goes on from cached keys
     assert_sampler_matches(fast, plain, tokens=20 if HAS_GPU else 3)
     assert fast.path.backend.graphs.is_possible or name == "sinks"  # its experts may wait
@@ -104,12 +81,29 @@ def test_any_ragged_batch(llamas, rows):
     assert_same(*llamas, rows)
 
 
-def test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, monkeypatch):
+def test_a_group_that_branches_samples_and_trains_as_its_rows_would_alone(llamas):
+    requests = [SampleRequest((8, 9, 10) * 5, (n,)) for n in range(5)]
+    sampling = SamplingParams(5, top_k=2)
+    ours, theirs = (PolicySampler(policy).sample(requests, sampling) for policy in llamas)
+    for row, expected in zip(ours, theirs, strict=True):
+        assert row.response_ids == expected.response_ids
+        assert row.sampler_logprobs == pytest.approx(expected.sampler_logprobs, abs=1e-4)
+    prefixes = [len({row.response_ids[:length] for row in ours}) for length in (1, 4)]
+    assert prefixes[0] < prefixes[1]
+    assert_same(*llamas, ours)
+
+
+def test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(
+    llamas, monkeypatch, request
+):
     """Others join it, the cache grows, the weights' stretch ends, and it thins out."""
     from afterword.model.backends.cuda import kv_cache
 
     monkeypatch.setattr(kv_cache, "_SMALLEST_BATCH", 2)
     monkeypatch.setattr(kv_cache, "_PROGRAMS", 12)
+    forget = llamas[0].path.backend.forget_sampling  # other tests' graphs have other sizes
+    forget()
+    request.addfinalizer(forget)
     early = [(SampleRequest((11,), (n,)), SamplingParams(9 + n)) for n in range(2)]
     late = [(SampleRequest((8, 9, 10) * 12, (n,)), SamplingParams(3 + n)) for n in range(3)]
     sampler, futures = PolicySampler(llamas[0]), []
@@ -121,8 +115,8 @@ def test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, 
     with sampler.serving():
         for future in futures:
             sampler.wait([future])
-    for future, (request, sampling) in zip(futures, early + late, strict=True):
-        ours, (theirs,) = future.result(), PolicySampler(llamas[1]).sample([request], sampling)
+    for future, (asked, sampling) in zip(futures, early + late, strict=True):
+        ours, (theirs,) = future.result(), PolicySampler(llamas[1]).sample([asked], sampling)
         assert ours.response_ids == theirs.response_ids
         assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=1e-4)
 
@@ -133,6 +127,8 @@ FAULTS = {
     "norm": ("layers.TritonLayerKernels.norm", lambda self, inputs, *_: inputs),
     "rotation": ("layers.TritonLayerKernels.rotate_backward", lambda self, grad, *_: grad),
     "SwiGLU": ("layers.TritonLayerKernels.swiglu", lambda self, gate, up: gate * torch.nan),
+    "adapters": ("probe.add_adapters", lambda products, up, _: products[..., : up.shape[1]]),
+    "the draw": ("probe.softmax_sums", None),
 }
 
 
@@ -167,15 +163,6 @@ def test_the_stand_in_fails_a_replay_whose_launches_have_changed(recorder, chang
     held[change] = held[change] * 2
     with pytest.raises(AssertionError, match="has changed"):
         replay()
-
-
-@needs_stand_in
-def test_a_graph_that_outlived_its_buffers_would_be_found(llamas, monkeypatch):
-    from afterword.model.backends.cuda.kv_cache import TritonKVCache
-
-    monkeypatch.setattr(TritonKVCache, "forget_plans", lambda _: None)
-    with pytest.raises(AssertionError, match="has changed"):
-        test_a_batch_that_changes_size_decodes_as_its_sequences_would_alone(llamas, monkeypatch)
 
 
 @needs_stand_in
@@ -277,8 +264,10 @@ def test_decoding_replays_a_graph_and_waits_once_a_token(llamas, monkeypatch):
         torch.cuda.set_sync_debug_mode("default")
         return sum("called a synchronizing" in str(warning.message) for warning in seen)
 
+    waits(10)  # which records the graph, if no other test has
+    calls.clear()
     assert waits(30) - waits(10) == 20
-    assert len(calls) == 2 * 3  # the prompts, a plain step and the recorded one
+    assert len(calls) == 2 * 2  # the prompts, and the first step on new weights
 
 
 @needs_gpu

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -19,19 +20,29 @@ _BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
 _ACCELERATOR = "cuda"  # what `auto` looks for. MPS has never been tested, so it must be asked for.
 
 
+class CudaParts(NamedTuple):
+    """The parts of the CUDA back end that a user has left on. Graphs need Triton's kernels."""
+
+    triton: bool = True
+    graphs: bool = True
+
+
 def backend_for(device: torch.device) -> Backend:
     return _BACKENDS.get(device.type, Backend)(device)
 
 
 def backend_for_model(
-    device: torch.device, dtype: torch.dtype, one_pass: Callable[[Attention], None]
+    device: torch.device,
+    dtype: torch.dtype,
+    one_pass: Callable[[Attention], None],
+    parts: CudaParts,
 ) -> Backend:
     """Return the device's fastest back end whose kernels are right for a model.
 
     `one_pass` runs that model on a few tokens, with the attention that it is given.
     """
     fallback = backend_for(device)
-    if not isinstance(fallback, CudaBackend):
+    if not (isinstance(fallback, CudaBackend) and parts.triton):
         return fallback
     try:
         from afterword.model.backends.cuda.probe import failed_kernels, shapes_in
@@ -44,6 +55,7 @@ def backend_for_model(
         )
         return fallback
     backend = TritonBackend(device)
+    backend.graphs.is_possible = parts.graphs
     failures = failed_kernels(backend, shapes_in(one_pass), dtype)
     for kernel, reason in failures.items():
         log.warning(

@@ -1,7 +1,7 @@
 """The fast path: transformers' model code, with a back end's layers and our output head."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -26,9 +26,11 @@ from afterword.model.layers.attention import (
     sliding_windows,
 )
 from afterword.model.layers.experts import expert_patches
-from afterword.model.layers.linear import Cast, Linear, MergedLinear, is_linear, mergeable
+from afterword.model.layers.linear import Cast, Linear, is_linear
+from afterword.model.layers.merged import merged_forwards
 from afterword.model.packing import PackedBatch
 from afterword.model.patches.config import attention_patches
+from afterword.model.patches.fsdp import is_sharded
 from afterword.model.patches.llama import is_new_gelu
 from afterword.model.patches.rebinding import rebound_forwards
 from afterword.model.patches.scope import Patch, applied
@@ -43,6 +45,7 @@ class FastPath:
     head: Head  # inside `working_weights`
     keeps_weights = False  # there too: whether the working copies last from pass to pass
     tokens_computed = 0
+    may_keep_for_sampling = True  # unless the probe finds that it then decodes wrongly
 
     def __init__(
         self,
@@ -67,12 +70,15 @@ class FastPath:
 
     @contextmanager
     def working_weights(self, sampling: bool, keep: bool = True) -> Iterator[None]:
+        keep = keep and (self.may_keep_for_sampling or not sampling)
         self._patches, self.keeps_weights = self._list_patches(sampling, keep), keep
         self.head = Head(
             self.model.get_output_embeddings(), self.shape, self.vocabulary, self.dtype
         )
+        is_kept = sampling and keep
         try:
-            yield
+            with self.backend.sampling_stretch(self._layout()) if is_kept else nullcontext():
+                yield
         finally:
             self._patches = []
             del self.head
@@ -154,15 +160,13 @@ class FastPath:
         found: dict[nn.Module, Callable[..., Tensor]] = {}
         for module in self.model.modules():
             if is_linear(module):
-                found.setdefault(module, Linear(module, backend, cast, sampling, keep))
+                found[module] = Linear(module, backend, cast, sampling, keep)
             elif is_new_gelu(module):  # the same formula, in one pass
                 found[module] = partial(F.gelu, approximate="tanh")
             elif sampling and keep and has_plain_adapter(module):
-                found[module] = AdaptedLinear(module, cast)
-            layers = mergeable(module) if sampling and keep and backend.merges_weights else []
-            if layers:
-                merged = MergedLinear(layers, backend, cast)
-                found |= {layer: partial(merged, index) for index, layer in enumerate(layers)}
+                found[module] = AdaptedLinear(module, backend, cast)
+        if sampling and keep and backend.merges_weights:
+            found.update(merged_forwards(self.model, backend, cast))
         found[self.model.get_output_embeddings()] = self._capture
         return [
             *attention_patches(self.model),
@@ -173,6 +177,17 @@ class FastPath:
             *expert_patches(self.model, self.dtype, sampling, keep),
             *backend.patches(self.model, self.dtype, sampling and keep),
         ]
+
+    def _layout(self) -> Hashable | None:
+        """Describe what a recorded step relies on: the patches, and where the weights lie.
+
+        It is None for a sharded model, and for experts, whose copies are made anew each time.
+        """
+        if any(is_sharded(x) or "experts" in x._modules for x in self.model.modules()):
+            return None
+        tensors = *self.model.parameters(), *self.model.buffers()
+        places = tuple((x.data_ptr(), x.shape, x.dtype) for x in tensors)
+        return places, tuple((x.owner, x.name, type(x.replacement)) for x in self._patches)
 
     def _capture(self, hidden: Tensor) -> Tensor:
         self._captured.append(hidden)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from afterword.distributed.group import ProcessGroup
-from afterword.model.backends.choose import backend_for, backend_for_model
+from afterword.model.backends.choose import CudaParts, backend_for, backend_for_model
 from afterword.model.border import Network
 from afterword.model.forward.comparison import exact_fault, probe_rows, read, rounded_fault
 from afterword.model.forward.fast import FastPath
@@ -30,7 +30,11 @@ _PROBE_WINDOW = 4
 
 @torch.no_grad()
 def choose_path(
-    model: Network, vocabulary: int, dtype: torch.dtype, sharers: ProcessGroup | None = None
+    model: Network,
+    vocabulary: int,
+    dtype: torch.dtype,
+    parts: CudaParts,
+    sharers: ProcessGroup | None = None,
 ) -> ForwardPath:
     """Probe the fast path, and then the model's own cache. Running out of memory is raised.
 
@@ -42,7 +46,7 @@ def choose_path(
     with oracle.backend.full_precision():
         # Third-party model code can fail in any way on a layout that it has never met.
         try:
-            return _fast_path(oracle, rows, dtype, sharers)
+            return _fast_path(oracle, rows, dtype, parts, sharers)
         except Exception as error:
             reason = reason_for(error)
             log.debug("The fast path's probe failed.", exc_info=True)
@@ -64,7 +68,11 @@ def choose_path(
 
 
 def _fast_path(
-    oracle: PlainPath, rows: list[Trajectory], dtype: torch.dtype, sharers: ProcessGroup | None
+    oracle: PlainPath,
+    rows: list[Trajectory],
+    dtype: torch.dtype,
+    parts: CudaParts,
+    sharers: ProcessGroup | None,
 ) -> FastPath:
     """Compare the fast path with the oracle in float32, and then in the precision to be used."""
     model, vocabulary = oracle.model, oracle.vocabulary
@@ -72,8 +80,8 @@ def _fast_path(
         raise NoFastPath("it is not one of transformers' models")
     shape, config = _head_shape(model, oracle), model.config.get_text_config()
     no_triton = FastPath(model, backend_for(oracle.device), shape, vocabulary, dtype)
-    backend = backend_for_model(oracle.device, dtype, partial(_one_pass, no_triton))
-    keep = not (backend.merges_weights or sharers)  # a whole copy of the weights might not fit
+    backend = backend_for_model(oracle.device, dtype, partial(_one_pass, no_triton), parts)
+    keep = not (backend.merges_weights or sharers)  # otherwise `check_sampling` tries that
     # A bfloat16 run never uses Triton's float32 kernels, which are slow to compile.
     exact = no_triton.backend if dtype == torch.bfloat16 else backend
     # Shrink a sliding window to within the probe, to see that the model uses it as we think.

@@ -7,9 +7,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from afterword._support.generators import kept_generators
 from afterword.distributed.group import ProcessGroup
 from afterword.errors import UsageError
-from afterword.model.backends.choose import choose_device, choose_precision
+from afterword.model.backends.choose import backend_for, choose_device, choose_precision
 from afterword.model.blocks import is_peft, network_of, towers_of
 from afterword.model.border import Network, Tokenizer
 from afterword.model.io import pretrained
@@ -46,6 +47,7 @@ def choose_frozen_precision(
 ) -> FrozenPrecision:
     """Resolve `auto`: bfloat16 off the CPU if matmuls are, or if a live base is so already.
 
+    So is a model that would fill a third of an older GPU, such as a T4.
     LoRA on an earlier adapter holds the base as that adapter's run did.
     """
     if settings.frozen_precision != "auto":
@@ -59,8 +61,15 @@ def choose_frozen_precision(
         stored = resolve_start(settings.model, training)
         if stored.has_adapter and stored.frozen_precision != "fp32":
             return stored.frozen_precision
-    is_bfloat16 = device.type != "cpu" and choose_precision(settings.precision, device) == "bf16"
-    return "bf16" if is_bfloat16 else "fp32"
+    if device.type != "cpu" and choose_precision(settings.precision, device) == "bf16":
+        return "bf16"
+    if device.type == "cuda" and settings.precision == "auto" and isinstance(settings.model, str):
+        # Such a GPU computes in float32. Widening each matrix is slower, but twice as much fits.
+        with kept_generators():
+            shape = meta_model(settings.replace(frozen_precision="fp32"), training)
+        if sum(x.nbytes for x in shape.parameters()) > backend_for(device).total_bytes() / 3:
+            return "bf16"
+    return "fp32"
 
 
 def load_policy(settings: ModelSettings, training: TrainingSpec | None = None) -> Policy:
@@ -89,6 +98,8 @@ def load_policy(settings: ModelSettings, training: TrainingSpec | None = None) -
             tokenizer,
             dtype[matmuls],
             fast=settings.fast_path,
+            triton=settings.triton,
+            cuda_graphs=settings.cuda_graphs,
             max_batch_tokens=settings.max_batch_tokens,
             kv_cache_bytes=settings.kv_cache_gb and settings.kv_cache_gb * 1e9,
         )

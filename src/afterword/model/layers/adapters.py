@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from afterword.model.border import Layer
-from afterword.model.layers.linear import Cast, is_linear
+from afterword.model.layers.linear import Cast, Matmuls, is_linear
 from afterword.model.patches.scope import has_hooks
 
 
@@ -37,11 +37,18 @@ def has_plain_adapter(module: Layer) -> bool:
     )
 
 
+def factors_of(layer: Layer) -> tuple[Tensor, Tensor, float]:
+    """Return such a layer's factors, of [rank, inputs] and [rank, outputs], and their scale."""
+    (name,) = (name for name in layer.active_adapters if name in layer.lora_A)
+    down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
+    return down.detach(), up.detach().t(), layer.scaling[name]
+
+
 class AdaptedLinear:
     """Replaces such a layer's `forward` for as long as its weights do not change."""
 
-    def __init__(self, layer: Layer, cast: Cast) -> None:
-        self.layer, self.cast = layer, cast
+    def __init__(self, layer: Layer, backend: Matmuls, cast: Cast) -> None:
+        self.layer, self.backend, self.cast = layer, backend, cast
         # Beside a bias as large as Qwen2.5's, any other arithmetic than the trainer's rounds to
         # other bfloat16 values, and log-probs then differ by 0.1.
         self.is_as_trained = cast.dtype == torch.bfloat16 and self.layer.base_layer.bias is not None
@@ -55,7 +62,7 @@ class AdaptedLinear:
 
     @cached_property
     def adapter(self) -> Adapter:
-        layer = self.layer
-        (name,) = (name for name in layer.active_adapters if name in layer.lora_A)
-        down, up = layer.lora_A[name].weight, layer.lora_B[name].weight.t() * layer.scaling[name]
-        return Adapter(*(part.detach().to(self.cast.dtype).contiguous() for part in (down, up)))
+        down, up, scale = factors_of(self.layer)
+        down, up = (part.to(self.cast.dtype).contiguous() for part in (down, up * scale))
+        lasting = self.backend.lasting
+        return Adapter(lasting((self.layer, "down"), down), lasting((self.layer, "up"), up))

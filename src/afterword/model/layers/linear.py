@@ -1,6 +1,6 @@
 """Linear layers that multiply by a working copy of their weights, in the chosen precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Protocol
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from afterword.model.border import AutogradContext, Layer
+from afterword.model.border import AutogradContext
 from afterword.model.layers.recompute import Recompute, recompute_of
 from afterword.model.precision.storage import is_compact, widened
 
@@ -21,6 +21,10 @@ class Matmuls(Protocol):
     def matmul(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor: ...
 
     def sampling_weight(self, weight: Tensor) -> Multiplier: ...
+
+    def lasting(self, key: Hashable, copy: Tensor) -> Tensor: ...
+
+    def add_adapters(self, products: Tensor, up: Tensor, scales: Tensor) -> Tensor: ...
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -72,7 +76,12 @@ class Linear:
 
     @cached_property
     def for_sampling(self) -> tuple[Multiplier, Tensor | None]:
-        return self.backend.sampling_weight(self._working_weight()), self._working_bias()
+        weight, bias = self._working_weight(), self._working_bias()
+        if weight.dtype != self.layer.weight.dtype:  # otherwise it is the weight itself
+            weight = self.backend.lasting((self.layer, "weight"), weight)
+        if bias is not None:
+            bias = self.backend.lasting((self.layer, "bias"), bias)
+        return self.backend.sampling_weight(weight), bias
 
     def _working_weight(self) -> Tensor:
         weight = widened(self.layer, "weight", self.cast.dtype)
@@ -81,38 +90,6 @@ class Linear:
     def _working_bias(self) -> Tensor | None:
         bias = self.layer.bias
         return bias.detach().to(self.cast.dtype) if isinstance(bias, Tensor) else None
-
-
-class MergedLinear:
-    """Runs layers that read the same tensor as one matmul, which is faster on a few tokens."""
-
-    def __init__(self, layers: list[Layer], backend: Matmuls, cast: Cast) -> None:
-        self.cast, self.sizes = cast, [layer.out_features for layer in layers]
-        weights = [layer.weight.detach().to(cast.dtype) for layer in layers]
-        self.multiply = backend.sampling_weight(torch.cat(weights))
-        biases = [layer.bias.detach() for layer in layers if layer.bias is not None]
-        self.bias = torch.cat(biases).to(cast.dtype) if biases else None
-        self._source: Tensor | None = None
-        self._unread: dict[int, Tensor] = {}
-
-    def __call__(self, index: int, inputs: Tensor) -> Tensor:
-        if inputs is not self._source or index not in self._unread:
-            outputs = self.multiply(self.cast(inputs), self.bias)
-            self._source = inputs
-            self._unread = dict(enumerate(outputs.split_with_sizes(self.sizes, -1)))
-        return self._unread.pop(index)
-
-
-def mergeable(module: nn.Module) -> list[Layer]:
-    """Return the module's linear layers that, by their names, read the same tensor."""
-    children = dict(module.named_children())
-    for names in (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")):
-        layers: list[Layer] = [children.get(name) for name in names]
-        layers = [getattr(layer, "base_layer", layer) for layer in layers]  # under LoRA
-        is_plain = all(type(layer) is nn.Linear and not is_compact(layer) for layer in layers)
-        if is_plain and len({(x.in_features, x.bias is None) for x in layers}) == 1:
-            return layers
-    return []
 
 
 class WorkingMatmul(torch.autograd.Function):

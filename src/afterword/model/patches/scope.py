@@ -33,6 +33,11 @@ def applied(patches: Iterable[Patch]) -> Iterator[None]:
                 vars(owner)[name] = value
 
 
+def idle_hook(*_: object) -> None:
+    """Hold the place of a hook that is switched off."""
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether Python runs around this layer's forward pass, which a fused call would skip."""
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    return any(hook is not idle_hook for hook in hooks)

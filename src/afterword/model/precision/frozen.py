@@ -95,7 +95,7 @@ def frozen_copy(policy: Any, precision: FrozenPrecision) -> Any:
     shared: dict[int, Any] = {id(x): x for x in (policy.codec, *policy.parameters())}
     shared |= {id(x): mapped.alias(x) for module in own for x in module.parameters(recurse=False)}
     result = copy.deepcopy(policy, shared)
-    narrow = set() if precision == "fp32" else _rounded_anyway(policy)
+    narrow = set() if precision == "fp32" else rounded_anyway(policy)
     for module in own:
         if _PENDING not in vars(module):
             is_narrow = module in narrow or storage.is_compact(module)
@@ -129,7 +129,7 @@ def _trains(module: nn.Module) -> bool:
     return any(weight.requires_grad for weight in module.parameters(recurse=False))
 
 
-def _rounded_anyway(policy: Any) -> set[nn.Module]:
+def rounded_anyway(policy: Any) -> set[nn.Module]:
     """Find the layers that train, whose matrices give the same results from bfloat16."""
     ends = {part for end in ends_of(policy.network) for part in end.modules()}
     return {

@@ -21,6 +21,7 @@ from afterword.errors import UsageError
 
 _MAPS = Path("/proc/self/maps")  # Linux only; elsewhere nothing is marked
 _MARK = "afterword_mapped"
+_ALIAS = "afterword_alias"
 
 
 def mark(weights: Iterable[Tensor]) -> None:
@@ -68,9 +69,15 @@ def move_to_disk(weight: Tensor, processes: ProcessGroup) -> None:
 def alias(weight: Tensor) -> nn.Parameter:
     """Return a frozen parameter on the same memory, which can be converted on its own."""
     result = nn.Parameter(weight.detach(), requires_grad=False)
+    vars(result)[_ALIAS] = result.data_ptr()
     if _is_mapped(weight):
         vars(result)[_MARK] = result.data_ptr(), result._version
     return result
+
+
+def is_alias(weight: Tensor) -> bool:
+    """Whether `alias` made it, and it still lies in the other weight's memory."""
+    return _ALIAS in vars(weight) and vars(weight)[_ALIAS] == weight.data_ptr()
 
 
 def release(weight: Tensor) -> None:

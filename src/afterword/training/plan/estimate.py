@@ -163,7 +163,16 @@ class Estimate:
                 total = max(total, reading + copies)
             else:
                 total = max(total, self.gradient + reading) + copies
-        return total + self._working
+        return total + self._working + self._lasting
+
+    @cached_property
+    def _lasting(self) -> int:
+        """Sampling's copies of weights, where a GPU keeps them for its graphs."""
+        policy = self.method.policy
+        if self.settings.planning.shard or not (self.samples and isinstance(policy.path, FastPath)):
+            return 0
+        copies = weights.lasting_copies(policy)
+        return copies if copies <= self.backend.lasting_share * self.target.bytes else 0
 
     @cached_property
     def _readers(self) -> list[tuple[bool, int, int]]:

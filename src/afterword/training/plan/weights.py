@@ -54,6 +54,12 @@ def sampling_copies(policy: Policy, backend: Backend, sequences: int) -> int:
     return (total + 2 * largest) * policy.dtype.itemsize + _cast_experts(policy)
 
 
+def lasting_copies(policy: Policy) -> int:
+    """Count the layers' copies that a decoding step reads on a GPU, at most."""
+    counts = (n for layer, n, is_head in _matrices(policy) if not (is_head or is_compact(layer)))
+    return sum(counts) * policy.dtype.itemsize
+
+
 def gathered(policy: Policy) -> list[Tensor]:
     """List the weights that are whole at one time under `shard`: the ends, and two layers."""
     return distinct([*ends_of(policy.network), *blocks_of(policy.network, "shard")[-2:]])

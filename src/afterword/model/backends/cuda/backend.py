@@ -13,6 +13,7 @@ _LONG_SIDE = 2**14  # a side this long that is not aligned is a vocabulary
 
 class CudaBackend(Backend):
     matmul_logits = 2**28  # each matmul also reads and writes the head's whole gradient
+    lasting_share = 1 / 8  # enough for the bfloat16 copy of any model that trains here in full
 
     def has_bfloat16(self) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)

@@ -49,7 +49,7 @@ class Graphs:
             return result, None
         if not self._is_probed:
             self._is_probed = True
-            if not (replay() - result).norm() <= _TOLERANCE * result.norm():
+            if not agrees(replay, result):
                 self._give_up("a replay differed from the plain step")
                 return step(), None  # which writes the cache again
         return result, replay
@@ -57,6 +57,11 @@ class Graphs:
     def _give_up(self, reason: str) -> None:
         self.is_possible = False
         log.warning("This model decodes without CUDA graphs, and more slowly, as %s.", reason)
+
+
+def agrees(replay: Step, result: Tensor) -> bool:
+    """Whether a replay gives the plain step's result. If not, run the step again."""
+    return bool((replay() - result).norm() <= _TOLERANCE * result.norm())
 
 
 class _Recorder:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from afterword.model.backends.cuda import paged_kernels as kernels
 from afterword.model.backends.cuda.attention import kernel_constants, sink_arguments
-from afterword.model.backends.cuda.graphs import Graphs, Step
 from afterword.model.backends.cuda.layers import by_token
+from afterword.model.backends.cuda.replays import Replays
 from afterword.model.backends.reference.kv_cache import Forward, KVCache, Prefill
 from afterword.model.backends.transfers import upload
 from afterword.model.layers.attention import Attention, AttentionLayer
@@ -22,13 +22,14 @@ _SMALLEST_BATCH = 16  # batch sizes double from here
 
 
 class TritonKVCache(KVCache):
-    def __init__(self, device: torch.device, max_sequences: int, graphs: Graphs) -> None:
-        super().__init__(device, max_sequences)
-        self._graphs = graphs
-        self._replays: dict[int, Step | None] = {}  # by batch size
+    """A decoding step reads only buffers that all of a model's caches share, as do its graphs."""
 
-    def forget_plans(self) -> None:
-        self._replays.clear()
+    def __init__(self, device: torch.device, max_sequences: int, replays: Replays) -> None:
+        super().__init__(device, max_sequences)
+        self._replays = replays
+        self.inputs = replays.buffer("inputs", self.inputs.shape, device)
+        self.ids, self.positions, self.rows, self.new_slots = self.inputs
+        self._addresses: Tensor  # [1 + layers, 2]: the table's and its width, then each layer's
 
     def prefill(self, chunks: Sequence[Chunk]) -> Attention:
         return _Prefill(self, chunks)
@@ -36,14 +37,11 @@ class TritonKVCache(KVCache):
     def decode(
         self, forward: Forward, sequences: Sequence[CachedSequence], is_static: bool
     ) -> Tensor:
-        if not (is_static and self._graphs.is_possible):
+        if not (is_static and self._replays.graphs.is_possible):
             return super().decode(forward, sequences, is_static)
         self._load(sequences)
         size = min(max(_SMALLEST_BATCH, 1 << (self.count - 1).bit_length()), len(self.ids))
-        if replay := self._replays.get(size):
-            hidden = replay()
-        else:
-            hidden, self._replays[size] = self._graphs.run(partial(self._run, forward, size))
+        hidden = self._replays.run(size, partial(self._run, forward, size))
         return hidden[: self.count].clone()  # the next replay overwrites it
 
     def attend(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -52,10 +50,11 @@ class TritonKVCache(KVCache):
         splits = min(max(1, _PROGRAMS // (size * key.shape[1])), kernels.MOST_SPLITS.value)
         parts = query.new_empty(size, heads, splits, width, dtype=torch.float32)
         logsumexps = parts.new_empty(size, heads, splits)
+        own = self._addresses[1 + list(self.layers).index(layer.module)]
         kernels.attend_split[size, key.shape[1], splits](
-            *(query, key, value, *self.layers[layer.module], parts, logsumexps),
-            *(self.table, self.rows, self.positions),
-            *(query.stride(0), key.stride(0), value.stride(0), self.table.shape[1], layer.scale),
+            *(query, key, value, own, parts, logsumexps),
+            *(self._addresses[0], self.rows, self.positions),
+            *(query.stride(0), key.stride(0), value.stride(0), layer.scale),
             **kernel_constants(layer, query, key, value),
         )
         output = query.new_empty(size, 1, heads, width)
@@ -64,6 +63,13 @@ class TritonKVCache(KVCache):
             parts, logsumexps, sinks, output, splits, WIDTH=width, **constants
         )
         return output
+
+    def _load(self, sequences: Sequence[CachedSequence]) -> None:
+        super()._load(sequences)
+        layers = [(keys.data_ptr(), values.data_ptr()) for keys, values in self.layers.values()]
+        addresses = torch.tensor([(self.table.data_ptr(), self.table.shape[1]), *layers])
+        self._addresses = self._replays.buffer("addresses", addresses.shape, self.device)
+        self._addresses.copy_(addresses, non_blocking=True)
 
 
 class _Prefill(Prefill):

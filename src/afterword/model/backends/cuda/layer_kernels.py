@@ -1,4 +1,4 @@
-"""The RMS norm, the rotary embedding and SwiGLU in Triton, each in one pass over its numbers.
+"""The RMS norm, the rotary embedding, SwiGLU, adapters and the draw in Triton, each in one pass.
 
 An input is [tokens, heads, WIDTH], with any stride between tokens. An output is contiguous.
 """
@@ -8,10 +8,13 @@ import triton
 import triton.language as tl
 
 from afterword.model.backends.cuda.attention_kernels import (
+    dot,
     load_vectors,
     padded_width,
     store_vectors,
 )
+
+DOT_SIDE = tl.constexpr(16)  # the least that `tl.dot` takes
 
 
 @triton.jit
@@ -104,3 +107,38 @@ def swiglu_backward(
     passed = tl.load(grad + offsets, lanes < WIDTH, 0.0).to(tl.float32) * sigmoid
     tl.store(grad_up + offsets, passed * g, lanes < WIDTH)
     tl.store(grad_gate + offsets, passed * u * (1 + g * (1 - sigmoid)), lanes < WIDTH)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def add_adapters(
+    products, up, scales, outputs, tokens, stride,
+    WIDTH: tl.constexpr, RANK: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """A token's products are WIDTH outputs, and then RANK numbers that `up` turns into more."""
+    token = (tl.program_id(0).to(tl.int64) * DOT_SIDE + tl.arange(0, DOT_SIDE))[:, None]
+    lanes = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
+    own, is_token, is_lane = products + token * stride, token < tokens, lanes < WIDTH
+    update = tl.zeros([DOT_SIDE, TILE], tl.float32)
+    for first in range(0, RANK, DOT_SIDE):
+        ranks = first + tl.arange(0, DOT_SIDE)
+        low = tl.load(own + WIDTH + ranks[None, :], is_token, 0.0)
+        update += dot(low, tl.load(up + ranks[:, None] * WIDTH + lanes, is_lane, 0.0))
+    # It is rounded before and after its scale, as in the trainer.
+    update = update.to(outputs.dtype.element_ty).to(tl.float32)
+    update *= tl.load(scales + lanes, is_lane, 0.0)
+    update = update.to(outputs.dtype.element_ty).to(tl.float32)
+    base = tl.load(own + lanes, is_token & is_lane, 0.0).to(tl.float32)
+    tl.store(outputs + token * WIDTH + lanes, base + update, is_token & is_lane)
+
+
+@triton.jit
+def softmax_sums(logits, tops, sums, stride, width, BLOCK: tl.constexpr, TILE: tl.constexpr):
+    """Fill `sums` of [rows, 2, blocks] with each block's sums of e^z and of z e^z."""
+    row, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(width, BLOCK)
+    block = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    lanes = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
+    z = tl.load(logits + row * stride + lanes, lanes < width, float("-inf")) - tl.load(tops + row)
+    z = tl.maximum(z, -1e4)  # -inf x 0 would be NaN
+    weights, own = tl.exp(z), sums + 2 * row * blocks + block
+    tl.store(own, tl.sum(weights, 1), block < blocks)
+    tl.store(own + blocks, tl.sum(weights * z, 1), block < blocks)

@@ -1,4 +1,4 @@
-"""Launch the Triton kernels for the RMS norm, the rotary embedding and SwiGLU."""
+"""Launch the Triton kernels for the RMS norm, the rotary embedding, SwiGLU, adapters and draws."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from torch import Tensor
 from afterword.model.backends.cuda import layer_kernels as kernels
 
 _TILE_NUMBERS = 1024  # that one program takes at a time
+_ADAPTER_TILE = 128  # outputs of one program
+_SOFTMAX_BLOCKS = 16  # of one program
 _NORM_PARTS = 1024  # partial sums of the weight's gradient
 
 
@@ -48,6 +50,26 @@ class TritonLayerKernels:
         results = gate.new_empty(gate.shape), up.new_empty(up.shape)
         _swiglu(kernels.swiglu_backward, gate, up, grad.contiguous(), *results)
         return results
+
+
+def add_adapters(products: Tensor, up: Tensor, scales: Tensor) -> Tensor:
+    """Do `Backend.add_adapters` in one kernel. The rank is a multiple of 16."""
+    (rank, width), rows = up.shape, by_token(products.flatten(0, -2))
+    outputs = products.new_empty(*products.shape[:-1], width)
+    grid = -(-len(rows) // kernels.DOT_SIDE.value), -(-width // _ADAPTER_TILE)
+    constants = {"WIDTH": width, "RANK": rank, "TILE": _ADAPTER_TILE}
+    kernels.add_adapters[grid](rows, up, scales, outputs, len(rows), rows.stride(0), **constants)
+    return outputs
+
+
+def softmax_sums(logits: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Do `Backend.softmax_sums` with two readings of the logits. `block` is a power of two."""
+    logits, (rows, width) = by_token(logits), logits.shape
+    top, blocks = logits.amax(-1), -(-width // block)
+    sums, grid = logits.new_empty(rows, 2, blocks), (rows, -(-blocks // _SOFTMAX_BLOCKS))
+    sizes = logits.stride(0), width
+    kernels.softmax_sums[grid](logits, top, sums, *sizes, BLOCK=block, TILE=_SOFTMAX_BLOCKS)
+    return top, sums[:, 0], sums[:, 1].sum(-1)
 
 
 def _rotate(inputs: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, backward: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """Attention over the paged KV cache, in Triton. The cache is [slots, key heads, d].
 
 In decoding, `table[sequence, position]` is a token's slot. A sequence's keys are split among
-several programs, so that a few long sequences still fill the GPU.
+several programs, so that a few long sequences still fill the GPU. The kernel reads the addresses of
+the table and the cache from memory, so that a CUDA graph goes on serving when they move.
 """
 
 # mypy: ignore-errors
@@ -21,19 +22,27 @@ from afterword.model.backends.cuda.attention_kernels import (
 MOST_SPLITS = tl.constexpr(16)
 
 
-@triton.jit(do_not_specialize=["table_width", "sequences", "positions"])
+@triton.jit
+def _pointer(address, kind: tl.constexpr):
+    """Load the address of a whole tensor, which torch aligns to at least 16 bytes."""
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(kind)), 16)
+
+
+@triton.jit(do_not_specialize=["sequences", "positions"])
 def attend_split(
-    query, key, value, keys, values, parts, logsumexps, table, sequences, positions,
-    query_stride, key_stride, value_stride, table_width, scale,
+    query, key, value, cache, parts, logsumexps, table, sequences, positions,
+    query_stride, key_stride, value_stride, scale,
     HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr, CAP: tl.constexpr, WINDOW: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """Attend to one split of the cached keys. The first split also takes and caches the new one.
 
     A place in the batch whose position is 0 is idle: it reads nothing and caches nothing.
+    `cache` holds the addresses of the keys and the values, and `table` its address and its width.
     """
     place, key_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    slots = table + tl.load(sequences + place) * table_width
+    keys, values = _pointer(cache, key.dtype.element_ty), _pointer(cache + 1, key.dtype.element_ty)
+    slots = _pointer(table, tl.int32) + tl.load(sequences + place) * tl.load(table + 1)
     now = tl.load(positions + place).to(tl.int32)
     # Heads that share a key head are the rows of one matmul.
     member = tl.arange(0, padded_width(HEADS // KEY_HEADS))

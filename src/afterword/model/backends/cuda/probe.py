@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from afterword.errors import is_out_of_memory
-from afterword.model.backends.cuda.layers import TritonLayerKernels
+from afterword.model.backends.cuda.layers import TritonLayerKernels, add_adapters, softmax_sums
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.layers.attention import Attention, AttentionLayer
 from afterword.model.layers.failures import first_line
@@ -135,6 +135,18 @@ class _Trial:
         ours = [kernels.swiglu(gate, up), *kernels.swiglu_backward(gate, up, grad)]
         return _compared(ours, lambda gate, up: nn.functional.silu(gate) * up, [gate, up], grad)
 
+    def adapters(self) -> Pairs:
+        products, up = self._draw(1, 19, 144 + 32), self._draw(32, 144)
+        scales = self._draw(144).float()
+        exact = Backend(self.backend.device).add_adapters(products.float(), up.float(), scales)
+        yield add_adapters(products, up, scales), exact
+
+    def draw(self) -> Pairs:
+        logits = self._draw(2, 4400).float()[:, :4397]
+        logits[:, 200:600].fill_(-torch.inf)  # forbidden tokens
+        exact = Backend(self.backend.device).softmax_sums(logits, 256)
+        return zip(softmax_sums(logits, 256), exact, strict=True)
+
     def _layer(self) -> AttentionLayer:
         shapes = self.shapes
         sinks = self._draw(shapes.heads).float() if shapes.has_sinks else None
@@ -160,6 +172,8 @@ KERNELS: dict[str, Callable[[_Trial], Pairs]] = {
     "norm": _Trial.norm,
     "rotation": _Trial.rotation,
     "SwiGLU": _Trial.swiglu,
+    "adapters": _Trial.adapters,
+    "the draw": _Trial.draw,
 }
 
 

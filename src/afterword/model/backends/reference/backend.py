@@ -1,7 +1,7 @@
 """What every back end offers, done in plain torch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -28,6 +28,7 @@ class Backend:
     matmul_logits = 2**25  # in one matmul of the output head
     softmax_logits = 2**25  # in one softmax
     merges_weights = True  # whether sampling copies q, k and v, or gate and up, into one matmul
+    lasting_share = 0.0  # the most of the memory in which sampling's copies stay during training
     reward_dtype: torch.dtype | str = "auto"  # of a reward model: by default, as it is stored
 
     def __init__(self, device: torch.device) -> None:
@@ -104,6 +105,29 @@ class Backend:
     def sampling_weight(self, weight: Tensor) -> Multiplier:
         """Prepare a weight for many matmuls of a few tokens each."""
         return lambda inputs, bias: self.matmul(inputs, weight, bias)
+
+    def add_adapters(self, products: Tensor, up: Tensor, scales: Tensor) -> Tensor:
+        """Finish LoRA, from [..., outputs + rank] and `up` of [rank, outputs].
+
+        It rounds where the trainer does. Beside a bias as large as Qwen2.5's, any other arithmetic
+        gives other bfloat16 values, and log-probs then differ by 0.1.
+        """
+        outputs, low = products.split_with_sizes([up.shape[1], len(up)], -1)
+        return outputs + (low @ up * scales).to(outputs.dtype)
+
+    def lasting(self, key: Hashable, copy: Tensor) -> Tensor:
+        """Return sampling's copy of a weight, where it lay last time if that is of any use."""
+        return copy
+
+    def sampling_stretch(self, layout: Hashable | None) -> AbstractContextManager[None]:
+        """Open a stretch of sampling from kept weights, whose copies all come from `lasting`.
+
+        What an earlier one prepared may serve again, if it had the same `layout` and not None.
+        """
+        return nullcontext()
+
+    def forget_sampling(self) -> None:
+        """Give back whatever was kept for the next such stretch."""
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
         """Yield this back end's replacements for parts of the model, besides its linear layers."""
