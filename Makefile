@@ -8,7 +8,7 @@ CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 WORKLOADS ?= $(wildcard ../shared/bench)
 
-.PHONY: demo test test-all test-long test-kernels lint bench bench-quick gpu-check
+.PHONY: demo test test-all test-long test-kernels lint bench bench-quick gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
@@ -33,7 +33,7 @@ test-kernels: $(VENV)/.installed-dev
 	nvidia-smi -L >/dev/null 2>&1 || { \
 		$(INSTALL) --upgrade --target $(VENV)/triton $(TRITON) && \
 		PYTHONPATH=$(abspath $(VENV))/triton TRITON_INTERPRET=1 \
-		$(PYTEST) tests/model/backends/test_cuda.py; }
+		$(PYTEST) tests/model/backends/test_cuda.py tests/model/backends/test_cuda_counts.py; }
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -46,6 +46,9 @@ bench: $(VENV)/.installed-dev
 
 bench-quick:
 	$(MAKE) bench ARGS="--parts steps --workloads reviews math --precisions auto --keep-tuning $(ARGS)"
+
+gpu-wheels: $(VENV)/.installed-dev
+	$(BIN)/python -B -m benchmarks.speed.gpu_wheels $(ARGS)
 
 # A GPU's machine often has its own torch and no network, so it installs only where there is none.
 HAS_TORCH = $(shell $(PYTHON) -c 'import importlib.util as u; print(u.find_spec("torch") or "")')

@@ -2,6 +2,7 @@
 
 import random
 import time
+from pathlib import Path
 
 import tokenizers
 import torch
@@ -9,6 +10,7 @@ import transformers
 
 import afterword
 from benchmarks.common import train
+from benchmarks.speed.gpu_fallbacks import fallbacks
 from benchmarks.speed.workloads import checksum
 
 MODELS = {
@@ -75,6 +77,8 @@ def peak():
 
 
 def ours(report, model, lora_rank):
+    """Each report lists what has fallen back to a slower path so far."""
+
     class Timer(afterword.Callback):
         def on_step(self, run, metrics):
             report(
@@ -83,10 +87,12 @@ def ours(report, model, lora_rank):
                 tokens=metrics["tokens/sampled"],
                 gap=metrics["mismatch/mean"],
                 gpu_gib=peak(),
+                fallbacks=messages,
             )
 
     settings = {"steps": 1000, "lr": 1e-6, "precision": PRECISION, "lora_rank": lora_rank}
-    train(**task(model), **settings, device=DEVICE, callbacks=[Timer()])
+    with fallbacks() as messages:
+        train(**task(model), **settings, device=DEVICE, callbacks=[Timer()])
 
 
 def trl(report, model, lora_rank, weights, micro_batch, continuous):
@@ -115,3 +121,21 @@ def trl(report, model, lora_rank, weights, micro_batch, continuous):
     peer.train(
         job | {"reward": reward}, PRECISION, micro_batch, continuous, Timer(), max_steps=1000
     )
+
+
+def profiled(report, side, file, **settings):
+    """Run a side's steps, and write a table of where the second one's time went."""
+    kind = getattr(torch.profiler.ProfilerActivity, DEVICE.upper())
+    profiler, steps = torch.profiler.profile(activities=[kind]), []
+
+    def on_step(**result):
+        steps.append(result)
+        if len(steps) == 2:
+            profiler.stop()
+            table = profiler.key_averages().table(f"self_{DEVICE}_time_total", row_limit=60)
+            Path(file).write_text(table)
+        report(**result)
+        if len(steps) == 1:
+            profiler.start()
+
+    {"ours": ours, "trl": trl}[side](on_step, **settings)

@@ -1,13 +1,11 @@
-"""The parts of `make gpu-check` that each run in one process."""
+"""The parts of `make gpu-check` that check results, each in one process."""
 
 import contextlib
-import gc
 import importlib.metadata
 import importlib.util
 import platform
-import resource
+import statistics
 import tempfile
-import time
 import traceback
 from functools import partial, wraps
 from pathlib import Path
@@ -18,35 +16,32 @@ import small_runs
 import tiny
 import torch
 
+import afterword
 from afterword.model.backends import choose
+from afterword.model.backends.cuda import graphs
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.forward.fast import FastPath
 from afterword.model.policy import Policy
-from afterword.sampling.interface import SampleRequest, SamplingParams
-from afterword.sampling.sampler import PolicySampler
-from benchmarks.common import train
-from benchmarks.speed.gpu import DEVICE, PRECISION, task
+from benchmarks.speed.gpu import DEVICE, PRECISION
+from benchmarks.speed.gpu_fallbacks import fallbacks, unless_fallen_back
 
 HAS_GPU = DEVICE == "cuda"
 DTYPE = {"bf16": torch.bfloat16, "fp32": torch.float32}[PRECISION]
-JOBS = {
-    "LoRA": {"lora_rank": 16},
-    "full, with a KL penalty": {"kl_coef": 0.01},
-    "LoRA in nf4": {"lora_rank": 16, "frozen_precision": "nf4"},
-}
 
 
 def part(checks):
-    """Report each (name, check) that a part yields. One that raises does not stop the others."""
+    """Report each (name, check) that a part yields. One that fails does not stop the others."""
 
     @wraps(checks)
     def run(report, **arguments):
-        for name, check in checks(**arguments):
-            try:
-                result = check()
-            except Exception:
-                result = {"verdict": "failed", "reason": traceback.format_exc(limit=-6)}
-            report(name=name, **result)
+        with fallbacks() as messages:
+            for name, check in checks(**arguments):
+                try:
+                    result = check()
+                except Exception:
+                    result = {"verdict": "failed", "reason": traceback.format_exc(limit=-6)}
+                report(name=name, **unless_fallen_back(result, messages))
+                messages.clear()
         report()
 
     return run
@@ -78,7 +73,8 @@ def kernels():
     name = "the sampler against the trainer, with Qwen2.5's biases"
     yield name + ("" if HAS_GPU else ", on the reference back end"), _sampler_gap
     if not importlib.util.find_spec("triton"):
-        yield "Triton's kernels and CUDA graphs", skipped("Triton is not installed")
+        lack = {"verdict": "failed" if HAS_GPU else "skipped", "reason": "Triton is not installed"}
+        yield "Triton's kernels and CUDA graphs", lambda: lack
         return
     from afterword.model.backends.cuda import probe
     from afterword.model.backends.cuda.triton_backend import TritonBackend
@@ -119,8 +115,13 @@ def _sampler_gap():
 
 def _graphs():
     policy = Policy(tiny.model().to(DEVICE), tiny.tokenizer())
-    gap, graphs = on_device.sampler_gap(policy), policy.path.backend.graphs
-    return judged(gap < 1e-4 and graphs.is_possible, gap=gap, recorded=graphs.is_possible)
+    gaps = []
+    for _ in range(2):  # the second replays the first's graph, on new weights and another cache
+        gaps.append(on_device.sampler_gap(policy))
+        for weight in policy.parameters():
+            weight.data.mul_(1.01)
+    is_recorded = policy.path.backend.graphs.is_possible
+    return judged(max(gaps) < 1e-4 and is_recorded, gap=max(gaps), recorded=is_recorded)
 
 
 @part
@@ -137,88 +138,25 @@ def methods():
 
 
 @part
-def plan(model):
-    with tempfile.TemporaryDirectory() as folder:
-        job = task(model, torch.bfloat16)
-        for name in ("model", "tokenizer"):
-            job.pop(name).save_pretrained(folder)
-        job |= {"model": folder, "device": DEVICE, "steps": 2}  # the second holds Adam's state
-        for name in list(JOBS)[: None if HAS_GPU else 1]:  # a process's peak cannot be reset
-            if "nf4" in name and not importlib.util.find_spec("bitsandbytes"):
-                yield name, skipped("bitsandbytes is not installed")
-            else:
-                yield name, partial(_plan_against_peak, job | JOBS[name])
+def learning():
+    """Teach a tiny model to write "a", and count the graphs that are recorded meanwhile."""
 
+    def check(settings):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.object(graphs, "_record", wraps=graphs._record) as record,
+        ):
+            counts, counter = [], afterword.Callback()
+            counter.on_step = lambda *_: counts.append(record.call_count)
+            job = {"reward": tiny.share_of_a, "steps": 30, "prompts_per_step": 2, "group_size": 8}
+            job |= {"device": DEVICE, "precision": PRECISION, "callbacks": [counter]}
+            tiny.train(folder, **job | settings)
+            rewards = [x["reward/mean"] for x in tiny.lines(Path(folder, "metrics.jsonl"))]
+        first, last = statistics.mean(rewards[:3]), statistics.mean(rewards[-3:])
+        later = counts[-1] - counts[0]  # 16 sequences need only the smallest graph
+        is_recorded_once = counts[0] > 0 and not later if HAS_GPU else True
+        figures = {"first_reward": first, "last_reward": last, "graphs_after_step_1": later}
+        return judged(last > first + 0.3 and is_recorded_once, **figures)
 
-def _plan_against_peak(settings):
-    planned = train(**settings, dry_run=True)
-    if not planned["fits"]:
-        return skipped("by the plan, it does not fit")()
-    if not HAS_GPU:
-        train(**settings)
-        return {"verdict": "measured", "planned_gb": planned["peak_gb"], "peak_gb": _rss_gb()}
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    train(**settings)
-    # The need lies between these two, as the allocator keeps what is freed while there is room.
-    tensors, held = torch.cuda.max_memory_allocated() / 1e9, torch.cuda.max_memory_reserved() / 1e9
-    free, total = torch.cuda.mem_get_info()
-    runtime = planned["memory_gb"]["runtime"]  # which the allocator does not see
-    expected = planned["peak_gb"] - runtime
-    return judged(
-        tensors <= expected <= 1.2 * held,
-        planned_gb=expected,
-        allocated_gb=tensors,
-        reserved_gb=held,
-        planned_runtime_gb=runtime,
-        runtime_gb=(total - free - torch.cuda.memory_reserved()) / 1e9,  # with other processes'
-    )
-
-
-def _rss_gb():
-    unit = 1 if platform.system() == "Darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
-
-
-@part
-def sampling(model):
-    """Decode at a mean context of 512, with no shared prompts, beside what bandwidth allows."""
-    job, context, few, many = task(model), 512, 8, 136
-    policy = Policy(job["model"], job["tokenizer"], DTYPE)
-    policy.codec.eos_ids = frozenset()
-    policy.kv_cache_bytes = 0.5 * policy.path.backend.total_bytes()
-    weights = sum(weight.numel() for weight in policy.parameters()) * DTYPE.itemsize
-    per_token, bandwidth = policy.path.cache_bytes.per_token, _bandwidth()
-
-    def check(batch):
-        if batch * (context + many) * per_token > policy.kv_cache_bytes:
-            return skipped("its cache would take over half of the memory")()
-        size = batch, context - (few + many) // 2
-        prompts = torch.randint(2, policy.codec.vocabulary, size).tolist()
-        requests = [SampleRequest(tuple(ids), (index,)) for index, ids in enumerate(prompts)]
-        sample = partial(PolicySampler(policy).sample, requests)
-        _, short, long = (_seconds(partial(sample, SamplingParams(n))) for n in (few, few, many))
-        speed = batch * (many - few) / (long - short)  # without prefill and the graph's recording
-        ceiling = batch * bandwidth / (weights + batch * context * per_token)
-        figures = {"tokens_per_second": round(speed), "ceiling": round(ceiling)}
-        figures |= {"share": speed / ceiling, "aim": 0.5, "bandwidth_tb": bandwidth / 1e12}
-        return {"verdict": "measured", **figures}
-
-    for batch in (64, 256) if HAS_GPU else (8,):
-        yield f"{batch} sequences", partial(check, batch)
-
-
-def _bandwidth():
-    """Measure the bytes a second that a large copy reads and writes."""
-    source, target = torch.zeros(2, 2**30 if HAS_GPU else 2**26, dtype=torch.uint8, device=DEVICE)
-    return 2 * source.nbytes / min(_seconds(partial(target.copy_, source)) for _ in range(5))
-
-
-def _seconds(function):
-    wait = torch.get_device_module(DEVICE).synchronize
-    wait()
-    began = time.perf_counter()
-    function()
-    wait()
-    return time.perf_counter() - began
+    yield "in full", partial(check, {"lr": 1e-2})
+    yield "under LoRA", partial(check, {"lr": 2e-2, "lora_rank": 8})
