@@ -38,7 +38,8 @@ def blocks(language):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_snippets_run(code, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if "tools=" in code:  # the usual tiny model has neither the letters nor the room for a schema
+    if "tools=" in code or "environment_factory=" in code:
+        # the usual tiny model has neither the letters nor the room for a schema
         tokenizer = chats.tokenizer("smollm2", "<|im_end|>")
         for part in (tokenizer, chats.model(tokenizer)):
             part.save_pretrained("chat-model")

@@ -69,7 +69,7 @@ def run(arm, seed, options):
         **sizes,
     )
     before, after = finished.evaluations[0], finished.evaluations[-1]
-    return {"before": before["eval/check/mean"], "after": after["eval/check/mean"]}
+    return {"before": before["check/mean"], "after": after["check/mean"]}
 
 
 def main():

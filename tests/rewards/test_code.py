@@ -56,6 +56,7 @@ def verdicts(programs, settings=None, **row):
         {"test_list": ["assert double(n) == 4", ASSERTS[1]], "test_setup_code": "n = 2"},
         {"test": CHECK, "entry_point": "double"},
         {"tests": "def test_it():\n    assert double(617) == 1234"},
+        {"tests": "if __name__ == '__main__':\n    assert double(617) == 1234"},
         {"input_output": json.dumps(CALLS)},
     ],
 )

@@ -180,6 +180,16 @@ def test_an_instance_whose_method_timed_out_is_not_used_again():
     assert Counter.made == made + 4
 
 
+def test_an_environment_may_make_its_own_tasks():
+    class Own(Counter):
+        def reset(self):
+            return super().reset(6)
+
+    found = played(data=[{}] * 2, environment_factory=Own, chat=True, system_prompt="Be brief.")
+    assert [x["content"] for x in found[0].prompt] == ["Be brief.", " Reach 6."]
+    assert [x.reward for x in found] == [0.5] * 4
+
+
 def test_a_failed_reset_or_reward_costs_only_its_episode():
     class Picky(Counter):
         def reset(self, target):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MOST_SESSIONS = 64
 QUEUE_SECONDS = 600.0  # for which a session waits while other clients fill the server
 _RETRY_SECONDS = 0.1
+_CLOSING_SECONDS = 5.0
 _MOST_BYTES = 16 * 2**20  # of one message
 
 
@@ -59,7 +60,7 @@ class Session:
         try:
             with suppress(ConnectionClosed, TimeoutError):
                 await self._socket.send('{"type": "close"}')
-                await asyncio.wait_for(self._socket.wait_closed(), 1)
+                await asyncio.wait_for(self._socket.wait_closed(), _CLOSING_SECONDS)
         finally:
             self._socket.transport.abort()
 

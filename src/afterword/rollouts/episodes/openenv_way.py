@@ -3,7 +3,7 @@
 import asyncio
 import json
 import math
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -25,18 +25,20 @@ class OpenEnvWay(EnvironmentWay):
 
     def __init__(self, settings: TaskSettings, table: PromptTable, codec: Codec) -> None:
         self._server = Server(settings.episodes.openenv_url or "", settings.episodes.env_timeout)
-        super().__init__(settings, table, codec)
-        # In lock step, those that have a session would wait for those that wait for one.
-        self.in_lock_step = False
         try:
             self.at_once = time_limit.wait(time_limit.start(self._server.capacity()), math.inf)
         except (OSError, ServerError) as error:
             raise UsageError(
                 f"The OpenEnv server at {self._server.url} gives no session: {error!r}"
             ) from None
+        # An episode's place is free only once it is closed, and with a lag batches overlap.
+        self._places = asyncio.Semaphore(self.at_once)
+        super().__init__(settings, table, codec)
+        # In lock step, those that have a session would wait for those that wait for one.
+        self.in_lock_step = False
 
     def _adapter(self, episodes: EpisodeSettings, table: PromptTable) -> Environments:
-        return _Sessions(partial(OpenEnv, self._server), table, episodes.env_timeout)
+        return _Sessions(partial(OpenEnv, self._server, self._places), table, episodes.env_timeout)
 
 
 class _Sessions(Environments):
@@ -50,12 +52,15 @@ class _Sessions(Environments):
 class OpenEnv:
     """A session as an environment of ours."""
 
-    def __init__(self, server: Server) -> None:
-        self._server = server
+    def __init__(self, server: Server, places: asyncio.Semaphore) -> None:
+        self._server, self._places = server, places
+        self._held = AsyncExitStack()
         self._session: Session | None = None
 
     async def reset(self, seed: int | None = None, columns: Json | None = None) -> tuple[str, Json]:
+        await self._held.enter_async_context(self._places)
         self._session = await self._server.open()
+        self._held.push_async_callback(self._session.close)
         asked = self._session.ask("reset", {"seed": seed} | (columns or {}))
         result = await asyncio.wait_for(asked, self._server.seconds)
         return observation_text(result["observation"]), {}
@@ -67,8 +72,7 @@ class OpenEnv:
         return Step(text, result.get("reward") or 0.0, result.get("done", False))
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
+        await self._held.aclose()
 
 
 def action_of(reply: str, schema: Json) -> Json:

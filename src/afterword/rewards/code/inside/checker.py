@@ -124,6 +124,7 @@ def _run(job: "dict[str, Any]", program: _Program, names: dict[str, object]) -> 
             names[name] = program.ask("getattr", module, name)
         except AttributeError:
             raise program.broken(f"the program does not define {name}") from None
+    names["__name__"] = "__main__"
     before = program.requests
     exec(compile(job["source"], "tests", "exec"), names)
     if program.requests == before and all(isinstance(names[x], _Remote) for x in job["names"]):
