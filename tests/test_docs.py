@@ -114,8 +114,16 @@ def test_the_commands_that_cannot_run_here_parse():
 
 
 @pytest.mark.parametrize("code", blocks("toml"))
-def test_configs_run(code, train, tmp_path):
+def test_configs_run(code, train, tmp_path, monkeypatch):
     (tmp_path / "run.toml").write_text(code)
+    if "[[tasks]]" in code:
+        monkeypatch.chdir(tmp_path)
+        for name in re.findall(r"\w+\.jsonl", code):
+            Path(name).write_text(json.dumps({"prompt": "ab", "answer": "1"}))
+        Path("reward.py").write_text("from tiny import noise as score")
+        run = train(config="run.toml", data=None, reward=None, steps=1, prompts_per_step=4)
+        assert run.metrics["tasks/sums/share"] == 0.75
+        return
     data = dict.fromkeys(["data", "eval_data"], tiny.EPISODES)
     assert train(config=tmp_path / "run.toml", **data, steps=6).metrics["stage"] == 2
 

@@ -14,6 +14,10 @@ from torch.distributed.tensor import DTensor
 import afterword
 from afterword.engine.optimizer import Optimizer
 
+TASKS = [
+    {"name": "letters", "weight": 2, "reward": tiny.noise},
+    {"name": "game", "data": ["g", "gg"], "env": small_runs.Forgetful, "eval_data": ["h"]},
+]
 CASES = {
     **{name: (name, {}) for name in small_runs.METHODS},
     "one prompt": ("klpo", {"prompts_per_step": 1}),  # so the second process has no rows
@@ -24,6 +28,7 @@ CASES = {
     "one pair": ("dpo", {"prompts_per_step": 1}),
     "all tied": ("dapo-lora", {"reward": "regex:x"}),
     "lag": ("grpo", {"max_lag": 1}),
+    "tasks": ("grpo", {"tasks": TASKS, "reward": None, "prompts_per_step": 2}),
     "plain path": ("grpo", {"fast_path": False}),
     "checkpointed": ("grpo", {"activation_checkpointing": True}),
     "auto lr": ("grpo", {"lr": "auto", "step_kl": 1e-6}),

@@ -16,6 +16,7 @@ from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
 from afterword.model.io.loading import load_policy
 from afterword.rewards.workers import closing_workers
+from afterword.rollouts.mixture import Mixture, Pick
 from afterword.rollouts.prompts import encode_task
 from afterword.rollouts.task import Task, way_of
 from afterword.sampling.interface import SamplingParams
@@ -87,7 +88,7 @@ def main():
     for seed in range(1 + ROUNDS):  # the first is a warm-up
         for name, each in tasks.items():
             start = time.perf_counter()
-            trajectories = each.sample(each.prompts, (seed,))
+            trajectories = Mixture([each]).sample([Pick(0, x) for x in each.prompts], (seed,))
             print(f"{name}: {time.perf_counter() - start:.2f} s", flush=True)
             if seed:
                 seconds[name].append(round(time.perf_counter() - start, 3))

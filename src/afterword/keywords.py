@@ -73,6 +73,7 @@ class GenerateKeywords(ModelKeywords, total=False):
 class EvalKeywords(ModelKeywords, total=False):
     """The keywords of `evaluate`."""
 
+    tasks: Mapping[str, object] | Sequence[Mapping[str, object]] | None
     model: object
     data: object
     header: bool | None
@@ -124,6 +125,7 @@ class EvalKeywords(ModelKeywords, total=False):
 class CollectKeywords(ModelKeywords, total=False):
     """The keywords of `collect`."""
 
+    tasks: Mapping[str, object] | Sequence[Mapping[str, object]] | None
     model: object
     data: object
     header: bool | None

@@ -19,6 +19,7 @@ from afterword.data.prompts import with_prompts
 from afterword.data.table import read_table
 from afterword.inference.settings import EvalSettings
 from afterword.rewards.scorer import Rewards
+from afterword.rollouts.mixture import Mixture, Pick
 from afterword.rollouts.prompts import encode_task
 from afterword.rollouts.task import Task, way_of
 from afterword.sampling.interface import SamplingParams
@@ -99,7 +100,8 @@ def played(script=SCRIPT, steps=1, **given):
     prompts, way = encode_task(table, codec, settings), way_of(settings, table, codec)
     thinking = Thinking(codec.tokenizer)
     task = Task(table, prompts, way, sampler, SamplingParams(8), 2, thinking, scorer)
-    return [x for step in range(steps) for x in task.score(task.sample(prompts, (step,)))]
+    mixture, picks = Mixture([task]), [Pick(0, prompt) for prompt in prompts]
+    return [x for step in range(steps) for x in mixture.score(mixture.sample(picks, (step,)))]
 
 
 def played_by_trl(folder, rows, reward, **given):

@@ -1,11 +1,14 @@
 """The verdict on a run: whether it is learning, the evidence, and what was found."""
 
+from collections.abc import Iterable
+
 from afterword._support.choices import PRESET_NAMES
 from afterword.doctor.findings import Finding, all_findings
 from afterword.doctor.history import RunHistory
 from afterword.doctor.pair_checks import pair_verdict
 from afterword.doctor.q_checks import q_verdict
 from afterword.doctor.reward_checks import held_out_gap
+from afterword.doctor.tasks import task_histories
 from afterword.doctor.trend import (
     MetricChange,
     change_in,
@@ -26,13 +29,44 @@ _FATAL = {
 def verdict(history: RunHistory) -> tuple[bool | None, str]:
     """Judge whether a run is learning (None if that cannot be said), and say why in words."""
     found = all_findings(history)
-    fatal = next((x for x in found if x.kind in _FATAL and x.until is None), None)
-    learning, message = _judged(history.latest_stage(), fatal)
-    if not learning and any(x.kind == "tied_groups" and x.until is None for x in found):
-        message += " Nearly all rewards tie, which leaves it little to learn from."
+    tasks = {} if history.distills else task_histories(history)  # a student has one KL
+    fatal = None
+    if tasks:
+        learning, message = _judged_by_task(tasks, found)
+    else:
+        fatal = _fatal(found)
+        learning, message = _judged(history.latest_stage(), fatal)
+        if not learning and any(x.kind == "tied_groups" and x.until is None for x in found):
+            message += " Nearly all rewards tie, which leaves it little to learn from."
     if others := [_named(finding) for finding in found if finding is not fatal]:
         message += f" Found: {'; '.join(others)}."
     return learning, message
+
+
+def _fatal(found: Iterable[Finding]) -> Finding | None:
+    return next((x for x in found if x.kind in _FATAL and x.until is None), None)
+
+
+def _judged_by_task(tasks: dict[str, RunHistory], found: list[Finding]) -> tuple[bool | None, str]:
+    """Judge each task. A gain at one counts only if no other is the worse for it."""
+    verdicts: dict[str, bool | None] = {}
+    evidence, failing = [], []
+    for name, history in tasks.items():
+        fatal, held_out = _fatal(x for x in found if x.task == name), held_out_change(history)
+        verdicts[name], message = _judged(history, fatal)
+        evidence.append(f"Task {name}: {message}")
+        if fatal or (held_out and held_out.fell):
+            failing.append(name)
+    gaining = [name for name, learning in verdicts.items() if learning]
+    if failing:
+        learning, claim = False, f"It is going wrong on {', '.join(failing)}."
+    elif gaining:
+        learning, claim = True, f"It is learning {len(gaining)} of its {len(tasks)} tasks."
+    elif None in verdicts.values():
+        learning, claim = None, "It is too early to tell."
+    else:
+        learning, claim = False, "There is no sign that it is learning any task."
+    return learning, " ".join([claim, *evidence])
 
 
 def _judged(history: RunHistory, fatal: Finding | None) -> tuple[bool | None, str]:
@@ -131,6 +165,8 @@ def _advice_on_lr(history: RunHistory) -> str:
 
 def _named(finding: Finding) -> str:
     name = finding.kind.replace("_", " ")
+    if finding.task:
+        name += f" in {finding.task}"
     if finding.until is None:
         return f"{name} since step {finding.step}"
     return f"{name} from step {finding.step} to {finding.until}"

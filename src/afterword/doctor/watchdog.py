@@ -27,7 +27,7 @@ class Watchdog(Callback):
     """
 
     def on_start(self, run: Run) -> None:
-        self.warned: set[str] = set()
+        self.warned: set[tuple[str, str | None]] = set()
         self.next_check, self.next_report = run.step + 1, time.monotonic() + _REPORT_SECONDS
 
     def on_batch(self, run: Run, trajectories: Sequence["Trajectory"]) -> None:
@@ -56,8 +56,8 @@ class Watchdog(Callback):
 
     def _warn(self, history: RunHistory) -> None:
         for finding in findings(history):
-            if finding.kind not in self.warned:
-                self.warned.add(finding.kind)
+            if (finding.kind, finding.task) not in self.warned:
+                self.warned.add((finding.kind, finding.task))
                 log.warning("Since step %d: %s", finding.step, finding.message)
 
     def _report(self, run: Run, history: RunHistory) -> None:

@@ -2,12 +2,12 @@
 
 import gc
 import logging
-from collections.abc import Iterator
-from typing import Unpack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import NamedTuple, Unpack
 
 from afterword._support.generators import kept_generators
 from afterword._support.json_types import JsonObject
-from afterword.data.prompts import PromptTable, with_prompts
 from afterword.data.table import read_table
 from afterword.errors import UsageError
 from afterword.inference import statistics
@@ -21,12 +21,15 @@ from afterword.keywords import EvalKeywords
 from afterword.methods.memory.networks import Memory
 from afterword.model.backends.choose import choose_device
 from afterword.model.io.loading import load_tokenizer
-from afterword.rewards.scorer import Rewards, Scorer
+from afterword.rewards.shared import SharedByRewards
 from afterword.rewards.workers import closing_workers
 from afterword.rollouts.evaluation import as_checked, evaluation_metrics
+from afterword.rollouts.scored_table import ScoredTable, scored_table
 from afterword.rollouts.summary import Metrics
 from afterword.rollouts.task import Task
+from afterword.rollouts.task_metrics import combined
 from afterword.runs.prompting import prompting_of, with_prompting, with_run_prompting
+from afterword.settings.tasks import TaskSpec
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,15 @@ _OF_THE_OTHER = (
     "episodes/failed",
     "length/mean",
 )
+
+Samples = dict[str, list[Trajectory]]  # by the task's name
+
+
+class _Test(NamedTuple):
+    """One task on which a model is scored."""
+
+    spec: TaskSpec[EvalSettings]
+    scored: ScoredTable
 
 
 @kept_generators()
@@ -59,7 +71,7 @@ def evaluate(**settings: Unpack[EvalKeywords]) -> JsonObject:
 def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
     """Yield the evaluation's metrics, once for each guidance."""
     if not given.remote.url and Memory.saved_with(given.policy.model):
-        for name in filter(given.was_given, ("against", "save_samples")):
+        for name in filter(given.was_given, ("against", "save_samples", "tasks")):
             raise UsageError(f"{name} would be ignored: it needs a model without memory.")
         yield evaluate_memory(with_run_prompting(given))
         return
@@ -68,35 +80,25 @@ def stream_evaluations(given: EvalSettings) -> Iterator[Metrics]:
             "memory_control would be ignored: the model must be a memory run's folder."
         )
     given, other = _both_models(given)
-    rows = read_table(given.inputs.data, given.inputs.header)
-    device, episodes = choose_device(given.policy.device), given.episodes
-    rewards = Rewards(given.rewards, device, not episodes.pays, episodes.has_factory)
-    table = with_prompts(rows, given.inputs, given.episodes.writes_prompts)
-    scorers = rewards.scorer(table), rewards.checker(table)
-    saved = SavedSamples(given.save_samples, given.inputs.data) if given.save_samples else None
-    theirs = None
+    shared = SharedByRewards(choose_device(given.policy.device), given.rewards.reward_workers)
+    tests = [_test(spec, shared) for spec in given.by_task()]
+    shared.check_workers_are_used()
+    sources = [test.spec.settings.inputs.data for test in tests]
+    saved = SavedSamples(given.save_samples, *sources) if given.save_samples else None
+    theirs: Samples = {}
     if other is not None:
         # A wrong name is refused before the other model is scored.
         if given.remote.url:
-            check_served(given, table)
+            check_served(tests[0].spec.settings, tests[0].scored.table)
         else:
             load_tokenizer(given.policy)
-        is_alike = (other.inputs.chat, other.inputs.system_prompt) == (
-            given.inputs.chat,
-            given.inputs.system_prompt,
-        )
-        their_table = (
-            table if is_alike else with_prompts(rows, other.inputs, other.episodes.writes_prompts)
-        )
-        their_scorers = (
-            scorers if is_alike else (rewards.scorer(their_table), rewards.checker(their_table))
-        )
-        ((_, theirs),) = _sample(other, their_table, their_scorers, saved)
+        pairs = zip(other.by_task(), tests, strict=True)
+        ((_, theirs),) = _sample(other, [_their_test(*pair, shared) for pair in pairs], saved)
         gc.collect()  # so that the two models are never in memory together
-    for label, ours in _sample(given, table, scorers, saved):
-        comparison = {} if theirs is None else _comparison(ours, theirs, given)
-        metrics = label | evaluation_metrics(ours) | _passes(ours, given) | comparison
-        yield without_unmeasured(metrics) if given.remote.url else metrics
+    weights = {test.spec.name: test.spec.weight for test in tests}
+    for label, ours in _sample(given, tests, saved):
+        evaluations = {name: _metrics(x, theirs.get(name), given) for name, x in ours.items()}
+        yield label | combined(evaluations, weights)
 
 
 def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None]:
@@ -113,30 +115,63 @@ def _both_models(given: EvalSettings) -> tuple[EvalSettings, EvalSettings | None
     return own, other.replace(model=given.against, guidance=None, url=None)
 
 
+def _test(spec: TaskSpec[EvalSettings], shared: SharedByRewards) -> _Test:
+    inputs = spec.settings.inputs
+    with spec.named_in_errors():
+        rows = read_table(inputs.data, inputs.header, spec.table_name("data"))
+        return _Test(spec, scored_table(rows, spec.settings, shared, is_held_out=True))
+
+
+def _their_test(spec: TaskSpec[EvalSettings], ours: _Test, shared: SharedByRewards) -> _Test:
+    """Give the other model the same rows, with prompts of its own if it makes them differently."""
+    inputs, our_inputs = spec.settings.inputs, ours.spec.settings.inputs
+    if (inputs.chat, inputs.system_prompt) == (our_inputs.chat, our_inputs.system_prompt):
+        return _Test(spec, ours.scored)
+    with spec.named_in_errors():
+        rows = ours.scored.table.source
+        return _Test(spec, scored_table(rows, spec.settings, shared, is_held_out=True))
+
+
 def _sample(
-    given: EvalSettings,
-    table: PromptTable,
-    scorers: tuple[Scorer, Scorer | None],
-    saved: SavedSamples | None,
-) -> Iterator[tuple[Metrics, list[Trajectory]]]:
+    given: EvalSettings, tests: list[_Test], saved: SavedSamples | None
+) -> Iterator[tuple[Metrics, Samples]]:
     """Load a model, and yield its scored samples for each guidance, with a label that names it."""
+    opened = None if given.remote.url else OpenedModel(given.policy)
+    with ExitStack() as stack:  # which closes the clients of a server
+        for guided in zip(*(_tasks(test, opened, stack) for test in tests), strict=True):
+            guidance = guided[0][0]
+            label = {} if guidance is None else {"guidance": guidance}
+            samples: Samples = {task.name: [] for _, task in guided}
+            for _, task in guided:
+                for part in sample_rounds(task, given.policy.seed):
+                    samples[task.name] += part
+                    if saved:
+                        saved.add({"model": given.policy.name} | label, part)
+            yield label, samples
 
-    def sampled(task: Task, label: Metrics) -> tuple[Metrics, list[Trajectory]]:
-        task.checker = scorers[1]
-        trajectories = []
-        for part in sample_rounds(task, given.policy.seed):
-            trajectories += part
-            if saved:
-                saved.add({"model": given.policy.name} | label, part)
-        return label, trajectories
 
-    if given.remote.url:
-        with server_task(given, table, scorers[0]) as task:
-            result = sampled(task, {})
-        yield result
-        return
-    for guidance, task in tasks(given, table, scorers[0], OpenedModel(given.policy)):
-        yield sampled(task, {} if guidance is None else {"guidance": guidance})
+def _tasks(
+    test: _Test, opened: OpenedModel | None, stack: ExitStack
+) -> Iterator[tuple[float | None, Task]]:
+    """Yield a test's task for each guidance. With no model opened, a server is asked."""
+    settings, (table, scorer, checker) = test.spec.settings, test.scored
+    with test.spec.named_in_errors():
+        made: Iterable[tuple[float | None, Task]]
+        if opened:
+            made = tasks(settings, table, scorer, opened)
+        else:
+            made = [(None, stack.enter_context(server_task(settings, table, scorer)))]
+        for guidance, task in made:
+            task.name, task.checker = test.spec.name, checker
+            yield guidance, task
+
+
+def _metrics(
+    ours: list[Trajectory], theirs: list[Trajectory] | None, given: EvalSettings
+) -> Metrics:
+    comparison = {} if theirs is None else _comparison(ours, theirs, given)
+    metrics = evaluation_metrics(ours) | _passes(ours, given) | comparison
+    return without_unmeasured(metrics) if given.remote.url else metrics
 
 
 def _passes(trajectories: list[Trajectory], given: EvalSettings) -> Metrics:
@@ -156,7 +191,7 @@ def _comparison(ours: list[Trajectory], theirs: list[Trajectory], given: EvalSet
             unpaired,
             rows,
         )
-    if given.rewards.eval_reward:
+    if ours[0].check_parts:
         checks = (statistics.rewards_by_row(as_checked(x)) for x in (ours, theirs))
         metrics |= {f"check/{k}": x for k, x in statistics.paired_difference(*checks).items()}
     own = evaluation_metrics(theirs)

@@ -19,7 +19,7 @@ _NOT_SHOWN = """out trackers report quiet checkpoint_every keep_checkpoints agen
 judge_kwargs server"""
 _HEADLINES = re.compile(
     r"reward/(mean|unscored|failed)|episodes/failed|rewards/.*|pass@\d+|accuracy|loss|margin"
-    r"|teacher/kl|length/mean|prompts|samples|pairs|guidance"
+    r"|teacher/kl|length/mean|prompts|samples|pairs|guidance|(tasks/[^/]+/)?(reward|check)/mean"
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FOLDERS = re.compile(r"\A((?:model|judge):)?(?:~|[A-Z]:)?[/\\](?:.*[/\\])?")
@@ -164,5 +164,9 @@ def _without_folders(value: JsonValue) -> JsonValue:
     if isinstance(value, list):
         return list(map(_without_folders, value))
     if isinstance(value, dict):
-        return {key: _without_folders(item) for key, item in value.items()}
+        return {
+            key: _without_folders(item)
+            for key, item in value.items()
+            if key not in _NOT_SHOWN.split()
+        }
     return _FOLDERS.sub(r"\1", value) if isinstance(value, str) else value

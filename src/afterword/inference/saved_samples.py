@@ -23,10 +23,10 @@ class SavedSamples:
     An earlier file stays until the first round is written, and one that is cut off is removed.
     """
 
-    def __init__(self, path: Path, data: object) -> None:
+    def __init__(self, path: Path, *sources: object) -> None:
         self.path, self._has_begun = path.expanduser().absolute(), False
         with self._explained():
-            if self.path.is_file() and not self._may_replace(data):
+            if self.path.is_file() and not all(map(self._may_replace, sources)):
                 raise UsageError(
                     f"{self.path} holds the data, or something other than saved samples. Choose "
                     "another --save-samples."

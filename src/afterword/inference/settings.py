@@ -13,6 +13,7 @@ from afterword.settings.judge import checked_url
 from afterword.settings.model import ModelSettings, SavePrecision
 from afterword.settings.reward import RewardSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
+from afterword.settings.tasks import WithTasks
 from afterword.settings.types import NonEmpty, OneOrMore, Source
 
 EVAL_KEY_VARIABLE = "AFTERWORD_EVAL_API_KEY"
@@ -45,7 +46,7 @@ class RemoteSettings(Settings):
         return needs(self.url, "url", "concurrency")
 
 
-class EvalSettings(Settings):
+class EvalSettings(WithTasks):
     """The settings of `eval`."""
 
     title = "Evaluation"

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from afterword.rewards.code.reward import code_reward
 from afterword.rewards.functions import function_reward
 from afterword.rewards.judge import judge_reward
 from afterword.rewards.reward import Failed, LocalFunction, Reward, RewardBatch, RewardError
+from afterword.rewards.shared import SharedByRewards
 from afterword.rewards.workers import Workers
 from afterword.settings.judge import rubric_file
 from afterword.settings.reward import RewardSettings
@@ -150,6 +151,7 @@ class Rewards:
         device: torch.device,
         is_needed: bool = True,
         has_environments: bool = False,
+        shared: SharedByRewards | None = None,
     ) -> None:
         """Unless `is_needed`, there may be none, as where an environment pays."""
         self.settings, self.is_needed = settings, is_needed
@@ -160,8 +162,8 @@ class Rewards:
                 f"reward_weights has {len(self.weights)} numbers for {len(settings.reward)} "
                 "rewards. Give one for each."
             )
-        self._classifier = cache(partial(_classifier, device=device))  # shared with held-out data
-        self._workers: Workers | None = None  # and so are these
+        self._shared = shared or SharedByRewards(device, settings.reward_workers)
+        self._is_alone = shared is None  # and not one task's, of several
 
     def scorer(self, table: Table) -> Scorer:
         """Load the rewards for a table, checked against its columns."""
@@ -169,21 +171,20 @@ class Rewards:
             hint = advice(table) or "For text that is already scored, give --algorithm ilql."
             raise UsageError(f"reward is missing: give --reward, --env or --agent. {hint.strip()}")
         rewards = [self._reward(source, table) for source in self.settings.reward]
-        if self.settings.reward_workers and self._workers is None:
-            if all(reward.is_local for reward in rewards):
-                raise UsageError(
-                    "reward_workers would be ignored: environments, and the rewards model:, "
-                    "judge:, code and memory, are run by this process."
-                )
-            self._workers = Workers(self.settings.reward_workers)
-        return Scorer(rewards, self.weights, self.settings.reward_timeout, self._workers)
+        scorer = self._scorer(rewards, self.weights)
+        if self._is_alone:
+            self._shared.check_workers_are_used()
+        return scorer
 
     def checker(self, table: Table) -> Scorer | None:
-        """Load `eval_reward` for a held-out table, after its `scorer`, whose workers it shares."""
+        """Load `eval_reward` for a held-out table."""
         checks = [self._reward(source, table) for source in self.settings.eval_reward]
-        if not checks:
-            return None
-        return Scorer(checks, [1.0] * len(checks), self.settings.reward_timeout, self._workers)
+        return self._scorer(checks, [1.0] * len(checks)) if checks else None
+
+    def _scorer(self, rewards: list[Reward], weights: Sequence[float]) -> Scorer:
+        # Environments stay in this process, and so must the rewards that may read them.
+        workers = None if self._has_environments else self._shared.workers_for(rewards)
+        return Scorer(rewards, weights, self.settings.reward_timeout, workers)
 
     def _reward(self, source: object, table: Table) -> Reward:
         if isinstance(source, str):
@@ -202,19 +203,11 @@ class Rewards:
             if kind == "regex":
                 return regex_reward(argument)
             if kind == "model":
-                return self._classifier(argument)
+                return self._shared.classifier(argument)
             if file := rubric_file(source):
                 return replace(judge_reward(file, table, self.settings), may_wait=True)
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
-            return self._classifier(source)
+            return self._shared.classifier(source)
         is_local = isinstance(source, LocalFunction)
         reward = function_reward(source, table, self._has_environments)
         return replace(reward, is_local=is_local, may_wait=not is_local)
-
-
-def _classifier(source: object, device: torch.device) -> Reward:
-    """Load a reward model from NAME[:LABEL], or wrap a live one."""
-    from afterword.rewards.classifier import Classifier  # imports transformers
-
-    classifier = Classifier(source, device)
-    return Reward(classifier.name, classifier, is_local=True)

@@ -1,14 +1,17 @@
 """Score a model on held-out prompts."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from statistics import pstdev
 
 from afterword._support import activity, seeds
 from afterword.rollouts.failure_scores import held_out_score, with_failures_counted
+from afterword.rollouts.mixture import Mixture, Pick
 from afterword.rollouts.summary import Metrics, mean, reward_interval, summarise
 from afterword.rollouts.task import Task
+from afterword.rollouts.task_metrics import each_task
 from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -25,10 +28,10 @@ def sample_all(task: Task, seed: int) -> Iterator[list[Trajectory]]:
 
     Every evaluation draws the same random numbers, so two of them differ only by the model.
     """
-    size = rows_per_round(task)
+    size, mixture = rows_per_round(task), Mixture([task])
     for start in activity.counted(range(0, len(task.prompts), size), "rounds"):
-        prompts = task.prompts[start : start + size]
-        yield task.score(task.sample(prompts, (seed, seeds.EVALUATION), first_group=start))
+        picks = [Pick(0, prompt) for prompt in task.prompts[start : start + size]]
+        yield mixture.score(mixture.sample(picks, (seed, seeds.EVALUATION), first_group=start))
 
 
 def evaluation_metrics(trajectories: list[Trajectory]) -> Metrics:
@@ -82,9 +85,32 @@ def outscores(new: Metrics, old: Metrics, kind: str = "reward") -> bool:
     """Check whether one evaluation's mean `reward`, or `check`, is above another's.
 
     Failed episodes count as the lowest reward of either, or a crash would beat a negative reward.
+    Several tasks' gains are each measured by their own spread, so that no reward's scale decides.
     """
+    earlier = each_task(old)
+    if not earlier:
+        return _gain(new, old, kind) > 0
+    gains = [
+        task["weight"] * _standard_gain(task, earlier[name])
+        for name, task in each_task(new).items()
+        if task["weight"] and name in earlier
+    ]
+    return math.fsum(gains) > 0
+
+
+def _gain(new: Metrics, old: Metrics, kind: str) -> float:
     floor = min(_floor(new, kind), _floor(old, kind))
-    return _mean_at_floor(new, floor, kind) > _mean_at_floor(old, floor, kind)
+    return _mean_at_floor(new, floor, kind) - _mean_at_floor(old, floor, kind)
+
+
+def _standard_gain(new: Metrics, old: Metrics) -> float:
+    """Measure one task's gain, by its check if it has one, in deviations of all those samples."""
+    kind = "check" if "check/mean" in new and "check/mean" in old else "reward"
+    if None in (new.get(f"{kind}/mean"), old.get(f"{kind}/mean")):
+        return 0.0
+    gain = _gain(new, old, kind)
+    variance = (new[f"{kind}/std"] ** 2 + old[f"{kind}/std"] ** 2) / 2 + (gain / 2) ** 2
+    return gain / math.sqrt(variance) if variance else 0.0
 
 
 def _floor(evaluation: Metrics, kind: str = "reward") -> float:

@@ -1,8 +1,7 @@
-"""A task: rows, a way to play them, and rewards. Each process does its share; all get the whole."""
+"""A task: rows, a way to play them, and rewards."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,7 +15,6 @@ from afterword.distributed.group import ProcessGroup
 from afterword.rewards.reward import Completion, RewardBatch
 from afterword.rewards.scorer import Parts, Score, Scorer
 from afterword.rollouts.agents.agents import AgentWay
-from afterword.rollouts.episodes.driver import play
 from afterword.rollouts.episodes.environment_way import EnvironmentWay
 from afterword.rollouts.episodes.factory_way import FactoryWay
 from afterword.rollouts.episodes.openenv_way import OpenEnvWay
@@ -69,34 +67,19 @@ class Task:
     processes: ProcessGroup = field(default_factory=ProcessGroup)
     stopwatch: Stopwatch = field(default_factory=Stopwatch)
     checker: Scorer | None = None  # of held-out rows: `eval_reward`
+    name: str = ""  # if it is one of several
+    weight: float = 1.0
 
-    def sample(
-        self, prompts: Sequence[EncodedPrompt], seed: tuple[int, ...], first_group: int = 0
-    ) -> list[Trajectory]:
-        """Play this process's share of the groups, one group for each prompt.
-
-        A sample's random numbers depend on `seed` and on its index, and on nothing else.
-        """
-        groups = self.processes.shares(list(enumerate(prompts, first_group)))[self.processes.rank]
-        rollouts = [
-            self.rollout(prompt, group, (*seed, group * self.group_size + member))
-            for group, prompt in groups
-            for member in range(self.group_size)
-        ]
-        with self.stopwatch("sample"), self.waiting_for_samples():
-            trajectories = play(rollouts, self.sampler)
-        for trajectory, rollout in zip(trajectories, rollouts, strict=True):
-            trajectory.group, trajectory.row = rollout.request.group, rollout.row
-        return trajectories
+    def own(self, trajectories: list[Trajectory]) -> list[Trajectory]:
+        """Pick this task's trajectories out of a batch."""
+        return [x for x in trajectories if x.task == self.name]
 
     def rollout(self, prompt: EncodedPrompt, group: int, seed: tuple[int, ...]) -> Rollout:
         request = SampleRequest(prompt.ids, seed, self.table.where(prompt.index), group)
         return Rollout(self.way, prompt.index, request, self.sampling, self.sampler)
 
-    def score(
-        self, trajectories: list[Trajectory], ahead: Scoring | None = None
-    ) -> list[Trajectory]:
-        """Run the rewards that have not run `ahead`, and return every process's trajectories."""
+    def score(self, trajectories: list[Trajectory], ahead: Scoring | None = None) -> None:
+        """Give trajectories their rewards, running those that have not run `ahead`."""
         batch, ready = ahead or Scoring(self._reward_batch(trajectories))
         if self.scorer and batch:
             may_wait = self.scorer.waiting_rewards and ready is None
@@ -111,7 +94,6 @@ class Task:
             if trajectory.environment:
                 trajectory.environment.give_back(trajectory.environment.instance)
                 trajectory.environment = None
-        return self.processes.gather(trajectories)
 
     def score_ahead(self, trajectories: list[Trajectory]) -> Scoring:
         """Run the rewards that may wait. Any thread may call this."""
@@ -119,17 +101,6 @@ class Task:
         if self.scorer and batch and self.scorer.waiting_rewards:
             return Scoring(batch, self.scorer.score_ahead(batch))
         return Scoring(batch)
-
-    @property
-    def may_wait(self) -> bool:
-        """Whether sampling waits for tools, environments, agents or servers."""
-        return self.way.has_turns or self.sampler.is_remote
-
-    def waiting_for_samples(self) -> AbstractContextManager[None]:
-        """Time that waiting."""
-        if not self.may_wait:
-            return nullcontext()
-        return self.stopwatch.waiting(lambda: self.sampler.busy_seconds)
 
     def _check(
         self, trajectories: list[Trajectory], checker: Scorer, batch: RewardBatch | None

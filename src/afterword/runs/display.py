@@ -1,5 +1,6 @@
 """Show a run's progress, some of its samples, and its evaluations."""
 
+import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -16,6 +17,7 @@ _HELD_OUT = {
     "loss": "loss",
     "check/mean": "check",
 }
+_OF_A_TASK = re.compile("tasks/[^/]+/reward")
 
 
 class Display(Callback):
@@ -57,6 +59,9 @@ class Display(Callback):
         others = (x for x in _HELD_OUT if x != name and metrics.get(x) is not None)
         line += "".join(f", {_HELD_OUT[x]} {_number(metrics[x])}" for x in others)
         say(line, "bold")
+        tasks = {k.split("/")[1]: x for k, x in metrics.items() if _OF_A_TASK.fullmatch(k)}
+        if tasks:
+            say("  " + ", ".join(f"{task} {_number(x)}" for task, x in tasks.items()))
 
     def on_end(self, run: Run) -> None:
         self._stack.close()

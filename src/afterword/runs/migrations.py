@@ -37,6 +37,7 @@ _BEFORE_THE_SETTING: dict[str, JsonObject] = {
 }
 # A run of format 1 may have chosen these by its model or its length, which its config cannot show.
 _PERHAPS_DERIVED = ("value_lr", "record", "correction", "budget", "target_alpha", "head_width")
+UNNAMED_TOOLS = "<passed from Python: list>"  # what a config held for any `tools`
 _HEADER_NAMES = {"prompt", "question", "text", "completion", "messages", "chosen"}  # of format 1
 
 

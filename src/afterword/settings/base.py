@@ -69,29 +69,39 @@ class Settings(pydantic.BaseModel):
 
         `stored` has the settings of a run that is resumed or used. Those may be without effect.
         """
+        settings = cls.validated(values, stored)
+        settings = settings.replace(**settings.implied())
+        for name, need in settings.ignored().items():
+            if settings.was_given(name) and not settings.is_stored(name):
+                raise _ignored(name, need)
+        for section in settings._walk():
+            section.check()
+        return settings
+
+    @classmethod
+    def validated(cls, values: Mapping[str, Any], stored: Mapping[str, Any] | None = None) -> Self:
+        """Validate each value by itself, and not how they go together."""
         fields = cls.fields()
         for name in values:
             if name not in fields:
                 hint = suggestion(OTHER_NAMES.get(name, name), fields)
                 raise UsageError(f"Unknown setting {name!r}. {ADVICE.get(name, hint)}")
         given = {name: value for name, value in values.items() if value is not None}
-        for name, setting in fields.items():
-            if setting.is_required and name not in given:
-                flag = "--" + name.replace("_", "-")
-                raise UsageError(f"{name} is missing: give {flag}. {setting.field.description}")
+        for name in cls.missing(given):
+            flag = "--" + name.replace("_", "-")
+            raise UsageError(f"{name} is missing: give {flag}. {fields[name].field.description}")
         try:
             settings = cls.model_validate(_nested(cls, {**cls.defaults, **given}))
         except pydantic.ValidationError as error:
             raise UsageError(_explained(error.errors()[0], fields)) from None
         for section in settings._walk():
             section._given, section._stored = frozenset(given), stored or {}
-        settings = settings.replace(**settings.implied())
-        for name, need in settings.ignored().items():
-            if name in given and not settings.is_stored(name):
-                raise _ignored(name, need)
-        for section in settings._walk():
-            section.check()
         return settings
+
+    @classmethod
+    def missing(cls, given: Mapping[str, Any]) -> list[str]:
+        """List the required settings that are not given."""
+        return [name for name, x in cls.fields().items() if x.is_required and name not in given]
 
     def flat(self) -> dict[str, Any]:
         """Return every setting's value by its flat name."""

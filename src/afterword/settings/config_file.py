@@ -141,7 +141,7 @@ def _storable(name: str, value: JsonValue) -> JsonValue:
         value = as_source(value)  # a stored list of names has lost its type
     if isinstance(value, dict) and name in marked(FUNCTION):  # several, by name
         return {key: _storable(name, item) for key, item in value.items()}
-    if isinstance(value, Files) or (name in _REWARDS and isinstance(value, list)):
+    if isinstance(value, Files) or (name in marked(FUNCTION) and isinstance(value, list)):
         return [_storable(name, item) for item in value]
     if (
         isinstance(value, list)

@@ -1,5 +1,6 @@
 """The settings of methods that sample and score their own completions."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Protocol
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
@@ -13,6 +14,7 @@ from afterword.settings.reward import RewardSettings
 from afterword.settings.run import RunSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.server import MOST_TEMPERATURE, ServerSettings
+from afterword.settings.tasks import TaskSpec, WithTasks
 from afterword.settings.training import HeldOutScore, TrainSettings
 
 
@@ -68,9 +70,10 @@ class RolloutSettings(TaskSettings, Protocol):
     def run(self) -> RunSettings: ...
     @property
     def groups(self) -> GroupSettings: ...
+    def by_task(self) -> Sequence[TaskSpec["RolloutSettings"]]: ...
 
 
-class OnlineSettings(TrainSettings):
+class OnlineSettings(TrainSettings, WithTasks):
     """The settings that every online method starts from."""
 
     samples = True
@@ -86,13 +89,24 @@ class OnlineSettings(TrainSettings):
 
     @property
     def held_out_score(self) -> HeldOutScore:
-        metric = "check/mean" if self.rewards.eval_reward else "reward/mean"
-        return HeldOutScore(metric, higher_is_better=True)
+        counted = [task.settings for task in self.by_task() if task.weight]
+        is_checked = any(x.rewards.eval_reward and x.run.eval_data is not None for x in counted)
+        return HeldOutScore("check/mean" if is_checked else "reward/mean", higher_is_better=True)
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        if not self.mixture.tasks:
+            return super().tables
+        return {
+            task.table_name(role): source
+            for task in self.by_task()
+            for role, source in task.settings.tables.items()
+        }
 
     @property
     def is_scored(self) -> bool:
-        """Whether anything gives samples a reward."""
-        return bool(self.rewards.reward) or self.episodes.pays
+        """Whether anything gives samples a reward, in any task."""
+        return any(x.settings.rewards.reward or x.settings.episodes.pays for x in self.by_task())
 
     def implied(self) -> dict[str, Any]:
         # Timing matters under a lag anyway, and only so do an episode's calls share a thread.

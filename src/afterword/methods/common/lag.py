@@ -8,13 +8,12 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from dataclasses import replace
 
 from afterword._support.stopwatch import Stopwatch
 from afterword.rollouts.background import BackgroundSampler
-from afterword.rollouts.prompts import EncodedPrompt
+from afterword.rollouts.mixture import Mixture, Pick
 from afterword.rollouts.summary import Metrics, mean
-from afterword.rollouts.task import Scoring, Task
+from afterword.rollouts.task import Scoring
 from afterword.trajectory import Trajectory
 from afterword.user_code.threads import in_thread
 
@@ -22,16 +21,16 @@ log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 1.0  # of waiting at the end of a run, before the user is told why
 
-Start = tuple[list[EncodedPrompt], tuple[int, ...]]  # a step's prompts and seed
-_Started = Future[tuple[list[Trajectory], Scoring | None]]
+Start = tuple[list[Pick], tuple[int, ...]]  # a step's prompts and seed
+_Started = Future[tuple[list[Trajectory], list[Scoring] | None]]
 
 
 class Lookahead:
     """This process's share of each step that has been started, and is not yet trained on."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        self._background = BackgroundSampler(task.sampler)
+    def __init__(self, mixture: Mixture) -> None:
+        self._mixture = mixture
+        self._background = BackgroundSampler(mixture.sampler)
         self._started: deque[_Started] = deque()
         self._errors: list[BaseException] = []  # in the order of time
 
@@ -43,17 +42,17 @@ class Lookahead:
 
         All processes call this together.
         """
-        task = self._task
-        with task.stopwatch("sample"), task.sampler.serving():  # which gives a server the weights
+        mixture, stopwatch = self._mixture, self._mixture.stopwatch
+        with stopwatch("sample"), mixture.sampler.serving():  # which gives a server the weights
             self._started.extend(map(self._start, starts))
-            if task.may_wait:
-                with task.waiting_for_samples():
+            if mixture.may_wait:
+                with mixture.waiting_for_samples():
                     self._serve_until(self._started[0])
-        with task.stopwatch("reward"), task.stopwatch("wait"):
+        with stopwatch("reward"), stopwatch("wait"):
             has_failed = self._started[0].exception() is not None
         if has_failed:
             raise self._errors[0]  # one failure may cause others, as when it ends the workers
-        return task.score(*self._started.popleft().result())
+        return mixture.score(*self._started.popleft().result())
 
     def close(self) -> None:
         """Give up what was started. A reward cannot be interrupted, and is left to end."""
@@ -64,19 +63,18 @@ class Lookahead:
         self._started.clear()
 
     def _start(self, start: Start) -> _Started:
+        may_wait = self._mixture.may_wait
+        sampler = self._background if may_wait else self._mixture.sampler
         # A stopwatch of its own, as the loop's times the training thread and waits for its device.
-        task = replace(self._task, stopwatch=Stopwatch())
-        sampled = None
-        if task.may_wait:
-            task.sampler = self._background
-        else:  # sampling is all arithmetic in this process, and has no waiting to overlap
-            sampled = task.sample(*start)
+        mixture = self._mixture.using(sampler, Stopwatch())
+        # Otherwise sampling is all arithmetic in this process, and has no waiting to overlap.
+        sampled = None if may_wait else mixture.sample(*start)
 
-        def collect() -> tuple[list[Trajectory], Scoring | None]:
+        def collect() -> tuple[list[Trajectory], list[Scoring] | None]:
             try:
-                trajectories = task.sample(*start) if sampled is None else sampled
+                trajectories = mixture.sample(*start) if sampled is None else sampled
                 is_unused = self._background.is_closed
-                return trajectories, None if is_unused else task.score_ahead(trajectories)
+                return trajectories, None if is_unused else mixture.score_ahead(trajectories)
             except BaseException as error:
                 self._errors.append(error)
                 raise
@@ -84,7 +82,7 @@ class Lookahead:
         return in_thread(collect)
 
     def _serve_until(self, oldest: _Started) -> None:
-        sampler = self._task.sampler
+        sampler = self._mixture.sampler
         sampler.wait([oldest])
         # What is left unanswered would hold the cache through the update, and start no tool.
         while not sampler.is_remote and (requests := self._background.unanswered()):

@@ -35,10 +35,8 @@ class Teacher:
             source = _frozen_view(source, student)
         self.policy = context.load_frozen(source).requires_grad_(False)
         self._check_vocabulary(student.codec)
-        prompts = (x.ids for task in setup.tasks.values() for x in task.prompts)
-        self._check_length(
-            max(map(len, prompts), default=-math.inf) + settings.sampling.max_new_tokens
-        )
+        for task in (*setup.training, *setup.held_out):
+            self._check_length(max(len(x.ids) for x in task.prompts) + task.sampling.max_new_tokens)
         self._identity = None if context.is_dry_run else _identity(self.policy)
 
     def logprobs(self, batch: TrainBatch) -> Tensor:

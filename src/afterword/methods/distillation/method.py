@@ -1,5 +1,6 @@
 """On-policy distillation: its source, its learner and its evaluation."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,14 +11,17 @@ from torch import Tensor
 from afterword.engine.batch import BatchLoss, TrainBatch
 from afterword.engine.engine import Engine
 from afterword.methods.common.online import OnlineSource
-from afterword.methods.common.setup import Evaluation, RolloutSetup
+from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.common.teacher import Teacher, tokens_read
 from afterword.methods.distillation.head_kl import summed_kl
 from afterword.methods.distillation.settings import DistillSettings
 from afterword.model.paths import Actions, Outputs
+from afterword.rollouts.evaluation import evaluation_metrics
 from afterword.rollouts.summary import Metrics
 from afterword.training.method import Context, Learner, Method, StepBatch
 from afterword.trajectory import Trajectory
+
+_OF_A_REWARD = re.compile(r"(tasks/[^/]+/)?(reward\b|groups/|length/correlation)")
 
 
 class Distillation(Learner):
@@ -35,14 +39,13 @@ class Distillation(Learner):
         self.engine.optim_step()
         return {"loss": kl, "teacher/kl": kl, "tokens/trained": actions} | tokens_read(trajectories)
 
-    def evaluate(self, sample: Evaluation) -> tuple[Metrics, list[Trajectory]]:
-        """Sample the held-out prompts, and measure the KL from the teacher there."""
-        metrics, trajectories = sample()
+    def evaluate(self, trajectories: list[Trajectory]) -> Metrics:
+        """Summarise a task's held-out samples, and measure the KL from the teacher there."""
         kl = None
         if finished := _finished(trajectories):
             with torch.no_grad():
                 kl, _ = self._backward(finished)
-        return _measured(metrics, self.settings) | {"teacher/kl": kl}, trajectories
+        return _measured(evaluation_metrics(trajectories), self.settings) | {"teacher/kl": kl}
 
     def extra_bytes(self, actions: int) -> int:
         """Count a chunk of the teacher's logits. The policy's own are in the plan already."""
@@ -100,8 +103,9 @@ def _finished(trajectories: list[Trajectory]) -> list[Trajectory]:
 
 def _measured(metrics: Metrics, settings: DistillSettings) -> Metrics:
     """Drop the metrics of a reward, if there is none."""
-    of_reward = ("reward/", "groups/", "length/correlation")
-    return {k: x for k, x in metrics.items() if settings.is_scored or not k.startswith(of_reward)}
+    if settings.is_scored:
+        return metrics
+    return {name: value for name, value in metrics.items() if not _OF_A_REWARD.match(name)}
 
 
 def build(settings: DistillSettings, context: Context) -> Method:
@@ -110,5 +114,5 @@ def build(settings: DistillSettings, context: Context) -> Method:
     source = DistillSource(settings, setup)
     if settings.is_scored:
         source.description += " The reward is only measured: the loss is the KL from the teacher."
-    learner, sample = Distillation(context.engine, teacher, settings), setup.evaluation()
-    return Method(setup.policy, source, learner, sample and partial(learner.evaluate, sample), {})
+    learner = Distillation(context.engine, teacher, settings)
+    return Method(setup.policy, source, learner, setup.evaluation(learner.evaluate), {})

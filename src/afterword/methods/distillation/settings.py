@@ -17,7 +17,8 @@ class DistillSettings(OnlineSettings):
 
     @property
     def held_out_score(self) -> HeldOutScore:
-        if self.is_scored or self.rewards.eval_reward:
+        counted = [task.settings for task in self.by_task() if task.weight]
+        if all(x.is_scored or x.rewards.eval_reward for x in counted):
             return super().held_out_score
         return HeldOutScore("teacher/kl", higher_is_better=False)
 

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
@@ -72,7 +71,7 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
     recorder, estimator = recording.recorder(), recording.estimator
     if recording.kind != "sparse" and given.records.sizes_draws:
         raise UsageError("budget and head_size would be ignored: they need --record sparse.")
-    source.task.sampling = replace(source.task.sampling, recorder=recorder)
+    source.mixture.record_with(recorder)
     form = f"sparse {estimator.correction} {estimator.budget}/{estimator.draws}"
     about = {
         "temperature": given.sampling.temperature,
@@ -92,8 +91,9 @@ def _fill(path: Path, given: CollectSettings, context: Context) -> None:
         written = context.processes.gather([written])[0]
         rewards: list[float | None] = []
         # Numbered on from the store's last shard, so that adding to it repeats no sample.
+        source.order.skip_to(written + 1)
         for step in range(written + 1, written + given.run.steps + 1):
-            groups = source.groups(step, (step - 1) * size, size)
+            groups = source.groups(step, source.order.begin(step)[0])
             rollouts = [x for group in groups for x in group if x.reward is not None]
             is_last_try = step - written == min(given.run.steps, _MOST_UNSCORED)
             if is_last_try and not (rollouts or rewards):

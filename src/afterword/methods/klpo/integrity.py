@@ -31,6 +31,8 @@ def plain_fields(rollout: Trajectory) -> dict[str, Any]:
     fields = {name: getattr(rollout, name) for name in _FIELDS.split()}
     if rollout.earlier:
         fields["earlier"] = rollout.earlier
+    if rollout.task:
+        fields["task"] = rollout.task
     if rollout.record is not None:
         fields["record"] = {name: getattr(rollout.record, name) for name in _RECORD_FIELDS.split()}
     return json.loads(json.dumps(fields, default=str))

@@ -15,6 +15,7 @@ from afterword.chat.thinking import Thinking
 from afterword.engine.batch import TrainBatch
 from afterword.engine.engine import Engine
 from afterword.methods.common.reference_kl import ReferenceKL
+from afterword.methods.common.reward_scales import RewardScales
 from afterword.methods.common.teacher import Teacher
 from afterword.methods.klpo.buffer import Buffer, Entry
 from afterword.methods.klpo.loss import CHUNK_LOGITS, KLPOLoss
@@ -56,6 +57,7 @@ class KLPO(Learner):
         self.buffer = Buffer(klpo.buffer_size, klpo.max_age, klpo.max_reuse)
         self.running_mean: float | None = None
         self.teacher: Teacher | None = None
+        self.scales = RewardScales()
 
     def learn(self, trajectories: list[Trajectory], step: int) -> Metrics:
         settings, history = self.settings, []
@@ -107,10 +109,12 @@ class KLPO(Learner):
         return restore
 
     def state(self) -> dict[str, Any]:
-        return {"running_mean": self.running_mean} | (self.teacher.state() if self.teacher else {})
+        state = {"running_mean": self.running_mean} | self.scales.state()
+        return state | (self.teacher.state() if self.teacher else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.running_mean = state["running_mean"]
+        self.scales.restore(state)
         if self.teacher:
             self.teacher.restore(state)
 
@@ -138,7 +142,9 @@ class KLPO(Learner):
     def _entries(self, rollouts: list[Trajectory]) -> list[Entry]:
         if not rollouts:
             return []
-        rewards = torch.tensor([rollout.reward for rollout in rollouts], dtype=torch.float64)
+        scales = self.scales.update(rollouts)
+        scaled = [own.apply(x.reward) for x, own in zip(rollouts, scales, strict=True)]
+        rewards = torch.tensor(scaled, dtype=torch.float64)
         baselines = torch.zeros_like(rewards)
         if self.settings.klpo.baseline == "leave_one_out":
             baselines = leave_one_out_baselines(rewards, torch.tensor([x.group for x in rollouts]))
@@ -150,8 +156,10 @@ class KLPO(Learner):
         scale = 1.0
         if self.settings.klpo.normalize_advantages:
             scale = float((rewards - baselines).square().mean().sqrt()) + _SMALLEST_SCALE
-        pairs = zip(rollouts, baselines.tolist(), strict=True)
-        return [Entry(rollout, baseline, scale=scale) for rollout, baseline in pairs]
+        return [  # in the units of each rollout's own reward
+            Entry(rollout, own.centre + own.unit * baseline, scale=own.unit * scale)
+            for rollout, baseline, own in zip(rollouts, baselines.tolist(), scales, strict=True)
+        ]
 
     def _loss(self, entries: list[Entry], seed: tuple[int, ...]) -> KLPOLoss:
         batch = TrainBatch([entry.rollout for entry in entries], self.policy)

@@ -8,6 +8,7 @@ from typing import Any
 from afterword.errors import UsageError
 from afterword.methods.common.online import OnlineSource
 from afterword.methods.common.reference_kl import check_thinking_has_kl
+from afterword.methods.common.reward_scales import RewardScales
 from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.common.teacher import Teacher
 from afterword.methods.klpo import records
@@ -21,7 +22,11 @@ from afterword.training.method import Context, Method
 
 def build(settings: KLPOSettings, context: Context) -> Method:
     check_thinking_has_kl(settings.kl, settings.kl.kl_coef or 0.0)
-    if settings.klpo.rollouts is None and settings.inputs.data is None:
+    if (
+        settings.klpo.rollouts is None
+        and settings.inputs.data is None
+        and not settings.mixture.tasks
+    ):
         raise UsageError("data is missing: give --data, or a store as --rollouts.")
 
     if settings.klpo.rollouts is None:
@@ -42,9 +47,10 @@ def _online(settings: KLPOSettings, context: Context) -> Method:
     recorder = recording.top_recorder if settings.servers.server else recording.recorder
     source = OnlineSource(settings, setup, recorder=recorder)
     learner = KLPO(context.engine, settings, setup.thinking, recording.estimator, recording.layers)
+    learner.scales = RewardScales(setup.is_mixed)
     _add_teacher(learner, setup, context)
     completions = settings.run.prompts_per_step * settings.groups.group_size
-    tokens = completions * settings.sampling.max_new_tokens
+    tokens = completions * settings.most_new_tokens
     learner.held_bytes = recording.held_bytes(tokens, 2 + reused * settings.klpo.max_age)
     resolved = {"record": recording.kind, **_resolved(recording.estimator)}
     return Method(policy, source, learner, setup.evaluation(), resolved)
@@ -81,6 +87,7 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
                 )
     load = partial(store.head, device=context.device)
     learner = KLPO(context.engine, settings, setup.thinking, estimator, layers, load)
+    learner.scales = RewardScales(is_mixed=len(source.tasks) > 1)
     _add_teacher(learner, setup, context)
     source.digests |= setup.digests
     resolved = _resolved(estimator)

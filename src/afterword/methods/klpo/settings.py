@@ -15,6 +15,7 @@ from afterword.settings.optimizer import LoraSettings
 from afterword.settings.reward import RewardSettings
 from afterword.settings.run import RunSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
+from afterword.settings.tasks import WithTasks
 from afterword.settings.teacher import TeacherSettings
 from afterword.settings.types import PATH, Source
 
@@ -130,7 +131,7 @@ class KLPOSettings(OnlineSettings):
         )
 
 
-class CollectSettings(Settings):
+class CollectSettings(WithTasks):
     """The settings of `collect`."""
 
     required, defaults = ("data",), {"algorithm": "klpo"}

@@ -11,6 +11,7 @@ from afterword.errors import UsageError
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.store import Store
 from afterword.rollouts.summary import summarise
+from afterword.rollouts.task_metrics import step_metrics
 from afterword.training.method import Source, StepBatch, Workload
 from afterword.trajectory import Trajectory
 
@@ -20,12 +21,14 @@ class StoreSource(Source):
 
     def __init__(self, store: Store, settings: KLPOSettings) -> None:
         self.shards, self.counts, self.heads = store.shards(), [], dict[str, str]()
+        self.tasks: dict[str, None] = {}  # their names, in the order in which they come
         digest, lengths = hashlib.sha256(), []
         for shard in self.shards:
             rollouts = store.read(shard)  # damage is refused now, not in the middle of the run
             self.counts.append(len(rollouts))
             for rollout in rollouts:
                 lengths.append(sum(len(x.prompt_ids + x.response_ids) for x in rollout.rows))
+                self.tasks[rollout.task] = None
                 digest.update(rollout.digest.encode())
                 self.heads.setdefault(rollout.record.head if rollout.record else "", rollout.name)
         self.total = sum(self.counts)
@@ -51,7 +54,10 @@ class StoreSource(Source):
 
     def batch(self, step: int) -> StepBatch:
         rollouts = [self.rollout(i) for i in range((step - 1) * self.size, step * self.size)]
-        return StepBatch(rollouts, [], summarise(rollouts) | {"tokens/sampled": None})
+        metrics = summarise(rollouts) | {"tokens/sampled": None}
+        if len(self.tasks) > 1:
+            metrics |= step_metrics(list(filter(None, self.tasks)), rollouts, rollouts)
+        return StepBatch(rollouts, [], metrics)
 
     def rollout(self, place: int) -> Trajectory:
         """Return the rollout at this place in the run's order, counted over all passes."""

@@ -137,6 +137,10 @@ class MemorySettings(TrainSettings):
         return _LR if self.optimizer.lr == "auto" else self.optimizer.lr
 
     @property
+    def most_new_tokens(self) -> int:
+        return self.sampling.max_new_tokens
+
+    @property
     def updates_per_step(self) -> int:
         return self.updates.minibatches * self.updates.update_epochs
 

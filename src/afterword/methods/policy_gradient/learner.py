@@ -13,6 +13,7 @@ from afterword._support import seeds
 from afterword.chat.thinking import Thinking
 from afterword.engine.engine import Engine
 from afterword.methods.common.reference_kl import ReferenceKL
+from afterword.methods.common.reward_scales import RewardScales
 from afterword.methods.common.teacher import Teacher
 from afterword.methods.policy_gradient.advantages import own_advantages
 from afterword.methods.policy_gradient.batch import BatchTables
@@ -59,6 +60,7 @@ class PolicyGradient(Learner):
             self.reference = engine.policy.frozen_copy()
         self.critic: nn.Module | None = None
         self.teacher: Teacher | None = None
+        self.scales = RewardScales()
 
     def learn_from(self, teacher: Teacher, coef: float) -> None:
         """Add `coef` times the teacher's log-prob less the sampler's to each token's advantage."""
@@ -99,9 +101,11 @@ class PolicyGradient(Learner):
             kl = objective.kl_estimator, objective.kl_coef
             penalties = ops.kl_in_reward(*tables, *kl, weights=reference_kl.weights)
 
+        scales = self.scales.update(batch.trajectories)
+        rewards = [own.apply(x.reward) for x, own in zip(batch.trajectories, scales, strict=True)]
         # In float64 on the host: they are few numbers, and rewards may differ in a far digit.
         advantages, returns = self.advantages(
-            torch.tensor([x.reward for x in batch.trajectories], dtype=torch.float64),
+            torch.tensor(rewards, dtype=torch.float64),
             torch.tensor([x.group for x in batch.trajectories]),
             batch.mask.cpu(),
             penalties.cpu().double(),
@@ -138,10 +142,12 @@ class PolicyGradient(Learner):
         return token_advantages(self.objective, rewards, groups, mask, penalties, values)
 
     def state(self) -> dict[str, Any]:
-        return {"kl_coef": self.objective.kl_coef} | (self.teacher.state() if self.teacher else {})
+        state = {"kl_coef": self.objective.kl_coef} | self.scales.state()
+        return state | (self.teacher.state() if self.teacher else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self.objective = replace(self.objective, kl_coef=state["kl_coef"])
+        self.scales.restore(state)
         if self.teacher:
             self.teacher.restore(state)
 

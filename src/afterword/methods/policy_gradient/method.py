@@ -9,6 +9,7 @@ from torch import Tensor
 from afterword.errors import UsageError
 from afterword.methods.common.online import OnlineSource
 from afterword.methods.common.reference_kl import check_thinking_has_kl
+from afterword.methods.common.reward_scales import RewardScales
 from afterword.methods.common.setup import RolloutSetup
 from afterword.methods.common.teacher import Teacher
 from afterword.methods.policy_gradient.advantages import ADVANTAGE_ARGUMENTS
@@ -44,6 +45,7 @@ def build(settings: PolicyGradientSettings, context: Context) -> Method:
     if settings.groups.max_lag:
         resolved["off_policy"] = "centring" if settings.centres else "none"
     learner = PolicyGradient(context.engine, objective, settings, setup.thinking, loss, advantages)
+    learner.scales = RewardScales(setup.is_mixed)
     if settings.teaching.teacher is not None:
         teacher = Teacher(settings.teaching.teacher, settings, setup, context)
         learner.learn_from(teacher, settings.teaching.teacher_coef)
@@ -82,7 +84,7 @@ def resolve_objective(
         changes["advantage"] = "group"  # any that needs no critic
     objective = start.override(**changes)
     if objective.aggregation == "fixed_length" and objective.norm_len is None:
-        objective = objective.override(norm_len=settings.sampling.max_new_tokens)
+        objective = objective.override(norm_len=settings.most_new_tokens)
     check_thinking_has_kl(settings.kl, objective.kl_coef)
     if settings.updates.kl_target and not objective.kl_coef:
         raise UsageError("kl_target would be ignored: it needs a kl_coef above 0 to start from.")

@@ -8,7 +8,6 @@ from afterword._support import choices
 from afterword.settings.base import Settings
 from afterword.settings.model import ModelSettings
 from afterword.settings.online import KLSettings, OnlineSettings
-from afterword.settings.sampling import SamplingSettings
 from afterword.settings.teacher import TeacherSettings
 from afterword.settings.types import FUNCTION, Source
 
@@ -90,7 +89,7 @@ class LearnerSettings(Protocol):
     @property
     def policy(self) -> ModelSettings: ...
     @property
-    def sampling(self) -> SamplingSettings: ...
+    def most_new_tokens(self) -> int: ...
     @property
     def kl(self) -> KLSettings: ...
     @property

@@ -128,19 +128,28 @@ class _Driver:
             self._waits[rollout] = Waiting(future, result=future.result)
 
     def _step_together(self) -> None:
-        """Make all the calls that wait; if none does, sample the requests that are drawn alike."""
+        """Make all the calls that wait; if none does, sample all the requests."""
         results: Sequence[object]
         if self._calls:
             rollouts = list(self._calls)
             results = run_calls([self._calls.pop(x) for x in rollouts])
         else:
-            sampling = next(iter(self._requests)).sampling
-            rollouts = [x for x in self._requests if x.sampling is sampling]
-            results = self._sampler.sample([self._requests.pop(x) for x in rollouts], sampling)
+            rollouts = list(self._requests)
+            results = self._sample({x: self._requests.pop(x) for x in rollouts})
         for rollout, result in zip(rollouts, results, strict=True):
             self._advance(rollout, result)
         with self.termination.deferred():
             self._close_together(x for x in rollouts if x in self.ended)
+
+    def _sample(self, requests: dict[Rollout, SampleRequest]) -> list[Trajectory]:
+        sampling = next(iter(requests)).sampling
+        if all(x.sampling is sampling for x in requests):
+            return self._sampler.sample(list(requests.values()), sampling)
+        futures = [self._sampler.submit(request, x.sampling) for x, request in requests.items()]
+        for future in futures:
+            if not future.done():
+                self._sampler.wait([future])
+        return [future.result() for future in futures]
 
     def _close_together(self, rollouts: Iterable[Rollout]) -> None:
         closers = []

@@ -57,8 +57,10 @@ def _is_same(name: str, was: JsonValue, now: JsonValue, knows_model: bool) -> bo
     if isinstance(was, list) and isinstance(now, list) and len(was) == len(now):
         return all(_is_same(name, *pair, knows_model) for pair in zip(was, now, strict=True))
     if isinstance(was, dict) and isinstance(now, dict):
-        keys = was.keys() | now.keys()
+        keys = (was.keys() | now.keys()) - (marked(MAY_CHANGE) if name == "tasks" else set())
         return all(_is_same(key, was.get(key), now.get(key), knows_model) for key in keys)
+    if was == migrations.UNNAMED_TOOLS and name == "tools":
+        return isinstance(now, list) and bool(now)
     old, new = stored_file(name, was), stored_file(name, now)
     if old and new and not old.exists():
         is_checked = knows_model and name in ("model", "tokenizer")
