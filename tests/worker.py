@@ -30,6 +30,7 @@ CASES = {
     "lag": ("grpo", {"max_lag": 1}),
     "tasks": ("grpo", {"tasks": TASKS, "reward": None, "prompts_per_step": 2}),
     "plain path": ("grpo", {"fast_path": False}),
+    "confident": ("grpo", {"temperature": 0.2}),  # so that samples begin alike
     "checkpointed": ("grpo", {"activation_checkpointing": True}),
     "auto lr": ("grpo", {"lr": "auto", "step_kl": 1e-6}),
 }
