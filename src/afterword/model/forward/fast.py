@@ -187,7 +187,8 @@ class FastPath:
             return None
         tensors = *self.model.parameters(), *self.model.buffers()
         places = tuple((x.data_ptr(), x.shape, x.dtype) for x in tensors)
-        return places, tuple((x.owner, x.name, type(x.replacement)) for x in self._patches)
+        patches = tuple((x.owner, x.name, type(x.replacement).__name__) for x in self._patches)
+        return places, patches
 
     def _capture(self, hidden: Tensor) -> Tensor:
         self._captured.append(hidden)
