@@ -70,7 +70,9 @@ def test_the_prompt_has_our_ids_and_the_model_our_logprobs(ollama, family, tmp_p
 @pytest.mark.parametrize(("family", "chat"), [("smollm2", True), ("qwen2_5", False)])
 def test_eval_through_ollama_gives_the_runs_own_completions(ollama, family, chat, tmp_path):
     run = saved_run(family, tmp_path, chat=chat)
-    ollama.create("scored", afterword.export(run, out=tmp_path / "out", ollama=True))
+    # In bfloat16, Ollama's arithmetic would decide some of this random model's near ties.
+    out = afterword.export(run, out=tmp_path / "out", ollama=True, save_precision="fp32")
+    ollama.create("scored", out)
     given = {"data": [f"What is {x} + 56?" for x in range(6)], "reward": tiny.noise}
     given |= {"temperature": 0, "max_new_tokens": 3}
     samples = tmp_path / "samples.jsonl"
