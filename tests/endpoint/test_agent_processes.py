@@ -55,10 +55,12 @@ def variables_of(evaluate, prefix=""):
 
 def test_providers_keys_are_withheld_unless_the_command_passes_them_on(evaluate, monkeypatch):
     withheld = ["ANTHROPIC_API_KEY", "GEMINI_API_KEY", "GROQ_API_KEY", "AFTERWORD_JUDGE_API_KEY"]
+    withheld += ["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_IDENTITY_TOKEN", "ANTHROPIC_PROFILE"]
     for name in [*withheld, "SEARCH_API_KEY"]:
         monkeypatch.setenv(name, "made-up")
     monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
     seen = variables_of(evaluate)
+    assert seen.pop("ANTHROPIC_API_KEY") == seen["OPENAI_API_KEY"] != "made-up"
     assert not seen.keys() & set(withheld) and seen["SEARCH_API_KEY"] == "made-up"
     assert seen["ANTHROPIC_BASE_URL"] + "/v1" == seen["OPENAI_BASE_URL"] and seen[TRACING] == "1"
     seen = variables_of(evaluate, 'ANTHROPIC_API_KEY="$ANTHROPIC_API_KEY"')

@@ -330,6 +330,18 @@ def test_an_agents_endpoint_answers_only_its_rollouts_key():
     assert statuses == [401, 200]
 
 
+def test_a_rollout_refuses_what_only_a_server_can_do():
+    causes = []
+
+    def agent(base_url, api_key):
+        asked = [{"n": 2}, {"logprobs": True}, {"route": "completions", "prompt": "a"}]
+        causes.extend(post(base_url, key=api_key, **x).json()["error"]["message"] for x in asked)
+        return 1
+
+    evaluate(agent=agent)
+    assert ["rollout" in cause for cause in causes] == [True] * 3
+
+
 def test_an_unknown_field_is_named_once(url, caplog):
     for _ in range(2):
         post(url, max_tokens=1, temprature=0, user="a", model="b").raise_for_status()

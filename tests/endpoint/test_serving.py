@@ -16,10 +16,18 @@ from tool_model import LOCKER, QUESTION, TOOLS
 
 import afterword
 from afterword.chat.limits import MAX_BODY_BYTES
+from afterword.endpoint.anthropic_messages import AnthropicMessage
 from afterword.endpoint.chat_completions import ChatCompletion
+from afterword.endpoint.completions import Completion
 from afterword.endpoint.responses import Response
 
 ASKED = {"model": "any", "messages": [user(QUESTION)], "tools": TOOLS}
+BODIES = {
+    "/chat/completions": ChatCompletion,
+    "/responses": Response,
+    "/messages": AnthropicMessage,
+    "/completions": Completion,
+}
 FLAT_TOOLS = [{"type": "function", **LOCKER}]
 
 
@@ -137,7 +145,10 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,
         ({"messages": []}, "at least 1"),
         ({"messages": [{"role": "king"}]}, "messages.0.role"),
         ({"messages": [IMAGE]}, "image_url"),
-        (ASKED | {"n": 2}, "n is 2"),
+        (ASKED | {"n": 129}, "less than or equal to 128"),
+        (ASKED | {"top_logprobs": 2}, "needs logprobs"),
+        (ASKED | {"min_tokens": 2}, "min_tokens is not supported"),
+        (ASKED | {"add_generation_prompt": False}, "add_generation_prompt is not"),
         (ASKED | {"max_tokens": 0}, "max_tokens"),
         (ASKED | {"tools": [{"type": "web_search"}]}, "web_search"),
         (ASKED | {"tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
@@ -155,22 +166,24 @@ def test_a_bad_body_is_refused_with_its_cause(client, body, cause):
 
 
 _WORDS = """role content type text name arguments function tool_calls call_id output schema user
-assistant tool function_call function_call_output reasoning json_schema parameters format"""
+assistant tool function_call function_call_output reasoning json_schema parameters format tool_use
+tool_result input_schema any enabled"""
 _WORD = st.sampled_from(_WORDS.split())
 _JSON = st.recursive(
     st.none() | st.integers(-1, 3) | _WORD,
     lambda x: st.lists(x, max_size=2) | st.dictionaries(_WORD, x, max_size=3),
 )
-_FIELDS = [*ChatCompletion.model_fields, *Response.model_fields]
+_FIELDS = sorted({x for body in BODIES.values() for x in body.model_fields})
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.dictionaries(st.sampled_from(_FIELDS), _JSON, max_size=1), _JSON, _WORD, _WORD)
 def test_no_body_is_an_internal_error(client, fields, value, key, role):
     messages = [user("Hi"), {"role": role, "content": "a", key: value}]
     body = {"messages": messages, "input": messages, "max_tokens": 1, "max_output_tokens": 1}
-    for path in ("/chat/completions", "/responses"):
-        assert post(client.base_url, body | fields, path)[0] in (200, 400)
+    for path in BODIES:
+        own = {"prompt": "Hi"} if path == "/completions" else {}
+        assert post(client.base_url, body | own | fields, path)[0] in (200, 400)
 
 
 def test_keys_sizes_and_paths(client, tool_model_folder):

@@ -22,11 +22,11 @@ _BOOLEANS = {"true": True, "false": False, "1": True, "0": False}
 def argument_types(parameters: Json, name: str) -> set[str]:
     """Return the JSON types that an argument may have, through any references and unions."""
     types: set[str] = set()
-    for schema in _alternatives(parameters, parameters):
+    for schema in alternatives(parameters, parameters):
         properties = schema.get("properties")
         own = properties.get(name) if isinstance(properties, dict) else None
-        for choice in _alternatives(own or schema.get("additionalProperties"), parameters):
-            types |= _types(choice)
+        for choice in alternatives(own or schema.get("additionalProperties"), parameters):
+            types |= stated_types(choice)
     return types
 
 
@@ -51,7 +51,7 @@ def cast(text: str, types: set[str]) -> object:
     return text
 
 
-def _alternatives(schema: object, root: Json) -> list[Json]:
+def alternatives(schema: object, root: Json) -> list[Json]:
     """List a schema with all those that it refers to or combines. References may form a cycle."""
     found: dict[int, Json] = {}
     waiting = [schema]
@@ -59,13 +59,13 @@ def _alternatives(schema: object, root: Json) -> list[Json]:
         each = waiting.pop()
         if isinstance(each, dict) and id(each) not in found:
             found[id(each)] = each
-            waiting.append(_referred(each.get("$ref"), root))
+            waiting.append(referred(each.get("$ref"), root))
             for keyword in ("anyOf", "oneOf", "allOf"):
-                waiting += _as_list(each.get(keyword))
+                waiting += as_list(each.get(keyword))
     return list(found.values())
 
 
-def _referred(reference: object, root: Json) -> object:
+def referred(reference: object, root: Json) -> object:
     """Follow a JSON pointer within the schema. One that leads elsewhere gives None."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
         return None
@@ -78,16 +78,16 @@ def _referred(reference: object, root: Json) -> object:
     return target
 
 
-def _types(schema: Json) -> set[str]:
+def stated_types(schema: Json) -> set[str]:
     """Return the types that one schema states, or else those that its other keywords imply."""
-    types = {name for name in _as_list(schema.get("type")) if isinstance(name, str)}
+    types = {name for name in as_list(schema.get("type")) if isinstance(name, str)}
     if not types:
-        values = [schema["const"]] if "const" in schema else _as_list(schema.get("enum"))
+        values = [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
         types = {_TYPE_NAMES.get(type(value), "string") for value in values}
         implied = {"properties": "object", "items": "array"}
         types |= {name for keyword, name in implied.items() if keyword in schema}
     return types | {"null"} if schema.get("nullable") else types
 
 
-def _as_list(value: object) -> list[object]:
+def as_list(value: object) -> list[object]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -30,6 +30,7 @@ _Reader = Callable[[str, re.Match[str]], tuple[WrittenCall, int]]
 class Form:
     """One family's way of writing calls."""
 
+    family: str
     opening: str  # a pattern
     read_call: _Reader
     closing: str  # a pattern, which must follow the arguments
@@ -95,7 +96,9 @@ def _json_arguments(text: str, opening: re.Match[str]) -> tuple[WrittenCall, int
     return WrittenCall(opening["name"], arguments), end
 
 
-def _tagged(function: str, key: str, value_start: str, value_end: str, padding: str = "") -> Form:
+def _tagged(
+    family: str, function: str, key: str, value_start: str, value_end: str, padding: str = ""
+) -> Form:
     """Make a form whose values are bare text between tags. Nothing in them can be escaped."""
     named, starts = re.compile(function), re.compile(key)
     argument = re.compile(
@@ -116,7 +119,7 @@ def _tagged(function: str, key: str, value_start: str, value_end: str, padding: 
         return WrittenCall(name["name"], _unique(pairs)), position
 
     closing = r"(?:</function>\s*)?</tool_call>"
-    return Form("<tool_call>", read_call, closing, ("</tool_call>",), value_end)
+    return Form(family, "<tool_call>", read_call, closing, ("</tool_call>",), value_end)
 
 
 _GEMMA_PART = re.compile(
@@ -146,33 +149,42 @@ def _gemma_call(text: str, opening: re.Match[str]) -> tuple[WrittenCall, int]:
 
 
 FORMS = (
-    # Qwen2.5, Qwen3, and the plain fallback
-    Form("<tool_call>", _json_call, "</tool_call>", ("</tool_call>",)),
-    _tagged(  # Qwen3.5
+    # Also Qwen3, and the plain fallback
+    Form("Qwen2.5", "<tool_call>", _json_call, "</tool_call>", ("</tool_call>",)),
+    _tagged(
+        "Qwen3.5",
         r"\s*<function=(?P<name>[^>\n]+)>",
         r"<parameter=(?P<key>[^>\n]+)>",
         "",
         "</parameter>",
         padding=r"\n?",
     ),
-    _tagged(  # GLM
+    _tagged(
+        "GLM",
         r"\s*(?P<name>[\w.-]+)",
         r"<arg_key>(?P<key>[^<]+)</arg_key>",
         r"\s*<arg_value>",
         "</arg_value>",
     ),
-    Form(  # Llama 3.1 and 3.2
+    Form(
+        "Llama 3",
         r'(?:<\|python_tag\|>)?(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*'
         r'"parameters":)',
         _json_call,
         r"<\|eo[tm]_id\|>|\Z",
     ),
-    Form(  # gpt-oss
+    Form(
+        "gpt-oss",
         r"(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.(?P<name>[\w.-]+)"
         r"(?s:.*?)(?:<\|message\|>|\Z)",
         _json_arguments,
         r"<\|call\|>",
     ),
-    # Gemma 4
-    Form(r"<\|tool_call>", _gemma_call, r"<tool_call\|>(?:<\|tool_response>)?", ("<tool_call|>",)),
+    Form(
+        "Gemma 4",
+        r"<\|tool_call>",
+        _gemma_call,
+        r"<tool_call\|>(?:<\|tool_response>)?",
+        ("<tool_call|>",),
+    ),
 )

@@ -100,12 +100,6 @@ class TurnContext:
         (ids,) = self.renderer.codec.encode_after([(self.text, opener)])
         return replace(self, ids=self.ids + ids, opener=opener, required_tool=tool)
 
-    def name_ids(self) -> list[Ids]:
-        """Encode each tool's name, as it would follow the opening of a required call."""
-        opener, after_name = self.renderer.parser.opener(self.chat, self.renderer.prompt(self.chat))
-        names = [(opener, tool_name(tool) + after_name) for tool in self.tools]
-        return list(self.renderer.codec.encode_after(names))
-
     def parse(self, completion: str, eos: str = "") -> Parsed:
         """Parse text that was sampled from this context."""
         return self.renderer.parser.parse(self.opener + completion, self.text, self.tools, eos)

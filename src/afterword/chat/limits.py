@@ -6,6 +6,10 @@ MAX_TOOLS = 1024
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256
 MAX_BIASES = 1024
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_SCHEMA_CHARACTERS = 65_536  # of one that is enforced
+MAX_GRAMMAR_CHARACTERS = 2**20  # for all the schemas of a call
 MAX_VALUES = 200_000  # strings, numbers, lists and objects
 MAX_NESTING = 64
 

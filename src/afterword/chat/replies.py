@@ -175,6 +175,12 @@ def open_thinking(prompt: str) -> str:
     return tags[0] if tags and tags["open"] else ""
 
 
+def has_closed_thinking(prompt: str) -> bool:
+    """Check whether a prompt ends with empty thinking, as where thinking is switched off."""
+    tags = _PROMPTS_TAGS.search(prompt[-200:])
+    return bool(tags and not tags["open"])
+
+
 def split_reasoning(text: str, prompt: str) -> tuple[str, str]:
     """Split sampled text into its reasoning, without tags, and the rest."""
     opening = open_thinking(prompt)

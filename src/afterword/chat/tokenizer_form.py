@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 class TokenizerForm:
     """transformers' parser, with checks: by itself it takes what it can of a broken call."""
 
+    family = ""
+    opening = ""  # a call may be anywhere, and its parser may change the text beside it
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self._tokenizer = tokenizer
         self._template: Json = getattr(tokenizer, "response_template", None) or {}

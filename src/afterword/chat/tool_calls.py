@@ -39,7 +39,7 @@ class ReplyParser:
         message |= dict.fromkeys(REASONING_KEYS if reasoning else (), reasoning)
         if not tools:
             return Parsed(message)
-        form = self._form
+        form = self.form
         try:
             content, calls = self._calls(answer, eos, form, tools)
         except Exception as error:  # a tokenizer's parser raises many kinds, on arbitrary text
@@ -56,14 +56,14 @@ class ReplyParser:
     @property
     def end_tags(self) -> tuple[str, ...]:
         """The texts that end a call, after which the model could begin another."""
-        return self._form.end_tags
+        return self.form.end_tags
 
     def check(self) -> None:
         """Refuse a model whose calls could not be parsed."""
-        _ = self._form
+        _ = self.form
 
     @cached_property
-    def _form(self) -> Form | TokenizerForm:
+    def form(self) -> Form | TokenizerForm:
         """The form that reads this model's calls. Raises if none does."""
         template, arguments = self.replies.template, {"tools": [MARKED_TOOL]}
         prompt = template.render(Chat([QUESTION], arguments), "prompt")

@@ -1,4 +1,4 @@
-"""OpenAI's HTTP protocol, as a server that knows nothing of models."""
+"""OpenAI's and Anthropic's HTTP protocols, as a server that knows nothing of models."""
 
 from importlib.util import find_spec
 

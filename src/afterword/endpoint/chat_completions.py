@@ -1,13 +1,17 @@
 """The protocol of `POST /v1/chat/completions`."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import BaseModel, Field, PositiveInt
 
-from afterword.chat.messages import Json, Message
-from afterword.endpoint.calls import Body, Call, Format, Refusal, Reply
+from afterword.chat.messages import Json
+from afterword.endpoint.body import ChatBody, Conversations, Format, Samples, TopLogprobs
+from afterword.endpoint.calls import Call, Choice, Piece, Refusal, TokenLogprob
+from afterword.endpoint.completions import ChoicesWriter
+
+_ROLE = {"role": "assistant", "content": ""}
 
 
 class _Message(BaseModel):
@@ -26,61 +30,76 @@ class _ResponseFormat(BaseModel):
     json_schema: Json = {}
 
 
-class ChatCompletion(Body):
+class ChatCompletion(ChatBody):
     messages: list[_Message] = Field(min_length=1)
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     reasoning_effort: str | None = None
+    verbosity: str | None = None
     response_format: _ResponseFormat = _ResponseFormat()
     stream_options: Json = {}
-    n: PositiveInt = 1
+    n: Samples = 1
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
     modalities: list[Literal["text"]] = []
 
-    def call(self, conversations: dict[str, list[Message]]) -> Call:
-        if self.n > 1:
-            raise Refusal(f"n is {self.n}, and only 1 is supported. Send {self.n} requests.")
+    def call(self, conversations: Conversations) -> Call:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.")
         form = self.response_format
-        return self._call(
+        call = self._chat_call(
             [message.model_dump() for message in self.messages],
             Format.model_validate(form.json_schema | {"type": form.type}),
             self.max_completion_tokens or self.max_tokens,
-            self.reasoning_effort,
+            {"reasoning_effort": self.reasoning_effort, "verbosity": self.verbosity},
         )
+        top = self.top_logprobs if self.logprobs else None
+        return replace(call, samples=self.n, top_logprobs=top)
 
-    def response(self, reply: Reply, model: str, conversations: dict[str, list[Message]]) -> Json:
-        message = {"role": "assistant", "content": reply.message.get("content", "")}
-        finish = "length" if reply.is_cut_off else "stop"
-        if reasoning := reply.message.get("reasoning_content"):
-            message["reasoning_content"] = reasoning
-        calls = [{"id": i, "type": "function", "function": x} for i, x in reply.tool_calls]
-        if calls:
-            message |= {"content": message["content"] or None, "tool_calls": calls}
-            finish = finish if reply.is_cut_off else "tool_calls"
-        return {
-            "id": f"chatcmpl-{reply.id}",
-            "object": "chat.completion",
-            "created": reply.created,
-            "model": model,
-            "choices": [{"index": 0, "message": message, "finish_reason": finish}],
-            "usage": {
-                "prompt_tokens": reply.prompt_tokens,
-                "completion_tokens": reply.completion_tokens,
-                "total_tokens": reply.prompt_tokens + reply.completion_tokens,
-            },
-        }
+    def writer(self, model: str, conversations: Conversations) -> ChoicesWriter:
+        return _Writer(model, self.stream_options, self.logprobs, self.n)
 
-    def events(self, response: Json) -> Iterator[str]:
-        """Write a finished response as server-sent events."""
-        (choice,) = response["choices"]
-        delta = dict(choice["message"])
-        if calls := delta.get("tool_calls"):
-            delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(calls)]
-        chunks: list[Json] = [
-            {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
-            {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
-        ]
-        if self.stream_options.get("include_usage"):
-            chunks.append({"choices": [], "usage": response["usage"]})
-        shared = response | {"object": "chat.completion.chunk", "usage": None}
-        yield from (f"data: {json.dumps(shared | chunk)}\n\n" for chunk in chunks)
-        yield "data: [DONE]\n\n"
+
+class _Writer(ChoicesWriter):
+    prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, model: str, stream_options: Json, has_logprobs: bool, samples: int) -> None:
+        super().__init__(model, stream_options, has_logprobs)
+        self._samples = samples
+        self._has_sent_role = False
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        if self._samples > 1:  # the openai client needs the choices to begin in order
+            self._has_sent_role = True
+            for place in range(self._samples):
+                yield self._chunk(place, {"delta": _ROLE})
+
+    def piece(self, piece: Piece) -> Iterator[str]:
+        delta = {"content": piece.content} if piece.content else {}
+        if piece.reasoning:
+            delta["reasoning_content"] = piece.reasoning
+        if not self._has_sent_role:
+            self._has_sent_role = True
+            delta = _ROLE | delta
+        yield self._chunk(piece.choice, {"delta": delta} | self._logprobs(piece.logprobs))
+
+    def _whole(self, place: int, choice: Choice) -> Json:
+        message: Json = {"role": "assistant", "content": choice.content}
+        if choice.reasoning:
+            message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message |= {"content": choice.content or None, "tool_calls": _calls(choice)}
+        return {"message": message} | self._logprobs(choice.logprobs)
+
+    def _last_chunks(self, place: int, choice: Choice) -> Iterator[str]:
+        for index, call in enumerate(_calls(choice)):
+            yield self._chunk(place, {"delta": {"tool_calls": [call | {"index": index}]}})
+        yield self._chunk(place, {"delta": {}, "finish_reason": self._finish(choice)})
+
+    def _logprobs(self, tokens: Sequence[TokenLogprob]) -> Json:
+        listed = {"content": [token.listed() for token in tokens]}
+        return {"logprobs": listed if self.has_logprobs else None}
+
+
+def _calls(choice: Choice) -> list[Json]:
+    return [{"id": i, "type": "function", "function": x} for i, x in choice.tool_calls]

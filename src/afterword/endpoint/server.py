@@ -1,47 +1,55 @@
-"""Serve both protocols over HTTP, from a thread of its own."""
+"""Serve the protocols over HTTP, from a thread of its own."""
 
 import asyncio
 import hashlib
 import ipaddress
-import json
 import logging
 import re
 import socket
 import threading
-from collections.abc import Awaitable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-import pydantic
-import pydantic_core
 import uvicorn
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from afterword.chat.limits import MAX_BODY_BYTES, MAX_VALUES, check_shape
-from afterword.chat.messages import Json, Message
-from afterword.endpoint import chat_completions, responses
-from afterword.endpoint.calls import Answerer, Call, Deliver, Refusal, check_count
+from afterword.endpoint import responses
+from afterword.endpoint.anthropic_messages import AnthropicMessage
+from afterword.endpoint.body import Body, Conversations
+from afterword.endpoint.calls import Answerer, Call, Refusal, Stream
+from afterword.endpoint.chat_completions import ChatCompletion
+from afterword.endpoint.completions import Completion
+from afterword.endpoint.reading import parsed, read_body
+from afterword.endpoint.sending import (
+    REFUSALS,
+    EventStream,
+    as_json,
+    failures_as_refusals,
+    refused,
+    while_connected,
+)
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 32  # of unknown fields
-_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.S)  # of JSON
-
-_Body = chat_completions.ChatCompletion | responses.Response
-_Protocol = type[_Body]
-_REFUSALS = Refusal, UsageError, pydantic.ValidationError, HTTPException, ClientDisconnect
+_ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": Completion,
+    "/v1/responses": responses.Response,
+    "/v1/messages": AnthropicMessage,
+    # Anthropic's client adds /v1 to its base URL, and OpenAI's expects it there already.
+    "/v1/v1/messages": AnthropicMessage,
+}
 
 
 @dataclass
 class _Client:
     answer: Answerer
-    conversations: dict[str, list[Message]] = field(default_factory=dict)  # by response id
+    conversations: Conversations = field(default_factory=dict)
 
 
 class Endpoint:
@@ -60,13 +68,9 @@ class Endpoint:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         name = f"[{host}]" if ":" in host else host
         self.url = f"http://{name}:{listener.getsockname()[1]}/v1"
-        protocols: dict[str, _Protocol] = {
-            "/v1/chat/completions": chat_completions.ChatCompletion,
-            "/v1/responses": responses.Response,
-        }
-        routes = [Route(k, partial(self._post, x), methods=["POST"]) for k, x in protocols.items()]
+        routes = [Route(k, partial(self._post, x), methods=["POST"]) for k, x in _ROUTES.items()]
         routes += [Route(x, self._models) for x in ("/v1/models", "/v1/models/{name:path}")]
-        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(_REFUSALS, _refused))
+        app = Starlette(routes=routes, exception_handlers=dict.fromkeys(REFUSALS, refused))
         config = uvicorn.Config(
             app,
             http="h11",  # the same everywhere, whichever of uvicorn's extras are installed
@@ -97,10 +101,11 @@ class Endpoint:
         self._listener.close()
 
     def _client(self, request: Request) -> _Client:
-        key = request.headers.get("authorization", "").partition(" ")[2]
-        client = self._clients.get(_hashed(key))
-        if client:
-            return client
+        bearer = request.headers.get("authorization", "").partition(" ")[2]
+        for key in (bearer, request.headers.get("x-api-key", "")):
+            client = self._clients.get(_hashed(key))
+            if client:
+                return client
         # Any web page can post to loopback, but a browser then names the page's origin.
         client = None if "origin" in request.headers else self._clients.get(None)
         if client is None:
@@ -119,28 +124,26 @@ class Endpoint:
     async def _models(self, request: Request) -> Response:
         self._client(request)
         model = {"id": self.model, "object": "model", "created": 0, "owned_by": "afterword"}
-        return _json(model if request.path_params else {"object": "list", "data": [model]})
+        return as_json(model if request.path_params else {"object": "list", "data": [model]})
 
-    async def _post(self, protocol: _Protocol, request: Request) -> Response:
-        try:
+    async def _post(self, protocol: type[Body], request: Request) -> Response:
+        with failures_as_refusals():
             return await self._answer(protocol, request)
-        except _REFUSALS:
-            raise
-        except Exception as error:
-            log.exception("A call failed.")
-            raise Refusal(f"The server failed: {type(error).__name__}.", status=500) from None
 
-    async def _answer(self, protocol: _Protocol, request: Request) -> Response:
+    async def _answer(self, protocol: type[Body], request: Request) -> Response:
         client = self._client(request)
+        content = await read_body(request)
         # One loop serves all calls, so work that grows with a request is done in a thread.
-        body, call = await asyncio.to_thread(_understood, protocol, await _read(request), client)
+        body, call = await asyncio.to_thread(_understood, protocol, content, client)
         call = replace(call, is_first_attempt=request.headers.get("x-stainless-retry-count") == "0")
         self._warn_of(body.unknown_fields)
-        deliver = await _while_connected(request, client.answer(call))
-        response = body.response(deliver(), self.model, client.conversations)
-        if body.stream:
-            return Response("".join(body.events(response)), media_type="text/event-stream")
-        return _json(response)
+        answer = await while_connected(request, client.answer(call))
+        writer = body.writer(self.model, client.conversations)
+        if isinstance(answer, Stream):
+            return EventStream(request, writer, answer)
+        if call.is_streamed:
+            return Response("".join(writer.events(answer())), media_type=EventStream.media_type)
+        return as_json(writer.response(answer()))
 
     def _warn_of(self, fields: set[str]) -> None:
         room = _MOST_WARNINGS - len(self._unknown_fields)
@@ -156,79 +159,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _understood(protocol: _Protocol, content: bytes, client: _Client) -> tuple[_Body, Call]:
-    body = protocol.model_validate(_parsed(content))
+def _understood(protocol: type[Body], content: bytes, client: _Client) -> tuple[Body, Call]:
+    body = protocol.model_validate(parsed(content))
     return body, replace(body.call(client.conversations), digest=hashlib.sha256(content).digest())
 
 
 def _hashed(key: str | None) -> bytes | None:
     """Hash a key, so that the time of looking it up says nothing about the right one."""
     return None if key is None else hashlib.sha256(key.encode()).digest()
-
-
-async def _read(request: Request) -> bytes:
-    refusal = Refusal(f"The body is over {MAX_BODY_BYTES:,} bytes.", "request_too_large", 413)
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise refusal
-    content = bytearray()
-    async for chunk in request.stream():
-        content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise refusal
-    return bytes(content)
-
-
-def _parsed(content: bytes) -> Json:
-    """Parse a body, without its nulls. This parser refuses deep nesting and lone surrogates."""
-    # Parsing millions of tiny lists would hold every thread up for seconds.
-    if sum(map(_STRING.sub(b"", content).count, (b",", b"[", b"{"))) > 2 * MAX_VALUES:
-        raise Refusal(f"The body has over {MAX_VALUES:,} values.")
-    try:
-        body = pydantic_core.from_json(content, allow_inf_nan=False)
-    except ValueError as error:
-        raise Refusal(f"The body is not valid JSON: {error}.") from None
-    if not isinstance(body, dict):
-        raise Refusal("The body must be a JSON object.")
-    check_count(body.get("messages", body.get("input")))
-    try:
-        check_shape(body, "The body")
-    except ValueError as error:
-        raise Refusal(f"{error}.") from None
-    return {name: value for name, value in body.items() if value is not None}
-
-
-async def _while_connected(request: Request, answer: Awaitable[Deliver]) -> Deliver:
-    """Await an answer, and cancel it if the client disconnects first."""
-    reply, disconnect = asyncio.ensure_future(answer), asyncio.ensure_future(request.receive())
-    either: list[asyncio.Future[Any]] = [reply, disconnect]
-    try:
-        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if disconnect.done():
-            raise ClientDisconnect
-        if reply.cancelled():
-            cause = "its rollout has ended, or the model failed; the server's log says how"
-            raise Refusal(f"The call was given up: {cause}.", status=500)
-        return reply.result()
-    finally:
-        reply.cancel()
-        disconnect.cancel()
-
-
-async def _refused(request: Request, error: Exception) -> Response:
-    message, parameter = str(error), None
-    if isinstance(error, pydantic.ValidationError):
-        first = error.errors()[0]
-        parameter = ".".join(map(str, first["loc"]))
-        found = "" if first["type"] == "missing" else f"; found {first['input']!r:.60}"
-        message = f"{parameter or 'The request'}: {first['msg']}{found}."
-    elif isinstance(error, HTTPException):
-        known = "POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
-        message = f"{request.method} {request.url.path} is not served. These are: {known}."
-    status = getattr(error, "status", getattr(error, "status_code", 400))
-    kind = "server_error" if status >= 500 else "invalid_request_error"
-    fields = {"message": message, "type": kind, "param": parameter}
-    return _json({"error": fields | {"code": getattr(error, "code", None)}}, status)
-
-
-def _json(value: Json, status: int = 200) -> Response:
-    return Response(json.dumps(value), status, media_type="application/json")

@@ -36,7 +36,7 @@ class LoadedModel:
 
     @contextmanager
     def serve(self, **settings: object) -> Iterator[str]:
-        """Serve OpenAI's API in the background, by default on a free port; yield its base URL."""
+        """Serve the model in the background, by default on a free port; yield its base URL."""
         given = ServeSettings.parse(self._with_model({"port": 0} | settings))
         left: Future[None] = Future()
         with closing(Server(given, self._opened)) as server, ThreadPoolExecutor(1) as thread:

@@ -90,7 +90,7 @@ class FairScheduler(Scheduler[S]):
 class FairRunner(Runner):
     """A runner that times its steps, for a `FairScheduler`."""
 
-    scheduler_type = FairScheduler
+    scheduler_type = FairScheduler[SampledSequence]
     scheduler: FairScheduler[SampledSequence]
 
     def step(self, hook: LayerHook | None, keeps_responses: bool) -> None:

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from afterword.chat.builder import TooLong, TurnBuilder
+from afterword.chat.codec import Ids
 from afterword.chat.context import TurnContext
 from afterword.chat.messages import REASONING_KEYS, Chat
 from afterword.chat.renderer import Renderer
-from afterword.chat.sizes import MOST_TOKENS
+from afterword.chat.sizes import MOST_TOKENS, exceeds
 from afterword.chat.template import QUESTION
-from afterword.endpoint.calls import Call, Refusal, Reply, too_long, with_instruction
+from afterword.endpoint.calls import Call, Choice, Refusal, Reply, too_long, with_instruction
 from afterword.errors import UsageError
 from afterword.sampling.interface import ConditionalStop, SamplingParams
 from afterword.trajectory import Trajectory
@@ -31,10 +32,18 @@ class OpenCall:
     @cached_property
     def reply(self) -> Reply:
         """The finished sample as a reply. Its first use adds it to the builder."""
-        sample = self.future.result()
-        kept = self.builder.add(self.context, sample, self.call.stop)
-        is_cut_off = kept.sample.finish == "length"
-        return Reply(kept.message, is_cut_off, len(sample.prompt_ids), len(sample.response_ids))
+        choice = chosen(self.builder, self.context, self.future.result(), self.call.stop)
+        return Reply([choice], len(self.context.ids))
+
+
+def chosen(
+    builder: TurnBuilder, context: TurnContext, sample: Trajectory, stop: tuple[str, ...]
+) -> Choice:
+    """Add a finished sample to a builder, and return it as a choice."""
+    kept = builder.add(context, sample, stop)
+    found = context.find_stop(sample.completion, stop)
+    ending = sample.completion[slice(*found)] if found else None
+    return Choice(kept.message, kept.sample.finish == "length", len(sample.response_ids), ending)
 
 
 class RequestHandler:
@@ -62,17 +71,29 @@ class RequestHandler:
                 [{"role": "system", "content": self.system_prompt}, *messages]
             )
         arguments = call.template_arguments | ({"tools": call.tools} if call.tools else {})
-        characters = _characters([messages, arguments])
-        if characters > self.max_tokens * _MOST_CHARACTERS_PER_TOKEN:
-            raise self._too_long(f"{characters:,} characters")
+        self._check_characters([messages, arguments])
         chat = Chat(messages, arguments, "The request")
         try:
             context = builder.context(chat, call.required_tool, self.max_tokens)
         except TooLong:
             raise self._too_long(f"over {self.max_tokens:,} tokens") from None
-        if len(context.ids) >= self.max_tokens:
-            raise self._too_long(f"{len(context.ids):,} tokens")
+        self._check_room(context.ids)
         return context
+
+    def prompt_ids(self, prompt: str | list[int]) -> Ids:
+        """Encode a plain prompt, or check one that is ids already."""
+        codec = self.renderer.codec
+        if isinstance(prompt, str):
+            self._check_characters(prompt)
+            if exceeds(codec, prompt, int(1.1 * self.max_tokens)):
+                raise self._too_long(f"over {self.max_tokens:,} tokens")
+            (ids,) = self.renderer.encode([prompt])
+        else:
+            ids = tuple(prompt) or codec.opened(())
+            if max(ids) >= codec.vocabulary:
+                raise UsageError(f"prompt has the id {max(ids)}, which is not a token.")
+        self._check_room(ids)
+        return ids
 
     def sampling(
         self, call: Call, context: TurnContext, sampling: SamplingParams
@@ -92,9 +113,18 @@ class RequestHandler:
             conditional_stop=ConditionalStop(strings, has_ended) if strings else None,
         )
 
+    def _check_characters(self, value: object) -> None:
+        characters = _characters(value)
+        if characters > self.max_tokens * _MOST_CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{characters:,} characters")
+
+    def _check_room(self, ids: Ids) -> None:
+        if len(ids) >= self.max_tokens:
+            raise self._too_long(f"{len(ids):,} tokens")
+
     def _too_long(self, size: str) -> Refusal:
         limit = f"the maximum context length is {self.max_tokens:,} tokens, with the reply"
-        return too_long(f"The messages and tools have {size}, and {limit}")
+        return too_long(f"The prompt has {size}, and {limit}")
 
 
 def _characters(value: object) -> int:

@@ -33,6 +33,7 @@ class Session:
         return 0 if is_waiting else time.monotonic() - self._sampled_at
 
     async def answer(self, call: Call) -> Deliver:
+        _check_trainable(call)
         place = await asyncio.to_thread(self._place, call)
         exchange = self._exchanges[place]
         # Sampling goes on after a disconnect, since a retry may come for it.
@@ -90,3 +91,13 @@ class Session:
 
     def _note_time(self, _: object) -> None:
         self._sampled_at = time.monotonic()
+
+
+def _check_trainable(call: Call) -> None:
+    if call.prompts:
+        raise Refusal("A rollout is a chat, so it has no /v1/completions. Send messages.")
+    if call.samples > 1:
+        count = call.samples
+        raise Refusal(f"n is {count}, and a rollout supports only 1. Send {count} requests.")
+    if call.top_logprobs is not None:
+        raise Refusal("Log-probs are not supported in a rollout. Leave them out.")

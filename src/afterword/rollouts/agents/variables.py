@@ -14,12 +14,16 @@ REPLICATE SAMBANOVA TOGETHER TOGETHERAI XAI ZAI ZHIPUAI"""
 _OTHER_CREDENTIALS = """AFTERWORD_API_KEY AFTERWORD_JUDGE_API_KEY ANTHROPIC_AUTH_TOKEN
 ANTHROPIC_CUSTOM_HEADERS AWS_BEARER_TOKEN_BEDROCK AZURE_OPENAI_AD_TOKEN CLAUDE_CODE_OAUTH_TOKEN
 CODEX_API_KEY OPENAI_ADMIN_KEY OPENAI_CUSTOM_HEADERS OPENAI_ORG_ID OPENAI_ORGANIZATION
-OPENAI_PROJECT_ID REPLICATE_API_TOKEN AFTERWORD_EVAL_API_KEY"""
+OPENAI_PROJECT_ID REPLICATE_API_TOKEN ANTHROPIC_ADMIN_KEY ANTHROPIC_AWS_API_KEY
+ANTHROPIC_ENVIRONMENT_KEY ANTHROPIC_FOUNDRY_API_KEY ANTHROPIC_IDENTITY_TOKEN
+ANTHROPIC_IDENTITY_TOKEN_FILE ANTHROPIC_PROFILE ANTHROPIC_WEBHOOK_SIGNING_KEY
+ANTHROPIC_WORK_SECRET AFTERWORD_EVAL_API_KEY"""
 _WITHHELD = {*(f"{name}_API_KEY" for name in _PROVIDERS.split()), *_OTHER_CREDENTIALS.split()}
 
 # A provider's keys, and the variables from which its clients read a URL that has no /v1.
+_ANTHROPIC_KEYS = "ANTHROPIC_(API_KEY|AUTH_TOKEN)"
 _REDIRECTED = {
-    "ANTHROPIC_(API_KEY|AUTH_TOKEN)": "ANTHROPIC_BASE_URL ANTHROPIC_API_BASE ANTHROPIC_API_URL",
+    _ANTHROPIC_KEYS: "ANTHROPIC_BASE_URL ANTHROPIC_API_BASE ANTHROPIC_API_URL",
     "GEMINI_API_KEY|GOOGLE_API_KEY": "GOOGLE_GEMINI_BASE_URL GEMINI_API_BASE",
 }
 # NAME=$OTHER or NAME="${OTHER}" in a POSIX shell, and set NAME=%OTHER% on Windows.
@@ -35,6 +39,9 @@ def command_variables(command: str, base_url: str, api_key: str) -> dict[str, st
         # Whoever gives the command a key means it to call that provider.
         if not re.search(rf"\b({keys})=", command):
             variables |= dict.fromkeys(urls.split(), base_url.removesuffix("/v1"))
+            if keys == _ANTHROPIC_KEYS:
+                # With a key here, its client looks for no other among the user's files.
+                variables.setdefault("ANTHROPIC_API_KEY", api_key)
     unproxied = variables.get("no_proxy", variables.get("NO_PROXY"))
     return variables | {
         "OPENAI_API_KEY": api_key,
