@@ -55,7 +55,9 @@ class LoadedModel:
             raise UsageError(f"{name} would be ignored: give it to afterword.load.")
         own = self._opened.settings
         seed = self._next_seed() if settings.get("seed") is None else settings["seed"]
-        return own.flat() | settings | {"seed": seed}
+        # A default that has no effect would be refused, as if the user had given it.
+        kept = {name: value for name, value in own.flat().items() if name not in own.ignored()}
+        return kept | settings | {"seed": seed}
 
     def _next_seed(self) -> int:
         """Return the load's own seed at first, and then others that follow from it."""
