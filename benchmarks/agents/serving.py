@@ -1,7 +1,9 @@
 """Measure `serve` through the openai client: schemas, what a mask costs, streams and fairness.
 
-    python -m benchmarks.agents.serving fit|cost|stream|fairness [--model M] [--replies N] [--wait S]
+    python -m benchmarks.agents.serving cost stream fairness
+    python -m benchmarks.agents.serving fit --model random
 
+A random model is tiny, and has the default model's tokenizer. Only the mask makes its replies fit.
 The server has a process of its own, as it has in use.
 """
 
@@ -10,12 +12,14 @@ import json
 import random
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack, contextmanager
 from statistics import median
 
 import jsonschema
 import openai
+import tiny
 import transformers
 from schemas import SCHEMAS
 
@@ -23,6 +27,19 @@ from benchmarks.common import record
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = [{"role": "user", "content": "Tell me a long story."}]
+
+
+@contextmanager
+def model_named(name):
+    if name != "random":
+        yield name
+        return
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 8192}
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.model(**sizes, eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        yield folder
 
 
 @contextmanager
@@ -143,11 +160,12 @@ def main():
     parser.add_argument("--replies", type=int, default=200)
     parser.add_argument("--wait", type=float, default=0)
     options = parser.parse_args()
-    with served(options.model) as client:
+    name_given = options.model
+    with model_named(name_given) as options.model, served(options.model) as client:
         ask(client, **typed("Hi", {"type": "null"}), max_tokens=2)  # a warm-up
         for name in options.experiments:
             result = experiments[name](client, options)
-            record("serving", {"experiment": name, "model": options.model} | result)
+            record("serving", {"experiment": name, "model": name_given} | result)
 
 
 if __name__ == "__main__":
