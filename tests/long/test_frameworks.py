@@ -22,9 +22,13 @@ def no_tracing(monkeypatch):
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.stem)
-def test_a_program_trains_unchanged(program, tool_model_folder, train):
+def test_a_program_trains_unchanged(program, tool_model_folder, train, tmp_path):
+    # A group's two rollouts find different colours. The gradients of equal ones would cancel.
+    flag = shlex.quote(str(tmp_path / "flag"))
+    colour = f"$(mkdir {flag} 2>/dev/null && echo red || (rmdir {flag}; echo blue))"
+    recoloured = f'sed -E "s/red|green|blue|pink/{colour}/"'
     run = train(
-        agent_command=shlex.join([sys.executable, str(program)]),
+        agent_command=f"{recoloured} | {shlex.join([sys.executable, str(program)])}",
         model=tool_model_folder,
         data=tool_model.ROWS,
         reward=lambda completions: list(range(len(completions))),  # so that the weights move
