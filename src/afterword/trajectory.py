@@ -76,6 +76,7 @@ class Trajectory:
     reward: float | None = None  # None: nothing could score it, so it is left out of the update
     reward_parts: dict[str, float | None] = field(default_factory=dict)
     group: int = 0  # trajectories that share a baseline
+    advantage: float | None = None  # the mean of its actions', once a learner has computed them
 
     # On held-out rows: the sum of `eval_reward`, and its parts. Nothing trains on them.
     check: float | None = None
@@ -84,6 +85,7 @@ class Trajectory:
     # For rewards and people; training reads the ids.
     task: str = ""  # its task's name, in a run that has `tasks`
     row: int = 0  # its index in the data
+    columns: dict[str, Any] = field(default_factory=dict, repr=False)  # of that row, once scored
     prompt: Any = ""  # text, or chat messages
     completion: str = ""
     turns: tuple[Turn, ...] = ()  # of an episode, as it is played; a store does not keep them

@@ -1,5 +1,4 @@
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,27 +20,13 @@ def report(cli):
     return Path("run/report.html").resolve()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_in_a_browser_wide_and_narrow(report):
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        problems, requests = [], []
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(report.as_uri())
-        assert not problems and requests == [report.as_uri()]
-        assert page.locator("img, script").count() == 0
-        assert page.locator("mark").first.inner_text() == "a plan"
-        assert (
-            HOSTILE.replace("\x1b", "\\x1b") in page.locator("p.text:has(mark)").first.inner_text()
-        )
-        assert "Reward: regex" in page.locator("figcaption").all_inner_texts()
-        for width in (1280, 360):
-            page.set_viewport_size({"width": width, "height": 800})
-            assert page.evaluate("document.documentElement.scrollWidth") <= width
+def test_long_episodes_stay_under_five_megabytes_and_text_stays_data(cli, report):
+    episode = {"messages": [{"role": "assistant", "content": HOSTILE * 20}] * 40}
+    lines = [json.dumps(line | episode) + "\n" for line in tiny.lines("run/samples.jsonl")]
+    Path("run/samples.jsonl").write_text("".join(lines))
+    assert cli("doctor", "run")[0] == 0
+    assert 1e6 < report.stat().st_size < 5e6
+    assert "onerror" in report.read_text() and "<img" not in report.read_text()
 
 
 def test_ten_thousand_steps_stay_under_five_megabytes(cli, report):

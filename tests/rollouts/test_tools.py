@@ -178,7 +178,8 @@ def test_training_scores_the_messages_and_matches_the_sampler(train, caller, alg
     assert 0 < run.metrics["reward/mean"] < 1 and 0 < run.metrics["tools/failed"] < 1
     assert algorithm == "klpo" or run.metrics["mismatch/max"] < 1e-4
     page = (run.folder / "report.html").read_text()
-    assert "call</b> tide {&#34;port&#34;: &#34;Hull&#34;}" in page and "tool</b> 7" in page
+    assert r'{"role":"call","parts":["tide {\"port\": \"Hull\"}"]}' in page
+    assert '{"role":"tool","parts":["7"]}' in page
 
 
 def test_sampling_goes_on_while_a_tool_waits_on_the_main_thread(train, caller, monkeypatch):

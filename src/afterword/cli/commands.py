@@ -111,7 +111,7 @@ def doctor(runs: list[str], json: bool, report: str | None) -> None:
     from afterword.doctor.findings import findings
     from afterword.doctor.history import read_history
     from afterword.doctor.learning import verdict
-    from afterword.doctor.report import write_report
+    from afterword.view.report import write_report
 
     histories = [read_history(run) for run in runs]
     for run, history in zip(runs, histories, strict=True):

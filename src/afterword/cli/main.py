@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from afterword import __version__
-from afterword.cli import commands
+from afterword.cli import commands, view
 from afterword.cli.flags import Parser, add_flags
 from afterword.cli.train_help import add_config_flag, short_help
 from afterword.errors import RunError, UsageError, explained_failures
@@ -81,6 +81,10 @@ def build_parser() -> Parser:
     doctor.add_argument(
         "--report", metavar="FILE", help="By default DIR/report.html, or comparison.html."
     )
+
+    view.add_view_flags(add("view", view.view, "RUN [RUN ...] [--port P]"))
+    usage = "RUN [--worst N] [--step S] [--search TEXT]"
+    view.add_samples_flags(add("samples", view.samples, usage))
 
     algorithms = add("algorithms", commands.algorithms, "[NAME]")
     algorithms.add_argument("name", nargs="?", metavar="NAME")

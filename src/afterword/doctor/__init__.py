@@ -1,1 +1,1 @@
-"""Diagnose a run: whether it learns, what is wrong, and the report. Internal; needs no torch."""
+"""Diagnose a run: whether it learns, and what is wrong. Internal; needs no torch."""

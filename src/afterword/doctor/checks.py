@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from afterword.doctor import lag_checks, pair_checks, q_checks, reward_checks, ties
+from afterword.doctor import gaming, lag_checks, pair_checks, q_checks, reward_checks, ties
 from afterword.doctor.collapse import has_improved
 from afterword.doctor.fault_intervals import (
     Found,
@@ -134,6 +134,7 @@ def _no_thinking_spans(history: RunHistory) -> Found:
 
 CHECKS: dict[str, Callable[[RunHistory], Found]] = {
     "reward_collapse": reward_checks.reward_collapse,
+    "reward_gamed": gaming.reward_gamed,
     "unscored": reward_checks.unscored,
     "reward_failures": reward_checks.reward_failures,
     "abstentions": reward_checks.abstentions,

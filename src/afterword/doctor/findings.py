@@ -26,10 +26,14 @@ class Finding:
     until: int | None = None  # the last step at which it held, if it no longer does
     task: str | None = None  # if it is a fault of one task among several
 
+    @property
+    def still_matters(self) -> bool:
+        return self.until is None or self.kind in _LASTING
+
 
 def findings(history: RunHistory) -> list[Finding]:
     """List the faults that still matter at the latest step."""
-    return [x for x in all_findings(history) if x.until is None or x.kind in _LASTING]
+    return [finding for finding in all_findings(history) if finding.still_matters]
 
 
 def all_findings(history: RunHistory) -> list[Finding]:

@@ -83,35 +83,39 @@ class RunHistory:
         return Series(steps.astype(int), values)
 
     def evaluations_with(self, interval: str) -> list[JsonObject]:
-        """List the evaluations that have an interval, unless a reward failed on most samples."""
+        """List the evaluations that have an interval, unless its reward failed on most samples."""
+        failed = "check/failed" if interval == "check/interval" else "reward/failed"
         return [
             line
             for line in self.evaluations
-            if line.get(interval) and 2 * line.get("reward/failed", 0) <= line.get("samples", 0)
+            if line.get(interval) and 2 * line.get(failed, 0) <= line.get("samples", 0)
         ]
 
     def names(self, prefix: str) -> list[str]:
         """List the logged metrics whose names start with `prefix`."""
-        return sorted({name for line in self.lines for name in line if name.startswith(prefix)})
+        return sorted(name for name in set().union(*self.lines) if name.startswith(prefix))
 
 
 def read_history(where: str | Path) -> RunHistory:
     path = Path(where).expanduser()
     folder = RunFolder(path)
     if (path / "metrics.jsonl").is_file():
-        lines, evaluations = list(folder.read("metrics")), list(folder.read("evals"))
-        samples = islice(folder.read("samples"), _SAMPLES_READ)
-        are_messages = any(isinstance(line.get("prompt"), list) for line in samples)
-        config = read_config(path / "config.toml") if folder.holds_run() else Config({})
-        return RunHistory(
-            path, config.values, lines, evaluations, are_messages, "lr" in config.derived
-        )
+        return history_of(path, list(folder.read("metrics")), list(folder.read("evals")))
     if path.is_file():
         return _read_trl(path)
     states = [*path.glob("trainer_state.json"), *path.glob("checkpoint-*/trainer_state.json")]
     if not states:
         raise UsageError(f"{where} holds neither metrics.jsonl nor TRL's trainer_state.json.")
     return max((_read_trl(state) for state in states), key=lambda history: len(history.lines))
+
+
+def history_of(path: Path, lines: list[JsonObject], evaluations: list[JsonObject]) -> RunHistory:
+    """Add a run's settings to the metrics that were read from its folder."""
+    folder = RunFolder(path)
+    samples = islice(folder.read("samples"), _SAMPLES_READ)
+    are_messages = any(isinstance(line.get("prompt"), list) for line in samples)
+    config = read_config(path / "config.toml") if folder.holds_run() else Config({})
+    return RunHistory(path, config.values, lines, evaluations, are_messages, "lr" in config.derived)
 
 
 def _read_trl(file: Path) -> RunHistory:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from afterword._support.choices import PRESET_NAMES
 from afterword.doctor.findings import Finding, all_findings
+from afterword.doctor.gaming import check_change
 from afterword.doctor.history import RunHistory
 from afterword.doctor.pair_checks import pair_verdict
 from afterword.doctor.q_checks import q_verdict
@@ -22,13 +23,18 @@ _GAIN_IN_ACCURACY = 0.1  # a fifth of the spread of a coin's toss, as for reward
 # While one of these holds, an earlier rise of the reward counts for nothing.
 _FATAL = {
     "reward_collapse": "The reward collapsed at step {}.",
+    "reward_gamed": "The reward is being gamed. It has risen, but by step {} the check had fallen.",
     "unscored": "No completion has been scored since step {}.",
 }
 
 
 def verdict(history: RunHistory) -> tuple[bool | None, str]:
     """Judge whether a run is learning (None if that cannot be said), and say why in words."""
-    found = all_findings(history)
+    return verdict_given(history, all_findings(history))
+
+
+def verdict_given(history: RunHistory, found: list[Finding]) -> tuple[bool | None, str]:
+    """Give the verdict from all of a run's findings, which take long to find in a long run."""
     tasks = {} if history.distills else task_histories(history)  # a student has one KL
     fatal = None
     if tasks:
@@ -70,6 +76,8 @@ def _judged_by_task(tasks: dict[str, RunHistory], found: list[Finding]) -> tuple
 
 
 def _judged(history: RunHistory, fatal: Finding | None) -> tuple[bool | None, str]:
+    if fatal and fatal.kind == "reward_gamed":
+        return False, _FATAL[fatal.kind].format(fatal.step)
     if fatal:
         return False, f"It is not learning. {_FATAL[fatal.kind].format(fatal.step)}"
     if history.learns_pairs:
@@ -80,6 +88,9 @@ def _judged(history: RunHistory, fatal: Finding | None) -> tuple[bool | None, st
     training = change_in(history.series("reward/mean")) if history.samples_online else None
     changes = {"Training reward": training, "Held-out reward": held_out}
     evidence = " ".join(f"{name} went {change}." for name, change in changes.items() if change)
+    check = check_change(history)
+    if check:
+        evidence = f"{evidence} The check went {check}.".strip()
     if held_out and held_out.fell and training and training.rose:
         return False, f"It is getting worse on held-out prompts. {evidence}"
     shows_no_gain = is_flat(changes.values(), gain_that_matters(history))
@@ -152,9 +163,9 @@ def _advice_on_lr(history: RunHistory) -> str:
         return ""  # with no gradient, no rate would help
     if history.settings.get("lr") == "auto":
         return (
-            "Check in samples.jsonl that the better completions get the higher rewards. If they "
-            "do, try a higher --step-kl for larger updates, or more --prompts-per-step for less "
-            "noise."
+            "Check with `afterword view` that the better completions get the higher rewards. If "
+            "they do, try a higher --step-kl for larger updates, or more --prompts-per-step for "
+            "less noise."
         )
     if not history.has_default_lr:
         return ""

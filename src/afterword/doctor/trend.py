@@ -11,7 +11,7 @@ from afterword.doctor.history import RunHistory, Series
 
 _FEWEST_STEPS = 6
 _OPENINGS = (30, 10, 3)  # steps; what is learnt within them hardly shows in the first third
-_SMALL_EFFECT = 0.2  # standard deviations, by Cohen's convention
+SMALL_EFFECT = 0.2  # standard deviations, by Cohen's convention
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def gain_that_matters(history: RunHistory, name: str = "reward/mean") -> float:
         spread = math.sqrt(means.mean() * (1 - means.mean()))
     else:
         spread = max(abs(means.mean()) / 2, means.std())
-    return _SMALL_EFFECT * spread
+    return SMALL_EFFECT * spread
 
 
 def is_flat(changes: Iterable[MetricChange | None], gain: float) -> bool:

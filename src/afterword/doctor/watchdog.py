@@ -1,7 +1,6 @@
-"""Warn of the doctor's findings while a run trains, and keep its report up to date."""
+"""Warn of the doctor's findings while a run trains."""
 
 import logging
-import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -9,15 +8,12 @@ from afterword._support.json_types import JsonObject
 from afterword.doctor.findings import findings
 from afterword.doctor.history import RunHistory, read_history
 from afterword.doctor.learning import verdict
-from afterword.errors import UsageError
 from afterword.runs.callback import Callback, Run
 
 if TYPE_CHECKING:
     from afterword.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
-
-_REPORT_SECONDS = 30
 
 
 class Watchdog(Callback):
@@ -28,26 +24,21 @@ class Watchdog(Callback):
 
     def on_start(self, run: Run) -> None:
         self.warned: set[tuple[str, str | None]] = set()
-        self.next_check, self.next_report = run.step + 1, time.monotonic() + _REPORT_SECONDS
+        self.next_check = run.step + 1
 
     def on_batch(self, run: Run, trajectories: Sequence["Trajectory"]) -> None:
         if run.step == 1:  # before its update, which may take minutes
             self._warn(RunHistory(run.folder, run.settings, [{"step": 1} | run.batch_metrics], []))
 
     def on_step(self, run: Run, metrics: JsonObject) -> None:
-        began = time.monotonic()
         if run.step >= self.next_check:
             self._check(run)
             self.next_check = run.step + 1 + run.step // 20
-        if began >= self.next_report:
-            self._report(run, read_history(run.folder))
-            self.next_report = began + max(_REPORT_SECONDS, 100 * (time.monotonic() - began))
 
     def on_end(self, run: Run) -> None:
         history = self._check(run)
         if history.lines:
             log.info("%s", verdict(history)[1])
-            self._report(run, history)
 
     def _check(self, run: Run) -> RunHistory:
         history = read_history(run.folder)
@@ -59,14 +50,3 @@ class Watchdog(Callback):
             if (finding.kind, finding.task) not in self.warned:
                 self.warned.add((finding.kind, finding.task))
                 log.warning("Since step %d: %s", finding.step, finding.message)
-
-    def _report(self, run: Run, history: RunHistory) -> None:
-        if run.settings["report"]:
-            from afterword.doctor.report import write_report  # slow to import
-
-            try:
-                write_report([history], run.folder / "report.html")
-            except UsageError:
-                log.warning("report.html in %s is not our report, and is left alone.", run.folder)
-            except OSError as error:  # no reason to end the run, nor to hide what ended it
-                log.warning("report.html in %s could not be written: %s", run.folder, error)

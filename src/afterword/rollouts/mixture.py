@@ -56,7 +56,11 @@ class Mixture:
         """Run the rewards that have not run `ahead`, and return every process's trajectories."""
         for index, task in enumerate(self.tasks):
             task.score(task.own(trajectories), ahead[index] if ahead else None)
-        return self.processes.gather(trajectories)
+        gathered = self.processes.gather(trajectories)
+        for task in self.tasks:  # only now, so that the columns are not sent between processes
+            for trajectory in task.own(gathered):
+                trajectory.columns = task.table.rows[trajectory.row]
+        return gathered
 
     def score_ahead(self, trajectories: list[Trajectory]) -> list[Scoring]:
         """Run each task's rewards that may wait. Any thread may call this."""

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from afterword._support.generators import seed_globals
-from afterword.rollouts.summary import Metrics, mean, sample_line
+from afterword.rollouts.sample_log import logged_samples
+from afterword.rollouts.summary import Metrics, mean
 from afterword.runs.callback import Callback, Run
 from afterword.runs.checkpoints import Checkpoints
 from afterword.runs.folder import RunFolder
@@ -95,7 +96,7 @@ class Loop:
                 metrics = self._learn(batch, step)
         metrics |= stopwatch.read()
         self._take_snapshot(unevaluated=metrics)
-        self.folder.append("samples", ({"step": step} | sample_line(x) for x in batch.fresh))
+        self.folder.append("samples", logged_samples(step, batch.fresh))
         return metrics
 
     def _learn(self, batch: StepBatch, step: int) -> Metrics:
@@ -147,8 +148,7 @@ class Loop:
         self.run.evaluations.append(line)
         self.best.note(line)
         self.folder.append("evals", [line])
-        samples = ({"step": self.run.step} | sample_line(x) for x in trajectories)
-        self.folder.append("eval_samples", samples)
+        self.folder.append("eval_samples", logged_samples(self.run.step, trajectories))
         self._notify("on_evaluation", line, trajectories)
         seconds = context.stopwatch.read()["time/eval"]
         return {f"eval/{name}": value for name, value in metrics.items()} | {"time/eval": seconds}

@@ -37,6 +37,7 @@ from afterword.training.method import Context, Method
 from afterword.training.models import training_spec
 from afterword.training.plan.target import Target, dry_run_device, is_here
 from afterword.training.run_spec import RunSpec
+from afterword.view.report import Reporter
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ def train_method(build: Build, request: RunSpec, callbacks: Sequence[Callback]) 
         folder.check_is_free(settings.run.resume)
         if processes.is_first:
             displays = [] if settings.run.quiet else [Display()]
-            callbacks = [*trackers(settings.run.trackers), Watchdog(), *displays, *callbacks]
+            watchers = [Watchdog(), Reporter()] if settings.run.report else [Watchdog()]
+            callbacks = [*trackers(settings.run.trackers), *watchers, *displays, *callbacks]
         target = Target.find(device, _memory_limit(request), processes)
         settings, context, method, plan = MethodBuilder(build, request, target).real(processes)
         processes.wait()

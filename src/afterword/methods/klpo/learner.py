@@ -63,6 +63,8 @@ class KLPO(Learner):
         settings, history = self.settings, []
         metrics: Metrics = dict.fromkeys(["loss", "kl", "mismatch/mean", "replay/kl", "replay/ess"])
         entries = self._entries([x for x in trajectories if x.reward is not None])
+        for entry in entries:
+            entry.rollout.advantage = entry.advantage
         if settings.klpo.updates_per_batch > 1:
             self.buffer.add(entries, self.policy.version)
         generator = np.random.default_rng((settings.policy.seed, seeds.REPLAY, step))

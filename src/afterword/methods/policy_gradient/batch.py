@@ -38,6 +38,12 @@ class BatchTables(TrainBatch):
             self.values = values[0] if values else self.values
             self.known.update(indices)
 
+    def record_advantages(self, trained: Iterable[int]) -> None:
+        """Give each trajectory that is trained on the mean of its actions' advantages."""
+        means = (self.advantages.sum(1) / self.mask.sum(1).clamp(min=1)).tolist()
+        for index in trained:
+            self.trajectories[index].advantage = means[index]
+
     def metrics(self) -> Metrics:
         metrics = dict(self.teacher_metrics)
         if known := sorted(self.known):

@@ -73,6 +73,7 @@ class PolicyGradient(Learner):
         if not minibatches:
             return metrics
         batch = self._prepare(BatchTables(trajectories, self.engine), minibatches)
+        batch.record_advantages({index for part in minibatches for index in part})
         kind = CentredLoss if self.settings.centres else PolicyLoss
         loss, history = kind(batch, self.objective, self.critic, self.own_loss), []
         for number, indices in enumerate(minibatches):
