@@ -148,6 +148,13 @@ def cases(algorithms, seeds, steps):
                 yield {"algorithm": algorithm, **given, "seed": seed, "control": is_control}
 
 
+def longest(results):
+    """Keep each case's longest run."""
+    names = ("algorithm", "lora_rank", "precision", "fast_path", "seed", "control")
+    by_length = sorted(results, key=lambda result: result["steps"])
+    return list({tuple(x[name] for name in names): x for x in by_length}.values())
+
+
 def table(results):
     yield "| Algorithm | Improved | Died | Before | In full | Rank 2 | Rank 64 | Control |"
     yield "|---|---|---|---|---|---|---|---|"
@@ -177,7 +184,7 @@ def main():
     for case in cases(given.algorithms, given.seeds, given.steps):
         if not any(case.items() <= result.items() for result in recorded("defaults_tiny")):
             record("defaults_tiny", case | experiment(case))
-    print(*table([x for x in recorded("defaults_tiny") if x["steps"] == given.steps]), sep="\n")
+    print(*table(longest(recorded("defaults_tiny"))), sep="\n")
 
 
 if __name__ == "__main__":
