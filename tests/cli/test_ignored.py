@@ -18,13 +18,15 @@ def test_no_flag_of_any_command_loses_a_value():
     parser = build_parser()
     (commands,) = (x for x in parser._actions if isinstance(x, argparse._SubParsersAction))
     required = {"doctor": ["run"], "check": ["a.py:f"], "verify": ["store"]}
+    required |= {"view": ["run"], "samples": ["run"]}
     for name, command in commands.choices.items():
         for action in command._actions:
             flags = action.option_strings
             if isinstance(action, argparse.BooleanOptionalAction):
                 words = flags
             elif flags and action.nargs != 0:
-                words = [flags[0], "1", flags[0], "2"]
+                first, second, *_ = action.choices or "12"
+                words = [flags[0], first, flags[0], second]
             else:
                 continue
             try:
@@ -32,7 +34,7 @@ def test_no_flag_of_any_command_loses_a_value():
             except UsageError as error:
                 assert flags[0] in str(error) and "Keep one" in str(error)
             else:
-                assert values[action.dest] == ["1", "2"], (name, flags)
+                assert values[action.dest] == words[1::2], (name, flags)
 
 
 def test_a_header_needs_a_file_that_can_have_one(cli):

@@ -166,7 +166,11 @@ def pooled(completions):
 print(totals(pooled, ["a", "bc"], reward_workers=1), flush=True)
 totals("{family}:hangs", reward_workers=1)
 """)
-    folders = [Path(tiny.__file__).parent, Path(afterword.__file__).parents[1]]
+    folders = [
+        Path(__file__).parents[1],
+        Path(tiny.__file__).parent,
+        Path(afterword.__file__).parents[1],
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, env=environment) as run:
         try:

@@ -22,6 +22,8 @@ def test_a_freed_tensors_place_is_used_again():
 import torch
 from afterword.model.backends.cpu.allocator import kept_heap
 with kept_heap():
+    small = [torch.empty(1) for _ in range(4000)]
+    del small[::2]  # as after any step, so that tensors' own records do not land between them
     tensors = [torch.empty(300_000) for _ in range(200)]
     holes = {tensor.data_ptr() for tensor in tensors[::2]}
     del tensors[::2]

@@ -13,6 +13,7 @@ from afterword.model.blocks import network_of
 from afterword.model.border import Network
 from afterword.model.io.sources import Opened, open_model
 from afterword.model.lora import with_lora
+from afterword.model.patches.lora_layers import linear_lora_layers
 from afterword.runs.stored_models import StoredModel, resolve
 
 log = logging.getLogger(__name__)
@@ -66,15 +67,13 @@ def _adapter_below(stored: StoredModel) -> StoredModel | None:
 
 def _updates(model: Network) -> dict[str, _Update] | None:
     """Read each adapted layer's update; None unless they are all plain LoRA on linear layers."""
-    from peft.tuners import lora
-
     config, name = model.active_peft_config, model.active_adapter
     if config.peft_type != "LORA" or config.modules_to_save or config.trainable_token_indices:
         return None
     if config.use_dora or config.lora_bias or config.bias != "none":
         return None
-    layers = {k: x for k, x in network_of(model).named_modules() if isinstance(x, lora.LoraLayer)}
-    if any(type(layer) is not lora.Linear for layer in layers.values()):
+    layers = linear_lora_layers(network_of(model))
+    if layers is None:
         return None
     return {
         path: _Update(x.lora_A[name].weight, x.lora_B[name].weight * x.scaling[name])
