@@ -54,7 +54,7 @@ def generate(**settings: Any) -> None:
 
 
 def serve(**settings: Any) -> None:
-    """Serve a model through OpenAI's API; print its base URL."""
+    """Serve a model through OpenAI's and Anthropic's APIs; print its base URL."""
     parsed = ServeSettings.parse(settings)
     from afterword._support.terminal import show
     from afterword.inference.decoding import OpenedModel

@@ -14,7 +14,7 @@ from afterword.settings.model import ModelSettings, SavePrecision
 from afterword.settings.reward import RewardSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.tasks import WithTasks
-from afterword.settings.types import NonEmpty, OneOrMore, Source
+from afterword.settings.types import NameOrObject, NonEmpty, OneOrMore
 
 EVAL_KEY_VARIABLE = "AFTERWORD_EVAL_API_KEY"
 
@@ -63,7 +63,7 @@ class EvalSettings(WithTasks):
 
     samples: PositiveInt = 1
     """Completions for each prompt. `eval` then adds pass@K for each K up to this."""
-    against: Source = None
+    against: NameOrObject = None
     """Score this model too, in the same way, and add the difference from it, paired by prompt."""
     save_samples: Path | None = None
     """Write every scored sample to this JSON Lines file."""
@@ -140,7 +140,7 @@ class ExportSettings(Settings):
 
     title = "Export"
 
-    model: Source
+    model: NameOrObject
     """A run, its `best`, any of its checkpoints, or a model."""
     out: Path
     """The folder to write, which must be new or empty."""

@@ -6,7 +6,14 @@ from pydantic import PositiveFloat, PositiveInt
 
 from afterword.settings.base import Settings, needs
 from afterword.settings.reward import RewardSettings
-from afterword.settings.types import FUNCTION, MAY_CHANGE, PRIVATE, NonEmpty, OneOrMore, Source
+from afterword.settings.types import (
+    FUNCTION,
+    MAY_CHANGE,
+    PRIVATE,
+    NameOrObject,
+    NonEmpty,
+    OneOrMore,
+)
 
 
 class EpisodeSettings(Settings):
@@ -14,15 +21,15 @@ class EpisodeSettings(Settings):
 
     title = "Episodes"
 
-    env: Annotated[Source, FUNCTION] = None
+    env: Annotated[NameOrObject, FUNCTION] = None
     """An environment, as FILE.py:CLASS or openenv:URL, for episodes of many turns. It can replace
     a reward."""
-    environment_factory: Annotated[Source, FUNCTION] = None
+    environment_factory: Annotated[NameOrObject, FUNCTION] = None
     """An environment as TRL takes it, whose methods are tools: FILE.py:CLASS, or a table of them
     from which each row's `environment` column chooses."""
-    tools: Annotated[list[Source], OneOrMore, FUNCTION] = []
+    tools: Annotated[list[NameOrObject], OneOrMore, FUNCTION] = []
     """Typed functions that the model may call, each as FILE.py:FUNCTION."""
-    agent: Annotated[Source, FUNCTION] = None
+    agent: Annotated[NameOrObject, FUNCTION] = None
     """An agent, as FILE.py:FUNCTION, to run for each rollout. It gets `base_url`, `api_key`
     and the columns that it names, and returns its reward."""
     agent_command: Annotated[NonEmpty | None, PRIVATE] = None

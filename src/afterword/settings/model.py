@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword.settings.base import Settings, needs
-from afterword.settings.types import MAY_CHANGE, PATH, Source
+from afterword.settings.types import MAY_CHANGE, PATH, NameOrObject
 
 Precision = Literal["auto", "fp32", "bf16"]
 FrozenPrecision = Literal["auto", "fp32", "bf16", "nf4"]
@@ -17,9 +17,9 @@ class ModelSettings(Settings):
 
     title = "Model"
 
-    model: Annotated[Source, PATH]
+    model: Annotated[NameOrObject, PATH]
     """A Hub name, or the folder of a model, an adapter, a run or a checkpoint."""
-    tokenizer: Annotated[Source, PATH] = None
+    tokenizer: Annotated[NameOrObject, PATH] = None
     """The tokenizer, if not the model's own."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], MAY_CHANGE] = "auto"
     """Where the model runs. `auto` is a CUDA GPU if there is one, and otherwise the CPU."""

@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from afterword.settings.base import Settings, needs
 from afterword.settings.judge import JudgeSettings, rubric_file
-from afterword.settings.types import FUNCTION, MAY_CHANGE, Column, OneOrMore, Source
+from afterword.settings.types import FUNCTION, MAY_CHANGE, Column, NameOrObject, OneOrMore
 
 
 class RewardSettings(Settings):
@@ -14,12 +14,12 @@ class RewardSettings(Settings):
 
     title = "Reward"
 
-    reward: Annotated[list[Source], OneOrMore, FUNCTION] = []
+    reward: Annotated[list[NameOrObject], OneOrMore, FUNCTION] = []
     """FILE.py:FUNCTION, MODULE:FUNCTION, model:NAME[:LABEL], judge:RUBRIC_FILE, math, exact, code
     or regex:PATTERN. Repeat it for a weighted sum."""
     reward_weights: Annotated[list[float], OneOrMore] | None = None
     """One weight for each reward. By default all are 1."""
-    eval_reward: Annotated[list[Source], OneOrMore, FUNCTION] = []
+    eval_reward: Annotated[list[NameOrObject], OneOrMore, FUNCTION] = []
     """A check against gaming: another reward, which scores held-out rows and is never trained on.
     keep_best goes by it. Repeat it for a sum."""
     reward_timeout: Annotated[PositiveFloat, MAY_CHANGE] = 600.0
@@ -33,7 +33,7 @@ class RewardSettings(Settings):
     judge: JudgeSettings
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[NameOrObject]:
         """Every reward that is called, whether to train on or as the check."""
         return [*self.reward, *self.eval_reward]
 

@@ -10,7 +10,7 @@ from afterword.errors import UsageError
 from afterword.settings.base import Settings, needs
 from afterword.settings.model import SavePrecision
 from afterword.settings.sources import DataSource
-from afterword.settings.types import MAY_CHANGE, PATH, OneOrMore, Source
+from afterword.settings.types import MAY_CHANGE, PATH, NameOrObject, OneOrMore
 
 
 class RunSettings(Settings):
@@ -18,7 +18,7 @@ class RunSettings(Settings):
 
     title = "Run"
 
-    out: Annotated[Source, MAY_CHANGE, PATH]
+    out: Annotated[NameOrObject, MAY_CHANGE, PATH]
     """The run's folder, which must be new or empty. For `collect`, a store, which is added to."""
     algorithm: str = "dapo"
     """The training algorithm. See `afterword algorithms`."""

@@ -6,7 +6,7 @@ from pydantic import PositiveFloat
 
 from afterword.errors import UsageError
 from afterword.settings.base import Settings, needs
-from afterword.settings.types import PATH, Source
+from afterword.settings.types import PATH, NameOrObject
 
 
 class TeacherSettings(Settings):
@@ -14,7 +14,7 @@ class TeacherSettings(Settings):
 
     title = "Teacher"
 
-    teacher: Annotated[Source, PATH] = None
+    teacher: Annotated[NameOrObject, PATH] = None
     """A model with the same tokenizer, which grades each token that the policy samples."""
     teacher_coef: PositiveFloat = 1.0
     """Beside a reward, the weight of the KL from the teacher."""

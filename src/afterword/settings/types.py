@@ -28,6 +28,6 @@ def _named(value: object) -> object:
 
 
 OneOrMore = BeforeValidator(_listed)
-Source = Annotated[Any, BeforeValidator(_named)]  # a name or path, or in Python a live object
+NameOrObject = Annotated[Any, BeforeValidator(_named)]  # a name or path, or in Python a live object
 Column = int | str
 NonEmpty = Annotated[str, Field(min_length=1)]

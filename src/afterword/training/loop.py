@@ -55,25 +55,41 @@ class Loop:
 
     def train(self, interrupts: Interrupts) -> None:
         """Take steps until the last one, a requested stop or a signal."""
-        settings, run = self.settings, self.run
-        if run.step == 0:
-            self._evaluate()
-        elif unevaluated := self.snapshot.state["unevaluated"]:
-            self._end_step(dict(unevaluated))
-        run.best = self.best.link()
-        self._raise_callback_error()
-        run.stopping = self.context.processes.any(run.stopping or self.method.source.is_done)
-        while run.step < settings.run.steps and not run.stopping:
-            self._end_step(self._step(run.step + 1))
+        run, processes, stopwatch = self.run, self.context.processes, self.context.stopwatch
+        self._catch_up()
+        while run.step < self.settings.run.steps and not run.stopping:
+            step = run.step + 1
+            seed_globals(self.settings.policy.seed, self.context.device, step, processes.rank)
+            stopwatch.read()
+            with stopwatch("step"):
+                batch = self._sample_and_score(step)
+                with stopwatch("update"):
+                    metrics = self._learn(batch, step)
+            metrics |= stopwatch.read()
+            self._take_snapshot(unevaluated=metrics)
+            self.folder.append("samples", logged_samples(step, batch.fresh))
+            self._evaluate_and_log(metrics)
+
             self._raise_callback_error()
-            run.stopping = self.context.processes.any(run.stopping)
-            is_last = run.stopping or run.step == settings.run.steps
+            run.stopping = processes.any(run.stopping)
+            is_last = run.stopping or step == self.settings.run.steps
             if self._is_checkpoint_due(is_last):
                 self.save()
-            if interrupts.agreed(self.context.processes) and not is_last:
+            if interrupts.agreed(processes) and not is_last:
                 raise interrupts.exception()
             self.monitor.check_step()
         self.monitor.check_end(self.updates)
+
+    def _catch_up(self) -> None:
+        """Make the evaluation that is owed: a new run's first, or one that a stop cut short."""
+        run, unevaluated = self.run, self.snapshot.state["unevaluated"]
+        if run.step == 0:
+            self._evaluate()
+        elif unevaluated:
+            self._evaluate_and_log(dict(unevaluated))
+        run.best = self.best.link()
+        self._raise_callback_error()
+        run.stopping = self.context.processes.any(run.stopping or self.method.source.is_done)
 
     def _is_checkpoint_due(self, is_last: bool) -> bool:
         step, every = self.run.step, self.settings.run.checkpoint_every
@@ -81,23 +97,11 @@ class Loop:
             return True  # the last too, or a resume would go back to the best
         return bool(every) and (is_last or step % every == 0)
 
-    def _step(self, step: int) -> Metrics:
-        """Sample a batch and learn from it."""
-        run, stopwatch = self.run, self.context.stopwatch
-        seed_globals(
-            self.settings.policy.seed, self.context.device, step, self.context.processes.rank
-        )
-        stopwatch.read()
-        with stopwatch("step"):
-            batch = self.method.source.batch(step)
-            run.step, run.batch_metrics = step, batch.metrics
-            self._notify("on_batch", batch.trajectories)
-            with stopwatch("update"):
-                metrics = self._learn(batch, step)
-        metrics |= stopwatch.read()
-        self._take_snapshot(unevaluated=metrics)
-        self.folder.append("samples", logged_samples(step, batch.fresh))
-        return metrics
+    def _sample_and_score(self, step: int) -> StepBatch:
+        batch = self.method.source.batch(step)
+        self.run.step, self.run.batch_metrics = step, batch.metrics
+        self._notify("on_batch", batch.trajectories)
+        return batch
 
     def _learn(self, batch: StepBatch, step: int) -> Metrics:
         self.optimizer.lrs = self.method.learner.lrs() or self.optimizer.lrs
@@ -120,8 +124,8 @@ class Loop:
             "updates": len(finite),
         }
 
-    def _end_step(self, metrics: Metrics) -> None:
-        """Evaluate and log. A run that was saved before this was done resumes here."""
+    def _evaluate_and_log(self, metrics: Metrics) -> None:
+        """End a step. A run that was saved before this was done resumes here."""
         run, source, every = self.run, self.method.source, self.settings.run.eval_every
         run.stopping = self.context.processes.any(run.stopping or self.method.learner.is_done)
         is_last = run.step == self.settings.run.steps or run.stopping

@@ -17,7 +17,7 @@ from afterword.settings.run import RunSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
 from afterword.settings.tasks import WithTasks
 from afterword.settings.teacher import TeacherSettings
-from afterword.settings.types import PATH, Source
+from afterword.settings.types import PATH, NameOrObject
 
 # The defaults where `updates_per_batch` is above 1.
 _REPLAY_DEFAULTS = {
@@ -84,7 +84,7 @@ class RegressionSettings(Settings):
     """The most updates that one rollout takes part in."""
     max_sampler_kl: PositiveFloat = 0.5
     """Replay stops where KL(sampler || policy), per token, passes this."""
-    rollouts: Annotated[Source, PATH] = None
+    rollouts: Annotated[NameOrObject, PATH] = None
     """Train from this store, made by `afterword collect`, and sample nothing."""
 
 

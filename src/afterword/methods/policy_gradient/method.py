@@ -20,7 +20,7 @@ from afterword.objectives import Objective
 from afterword.objectives.centring import HEAD_SIZE
 from afterword.objectives.presets import preset
 from afterword.sampling.top_tokens import TopTokens
-from afterword.settings.types import Source
+from afterword.settings.types import NameOrObject
 from afterword.training.method import Context, Method
 from afterword.user_code.functions import Signature, load_function, name_of
 
@@ -122,7 +122,7 @@ def _check(settings: PolicyGradientSettings, objective: Objective) -> None:
         raise UsageError(f"minibatches cannot be more than a step's {size} completions.")
 
 
-def _load_own(source: Source, role: str, offered: list[str]) -> Callable[..., Tensor] | None:
+def _load_own(source: NameOrObject, role: str, offered: list[str]) -> Callable[..., Tensor] | None:
     if source is None:
         return None
     function = load_function(source, role)

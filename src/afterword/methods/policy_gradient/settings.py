@@ -9,7 +9,7 @@ from afterword.settings.base import Settings
 from afterword.settings.model import ModelSettings
 from afterword.settings.online import KLSettings, OnlineSettings
 from afterword.settings.teacher import TeacherSettings
-from afterword.settings.types import FUNCTION, Source
+from afterword.settings.types import FUNCTION, NameOrObject
 
 Bound = PositiveFloat | Literal["none"] | None  # "none" switches off what the preset has on
 
@@ -69,7 +69,7 @@ class UpdateSettings(Settings):
     """Leave completions that hit the token limit out of the loss."""
     kl_target: PositiveFloat | None = None
     """Adapt kl_coef so that the KL per completion approaches this."""
-    loss: Annotated[Source, FUNCTION] = None
+    loss: Annotated[NameOrObject, FUNCTION] = None
     """Your own policy loss, as FILE.py:FUNCTION."""
     advantage: choices.Advantage | None = None
     """How rewards become advantages."""
@@ -77,7 +77,7 @@ class UpdateSettings(Settings):
     """DAPO's dynamic sampling: up to this many more rounds replace groups whose rewards tie."""
     value_lr: NonNegativeFloat | None = None
     """The learning rate of value heads, by default 3e-4; in PPO, that times 768 / the width."""
-    advantage_function: Annotated[Source, FUNCTION] = None
+    advantage_function: Annotated[NameOrObject, FUNCTION] = None
     """Your own advantages, as FILE.py:FUNCTION."""
     off_policy: choices.OffPolicy | None = None
     """The correction for stale samples. With max_lag it is by default score centring."""
