@@ -8,7 +8,7 @@ CPU_WHEELS := https://download.pytorch.org/whl/cpu
 
 WORKLOADS ?= $(wildcard ../shared/bench)
 
-.PHONY: demo test test-all test-long test-kernels lint bench bench-quick gpu-wheels gpu-check
+.PHONY: demo test test-all test-long test-stand-ins test-kernels lint bench bench-quick gpu-wheels gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/afterword demo
@@ -16,16 +16,21 @@ demo: $(VENV)/.installed
 # Tests start many Pythons, which should neither compile the sources anew nor fight for the cores.
 PYTEST := env -u PYTHONDONTWRITEBYTECODE OMP_NUM_THREADS=1 $(BIN)/pytest -q
 # These begin first, so that neither worker is left with a long file at the end.
-SLOWEST := $(patsubst %,tests/long/test_%.py,pretend_device processes families server_kills releases)
+SLOWEST := $(patsubst %,tests/long/test_%.py,processes families server_kills releases)
+# These stand in for a GPU, and take minutes.
+STAND_INS := tests/long/test_pretend_device.py tests/long/test_gpu_check.py
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -n 2 --dist loadfile
 
-test-all: test test-kernels test-long
+test-all: test test-kernels test-long test-stand-ins
 
 test-long: $(VENV)/.installed-frameworks
 	$(PYTEST) -n 2 --dist loadfile --no-loadscope-reorder \
-		$(SLOWEST) $(filter-out $(SLOWEST),$(wildcard tests/long/test_*.py))
+		$(SLOWEST) $(filter-out $(SLOWEST) $(STAND_INS),$(wildcard tests/long/test_*.py))
+
+test-stand-ins: $(VENV)/.installed-dev
+	$(PYTEST) -n 2 --dist loadfile $(STAND_INS)
 
 # With a GPU, `make test` runs the Triton kernels. Without, Triton interprets them. It gets a folder
 # of its own, so that the other tests still meet a machine that lacks it.
@@ -33,7 +38,7 @@ test-kernels: $(VENV)/.installed-dev
 	nvidia-smi -L >/dev/null 2>&1 || { \
 		$(INSTALL) --upgrade --target $(VENV)/triton $(TRITON) && \
 		PYTHONPATH=$(abspath $(VENV))/triton TRITON_INTERPRET=1 \
-		$(PYTEST) tests/model/backends/test_cuda.py tests/model/backends/test_cuda_counts.py; }
+		$(PYTEST) tests/model/backends/test_cuda.py tests/model/backends/test_cuda_counts.py $(KERNEL_TESTS); }
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import tool_model
 
 import afterword
 
-PROGRAMS = sorted(Path(__file__).with_name("programs").glob("*.py"))
+PROGRAMS = sorted(Path(__file__).with_name("programs").glob("with_*.py"))
 
 
 @pytest.fixture(autouse=True)
