@@ -12,11 +12,10 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from afterword.runs.folder import RunFolder, json_line
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "testbed"))
 from logged_runs import LoggedRun
 from viewing import chromium
+
+from afterword.runs.folder import RunFolder, json_line
 
 STEPS, DISTINCT_STEPS, SAMPLES_PER_STEP = 15_625, 125, 64
 RESULTS = Path(__file__).parents[1] / "results" / "view.jsonl"
