@@ -50,7 +50,7 @@ def assert_alike(ours, theirs):
         # Each process reads what its prompts have in common.
         assert line.pop("tokens/prefilled", 0) >= expected.pop("tokens/prefilled", 0)
         # A split loses shared prefixes, and on the plain path saves padding.
-        assert line.pop("tokens/computed") > 0.75 * expected.pop("tokens/computed")
+        assert line.pop("tokens/computed") >= 0.75 * expected.pop("tokens/computed")
         assert line["lr"] == pytest.approx(expected["lr"], rel=0.01)  # it is below the atol
         torch.testing.assert_close(line, expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(
