@@ -1,6 +1,7 @@
 """Two turns on the engine: the model names a fruit, and is then paid for naming the same again.
 
 The second turn continues from the ids of the first, and only the model's own tokens are trained.
+The reward does not check for a fruit, so the model may settle on the word "fruit" itself.
 """
 
 from statistics import fmean
