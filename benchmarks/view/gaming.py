@@ -5,12 +5,12 @@ other runs a tiny model. A run counts as accused if the finding held after any o
 """
 
 import argparse
-import sys
 import tempfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import tiny
 import torch
 import transformers
 
@@ -19,9 +19,6 @@ from afterword.doctor.gaming import reward_gamed
 from afterword.doctor.history import read_history
 from afterword.doctor.learning import verdict
 from benchmarks.common import REVIEWS, record, recorded
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "testbed"))
-import tiny
 
 
 @cache

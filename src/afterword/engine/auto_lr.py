@@ -14,7 +14,6 @@ from afterword.engine.optimizer import Optimizer
 from afterword.engine.passes import Passes
 from afterword.trajectory import Trajectory
 
-FIRST_SHARE = 0.1  # of supervised training's rate, at which an engine's steering starts
 _STRIDE, _MOST_COMPLETIONS = 4, 16  # the KL is measured on every fourth completion, up to 16
 _FIRST_TOLERANCE = 1.5  # the run's first update is resized until its KL is this near the target
 _OVERSHOOT = 4.0  # a later one is resized if its KL is over this many times the target

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from afterword._support import seeds
 from afterword.distributed.group import ProcessGroup
 from afterword.engine import checks, losses, saving
-from afterword.engine.auto_lr import FIRST_SHARE, AutoLR
+from afterword.engine.auto_lr import AutoLR
 from afterword.engine.batch import BatchLoss, TrainBatch
 from afterword.engine.default_lr import first_lr
 from afterword.engine.loading import load_engine
@@ -30,6 +30,7 @@ from afterword.runs.prompting import with_run_prompting
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.engine import EngineSettings
+from afterword.settings.optimizer import STEERED_SHARE
 from afterword.trajectory import Trajectory
 
 Folder = str | os.PathLike[str]
@@ -74,7 +75,7 @@ class Engine:
         self._hold(policy, processes)
         self._prompter = Prompter(policy.codec, given.inputs)
         parts: dict[str, tuple[nn.Module, float]] = {
-            "policy": (policy, first_lr(given.optimizer, policy, FIRST_SHARE))
+            "policy": (policy, first_lr(given.optimizer, policy, STEERED_SHARE))
         }
         optimizer = Optimizer(parts, given.optimizer, processes, given.steps or 1)
         self.train_with(optimizer, steers=given.optimizer.lr == "auto")

@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from afterword.settings.base import Settings, needs
 from afterword.settings.types import OneOrMore
 
+STEERED_SHARE = 0.1  # of supervised training's rate, at which a steered lr starts
+
 
 class OptimizerSettings(Settings):
     """AdamW, and its learning rate."""

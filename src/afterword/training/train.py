@@ -71,9 +71,8 @@ def train_method(build: Build, request: RunSpec, callbacks: Sequence[Callback]) 
         processes.wait()
         stack.enter_context(atomic.locked(folder.path, folder.writes))
         if processes.is_first:
-            folder.check_is_free(
-                settings.run.resume
-            )  # again: another run may have finished meanwhile
+            # Again, as another run may have finished meanwhile.
+            folder.check_is_free(settings.run.resume)
         loop = _build_loop(settings, context, method, folder, callbacks)
         _begin(loop, replace(request, settings=settings))
         plan.announce()

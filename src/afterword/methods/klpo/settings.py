@@ -11,7 +11,7 @@ from afterword.settings.data import DataSettings
 from afterword.settings.episodes import EpisodeSettings
 from afterword.settings.model import ModelSettings
 from afterword.settings.online import GroupSettings, OnlineSettings
-from afterword.settings.optimizer import LoraSettings
+from afterword.settings.optimizer import STEERED_SHARE, LoraSettings
 from afterword.settings.reward import RewardSettings
 from afterword.settings.run import RunSettings
 from afterword.settings.sampling import SamplingSettings, ThinkingSettings
@@ -92,7 +92,7 @@ class KLPOSettings(OnlineSettings):
     """The settings of KLPO."""
 
     summary = "KL-Regularized Policy Optimization: one rollout a prompt, fresh or stored"
-    steers_lr, lr_share, required = True, 0.1, ()
+    steers_lr, lr_share, required = True, STEERED_SHARE, ()
 
     records: RecordSettings
     klpo: RegressionSettings

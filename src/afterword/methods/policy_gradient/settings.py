@@ -8,6 +8,7 @@ from afterword._support import choices
 from afterword.settings.base import Settings
 from afterword.settings.model import ModelSettings
 from afterword.settings.online import KLSettings, OnlineSettings
+from afterword.settings.optimizer import STEERED_SHARE
 from afterword.settings.teacher import TeacherSettings
 from afterword.settings.types import FUNCTION, NameOrObject
 
@@ -103,7 +104,7 @@ class LearnerSettings(Protocol):
 class PolicyGradientSettings(OnlineSettings):
     """The settings of the policy-gradient family."""
 
-    steers_lr, lr_share = True, 0.1
+    steers_lr, lr_share = True, STEERED_SHARE
 
     objective: ObjectiveSettings
     updates: UpdateSettings
