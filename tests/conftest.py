@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import json
@@ -44,6 +45,18 @@ def tool_model_folder(tmp_path_factory):
     import tool_model
 
     return tool_model.saved(tmp_path_factory.mktemp("tool_model"))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Give the folder of a tiny vision-language model of a family."""
+    import tiny_vision
+
+    @functools.cache
+    def folder(kind="idefics3"):
+        return tiny_vision.saved(kind, tmp_path_factory.mktemp(kind))
+
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,17 @@ def steps(report, workload, folder, precision):
     train(**workloads.load(workload, folder), **settings, callbacks=[Timer(report)])
 
 
+def pictures(report, prompts, precision):
+    settings = {
+        "steps": 1000,
+        "lr": 1e-6,
+        "shuffle": False,
+        "precision": precision,
+        "device": "cpu",
+    }
+    train(**workloads.pictures(prompts), **settings, callbacks=[Timer(report)])
+
+
 def warm_start(report, folder):
     """Teach the form of the answers in `words`, unless that has been done."""
     out = workloads.warm_run(folder)

@@ -47,7 +47,22 @@ def train(task, precision, micro_batch, continuous, callback, **options):
 
 
 def steps(report, workload, folder, precision, micro_batch, continuous):
-    task, marks = workloads.load(workload, folder), {}
+    timed(report, workloads.load(workload, folder), precision, micro_batch, continuous)
+
+
+def pictures(report, prompts, precision, micro_batch):
+    task = workloads.pictures(prompts)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(task["model"], dtype="float32")
+    for tower in (model.model.vision_model, model.model.connector):
+        tower.requires_grad_(False)
+    processor = transformers.AutoProcessor.from_pretrained(
+        task["model"], **task["processor_kwargs"]
+    )
+    timed(report, task | {"model": model, "tokenizer": processor}, precision, micro_batch, False)
+
+
+def timed(report, task, precision, micro_batch, continuous):
+    marks = {}
 
     def reward(completions, completion_ids, **columns):
         marks.update(sampled=time.perf_counter(), tokens=sum(map(len, completion_ids)))

@@ -50,6 +50,20 @@ def load(name, folder):
     return settings | {"data": _prompts(shape.shots), "reward": checksum}
 
 
+def pictures(prompts_per_step):
+    """The task of `afterword demo images`, with a reward that leaves no row out of training."""
+    from afterword.demos import circles, images  # which earlier commits lack
+
+    rows = circles.rows(random.Random(0), 8 * prompts_per_step)
+    rows = [row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows]
+    own = {"data": rows, "reward": by_place, "prompts_per_step": prompts_per_step, "group_size": 8}
+    return {name: x for name, x in images.SETTINGS.items() if name != "chat"} | own
+
+
+def by_place(completions, **_):
+    return [place % 2 for place in range(len(completions))]
+
+
 def warm_run(folder):
     """Where the run lies that `words` starts from. It is made once, and serves every side."""
     name = "words-from-folder" if folder else "words"

@@ -12,6 +12,7 @@ class ModelKeywords(TypedDict, total=False):
     """The keywords of `load`."""
 
     tokenizer: object
+    processor_kwargs: Mapping[str, object] | str | None
     device: Literal["auto", "cpu", "cuda", "mps"] | None
     precision: Literal["auto", "fp32", "bf16"] | None
     frozen_precision: Literal["auto", "fp32", "bf16", "nf4"] | None
@@ -35,6 +36,7 @@ class EngineKeywords(ModelKeywords, total=False):
     lora_rank: int | None
     lora_alpha: float | None
     lora_targets: str | Sequence[str] | None
+    train_tower: bool | None
     activation_checkpointing: bool | None
     shard: bool | None
     gather_for_sampling: bool | None
@@ -204,6 +206,7 @@ class TrainKeywords(CollectKeywords, total=False):
     max_grad_norm: float | None
     lora_alpha: float | None
     lora_targets: str | Sequence[str] | None
+    train_tower: bool | None
     device_memory: float | None
     activation_checkpointing: bool | None
     shard: bool | None
@@ -233,6 +236,7 @@ class TrainKeywords(CollectKeywords, total=False):
     value_coef: float | None
     value_clip: float | Literal["none"] | None
     entropy_coef: float | None
+    unlikelihood_coef: float | None
     minibatches: int | None
     update_epochs: int | None
     mask_truncated: bool | None

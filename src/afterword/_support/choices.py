@@ -11,7 +11,9 @@ KLPlacement = Literal["loss", "reward"]
 OffPolicy = Literal["centring", "none"]
 Aggregation = Literal["token_mean", "row_mean", "row_sum", "fixed_length"]
 
+DEFAULT_ALGORITHM = "dapo_ul"
 PRESET_NAMES = (
+    "dapo_ul",
     "dapo",
     "grpo",
     "grpo_tis",

@@ -13,6 +13,7 @@ from operator import eq
 from afterword.chat.context import TurnContext, TurnReply
 from afterword.chat.joining import joined
 from afterword.chat.messages import Chat, Message
+from afterword.chat.pictures.parts import in_parts
 from afterword.chat.renderer import Renderer
 from afterword.chat.sizes import exceeds
 from afterword.chat.template import marked_call
@@ -92,9 +93,9 @@ class TurnBuilder:
         shared = len(list(takewhile(bool, map(eq, prompt, chat[:-1]))))
         return replace(
             whole,
-            prompt=prompt,
+            prompt=list(map(in_parts, prompt)),
             completion=last.context.opener + last.sample.completion,
-            messages=chat[shared:],
+            messages=list(map(in_parts, chat[shared:])),
             tools=self.renderer.template.schemas(last.context.chat.arguments.get("tools") or []),
             notes=notes | {"forks": len(whole.earlier)},
         )

@@ -11,6 +11,9 @@ from typing import Any
 
 from afterword._support.spans import any_of
 from afterword.chat.messages import Json, Message
+from afterword.chat.pictures.parts import is_marked
+from afterword.chat.pictures.picture import FIRST_TOKEN, without_pictures
+from afterword.chat.pictures.processor import PictureProcessor
 from afterword.errors import UsageError
 
 Text = str | list[Message]
@@ -32,6 +35,8 @@ class Codec:
             for token in ([ids] if isinstance(ids, int) else ids)
         )
         self._saves_stops = False
+        self.pictures: PictureProcessor | None = None  # once a policy allows them
+        self.why_no_pictures = "this method reads only text. Remove the picture"
         # A padded head has rows that no token stands for. They are never sampled or scored.
         known = max(tokenizer.get_vocab().values()) + 1
         self.vocabulary = min(known, getattr(_text_config(model), "vocab_size", known))
@@ -55,9 +60,15 @@ class Codec:
         """Encode each text, adding no special token."""
         for start in range(0, len(texts), 1024):
             batch = list(texts[start : start + 1024])
+            slots: dict[int, list[int]] = {}
+            for place, text in enumerate(batch):
+                if self.pictures and is_marked(text):
+                    batch[place], slots[place] = self.pictures.expanded(text)
             encoded = self.tokenizer(batch, add_special_tokens=False, verbose=False)
-            for ids in encoded["input_ids"]:
-                self._check_embedded(ids)
+            for place, ids in enumerate(encoded["input_ids"]):
+                if self.pictures and place in slots:
+                    ids = self.pictures.filled(ids, slots[place])
+                self._check_embedded(without_pictures(ids) if place in slots else ids)
                 yield tuple(ids)
 
     def encode_after(self, pairs: Sequence[tuple[str, str]]) -> Iterator[Ids]:
@@ -125,7 +136,15 @@ class Codec:
         """Return the added token with which `text` ends, if any."""
         return max(filter(text.endswith, self._added), key=len, default="")
 
+    def processor_for(self, where: str) -> PictureProcessor:
+        """Return the processor for a picture in `where`, or say why there can be none."""
+        if self.pictures is None:
+            raise UsageError(f"{where} has a picture, and {self.why_no_pictures}.")
+        return self.pictures
+
     def decode(self, ids: Sequence[int]) -> str:
+        if self.pictures:
+            ids = [token if token < FIRST_TOKEN else self.pictures.slot_id for token in ids]
         return self.tokenizer.decode(
             list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False
         )

@@ -1,7 +1,9 @@
 """The limits of a request's size. They are checked before any work that grows with it."""
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 32 * 2**20
 MAX_MESSAGES = 2048  # some templates take time that grows with the square of this
+MAX_PICTURES = 256
+MAX_CHAT_PIXELS = 500_000_000
 MAX_TOOLS = 1024
 MAX_STOPS = 16
 MAX_STOP_CHARACTERS = 256

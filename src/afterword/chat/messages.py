@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from afterword._support.cells import checked_text, parsed, plain, structured, without_nulls
+from afterword.chat.limits import MAX_CHAT_PIXELS, MAX_PICTURES
+from afterword.chat.pictures.parts import is_picture_part, mark, source_of
+from afterword.chat.pictures.picture import Picture, is_image, read_picture
 from afterword.errors import UsageError
 
 Json = dict[str, Any]
@@ -88,12 +91,15 @@ def checked_messages(value: Any, where: str) -> list[Message]:
 def normalised(messages: list[Message], where: str, is_padded: bool = False) -> list[Message]:
     """Convert messages to one form: string content, OpenAI's calls, dict arguments, no nulls.
 
+    A picture becomes a mark in the content, and its message holds it under `pictures`.
     With `is_padded`, nulls among a call's arguments are other calls' keys, and are dropped too.
     """
-    result = [
-        _normalised(plain(message), f"{where}, message {number}", is_padded)
-        for number, message in enumerate(messages, 1)
-    ]
+    result: list[Message] = []
+    pictures: list[Picture] = []
+    for number, message in enumerate(messages, 1):
+        result.append(
+            _normalised(plain(message), f"{where}, message {number}", is_padded, pictures)
+        )
     checked_text(json.dumps(result, ensure_ascii=False, default=str), where)
     return result
 
@@ -120,17 +126,27 @@ def _from_sharegpt(item: object, where: str) -> object:
     return {"role": _SHAREGPT_ROLES[speaker], "content": text, **others}
 
 
-def _normalised(given: Message, where: str, is_padded: bool) -> Message:
+def _normalised(given: Message, where: str, is_padded: bool, pictures: list[Picture]) -> Message:
+    """Normalise one message, and add its pictures to those of the chat so far."""
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = _ROLES.get(message["role"].strip().lower(), message["role"])
     reasoning = next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), "")
-    content = message.get("content", "")
+    content, earlier = message.get("content", ""), len(pictures)
+    if isinstance(message.get("images"), list):  # Ollama's form
+        first = [{"type": "image", "image": image} for image in message.pop("images")]
+        content = (
+            first + (content if isinstance(content, list) else [content]) if first else content
+        )
     if not isinstance(content, str):
         if message["role"] == "tool" and not _has_parts(content):
             message["content"] = json.dumps(content, ensure_ascii=False, default=str)
         else:
-            message["content"], thoughts = _joined(content, where)
+            message["content"], thoughts = _joined(content, where, pictures)
             reasoning = reasoning or thoughts
+    if pictures[earlier:]:
+        if message["role"] == "assistant":
+            raise UsageError(f"{where} is a reply with a picture, which no model can write.")
+        message["pictures"] = pictures[earlier:]
     if not isinstance(reasoning, str):
         raise UsageError(f"{where}: its reasoning must be text; found {reasoning!r:.40}.")
     if reasoning:  # templates differ in the name that they read
@@ -138,7 +154,7 @@ def _normalised(given: Message, where: str, is_padded: bool) -> Message:
     if message.get("weight", 1) not in (0, 1):
         raise UsageError(f"{where} has the weight {message['weight']!r:.40}; it must be 0 or 1.")
     if message.get("images"):
-        raise UsageError(f"{where} has images, and only text can be trained on. Remove them.")
+        raise UsageError(f"{where}: its images must be a list.")
     old_form = message.pop("function_call", None)
     calls = structured(message.pop("tool_calls", None) or old_form, f"{where}: tool_calls")
     if calls:
@@ -149,13 +165,18 @@ def _normalised(given: Message, where: str, is_padded: bool) -> Message:
 
 
 def _has_parts(content: object) -> bool:
-    return isinstance(content, list) and any(isinstance(x, dict) and "type" in x for x in content)
+    parts = content if isinstance(content, list) else ()
+    return any((isinstance(x, dict) and "type" in x) or is_image(x) for x in parts)
 
 
-def _joined(parts: list[Any], where: str) -> tuple[str, str]:
+def _joined(parts: list[Any], where: str, pictures: list[Picture]) -> tuple[str, str]:
     """Join a message's parts; return their text and their reasoning."""
     text = thoughts = ""
     for part in parts:
+        if is_picture_part(part):
+            pictures.append(_picture(part, where, pictures))
+            text += mark(pictures[-1])
+            continue
         part = without_nulls(part) if isinstance(part, dict) else {"text": part}
         kind = part.get("type", "text" if "text" in part else next(iter(part), ""))
         keys = (kind, *_TEXT_KEYS) if kind in REASONING_KEYS else _TEXT_KEYS
@@ -166,10 +187,25 @@ def _joined(parts: list[Any], where: str) -> tuple[str, str]:
             thoughts += own
         else:
             raise UsageError(
-                f"{where} has a part of the type {kind!r:.40} with no text, and only text can be "
-                "trained on. Remove the part, or the row."
+                f"{where} has a part of the type {kind!r:.40} with no text, and a model is given "
+                "only text and pictures. Remove the part, or the row."
             )
     return text, thoughts
+
+
+def _picture(part: object, where: str, earlier: list[Picture]) -> Picture:
+    if source_of(part) is None:
+        raise UsageError(
+            f"{where} has a part of the type 'image' with no picture. Put one in the part, or in "
+            "the column `image` or `images`."
+        )
+    pixels = sum(x.size[0] * x.size[1] for x in earlier)
+    if len(earlier) >= MAX_PICTURES or pixels > MAX_CHAT_PIXELS:
+        raise UsageError(
+            f"{where} passes the limit of {MAX_PICTURES} pictures, or {MAX_CHAT_PIXELS:,} pixels, "
+            "in one chat. Send fewer or smaller ones."
+        )
+    return read_picture(source_of(part), f"{where}: its picture")
 
 
 def _call(call: object, where: str, is_padded: bool) -> Json:

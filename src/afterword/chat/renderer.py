@@ -32,7 +32,7 @@ class Renderer:
 
     def __init__(self, codec: Codec, arguments: Mapping[str, Any] | None = None) -> None:
         self.codec = codec
-        self.template = ChatTemplate(codec.tokenizer, arguments)
+        self.template = ChatTemplate(codec.tokenizer, arguments, codec.processor_for)
         self.replies = Replies(self.template, codec)
         self.parser = ReplyParser(self.replies)
         self._has_warned = self._knows_turns = False

@@ -3,12 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
 from afterword.chat.messages import REASONING_KEYS, Chat, Json, Message
+from afterword.chat.pictures.parts import in_parts, is_marked, mark, split_at_marks
+from afterword.chat.pictures.processor import PictureProcessor
 from afterword.chat.plain_tools import with_listed_tools, with_plain_tools
 from afterword.errors import UsageError
 
@@ -31,18 +33,30 @@ def marked_call(name: str = MARK, call_id: str = "a1b2c3d4e") -> Message:
     return {"role": "assistant", "tool_calls": [call]}
 
 
+def _no_processor(where: str) -> PictureProcessor:
+    raise UsageError(f"{where} has a picture, and a reward model reads only text.")
+
+
 class ChatTemplate:
     """A tokenizer's chat template, with its default arguments.
 
     The one place where messages become text. A chat's own arguments win over `arguments`.
     """
 
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        arguments: Mapping[str, Any] | None = None,
+        processor_for: Callable[[str], PictureProcessor] = _no_processor,
+    ) -> None:
+        self._processor_for = processor_for
         self.tokenizer, self.arguments = tokenizer, dict(arguments or {})
         self._checked: set[str] = set()
 
     def render(self, chat: Chat, ending: Ending) -> str:
         """Render a chat as text, with `ending` after its last message."""
+        has_pictures = any(is_marked(x.get("content")) for x in chat.messages)
+        processor = self._processor_for(chat.where) if has_pictures else None
         if not self.tokenizer.chat_template:
             raise UsageError(
                 f"{chat.where} is chat messages, but the model has no chat template. "
@@ -55,6 +69,8 @@ class ChatTemplate:
                 tools = self.schemas(arguments.pop("tools", None) or [])
                 write = with_listed_tools if self._writes_calls else with_plain_tools
                 messages = write(messages, tools, self._instruction_role)
+            if processor:
+                return self._with_pictures(messages, ending, arguments, processor)
             return self._apply(list(map(self._adapted, messages)), ending, arguments)
         except Exception as error:  # a template is a program, and can raise anything
             raise UsageError(
@@ -82,8 +98,8 @@ class ChatTemplate:
         text = self.render(replace(chat, messages=marked), ending)
         written = set(re.findall(rf"{MARK}\d+(?:c\d+)?z", text))
         for index in range(len(marked) - 1 if ending == "finished" else 0, len(marked)):
-            for mark, part in _parts(marked[index], is_reply=ending == "finished"):
-                if mark not in written:
+            for sign, part in _parts(marked[index], is_reply=ending == "finished"):
+                if sign not in written:
                     raise UsageError(
                         f"{chat.where}: the model's chat template drops {part} of message "
                         f"{index + 1} ({marked[index]['role']!r:.20}). Write it into the content "
@@ -101,6 +117,30 @@ class ChatTemplate:
                 "a system message, or give a --tokenizer with another template."
             )
         self._checked.add("tools")
+
+    def _with_pictures(
+        self,
+        messages: list[Message],
+        ending: Ending,
+        arguments: Mapping[str, Any],
+        processor: PictureProcessor,
+    ) -> str:
+        """Render pictures as parts, and put their marks where the template has placeholders."""
+        placeholder, shield = processor.placeholder, f"{MARK}placeholder"
+        pictures = [x for each in messages for x in split_at_marks(each.get("content", ""))[1]]
+        shown = []
+        for message in messages:
+            if "content" in message:  # a placeholder that is written as text is no picture's
+                message = message | {"content": message["content"].replace(placeholder, shield)}
+            is_in_parts = is_marked(message.get("content"))
+            shown.append(in_parts(message) if is_in_parts else self._adapted(message))
+        first, *later = self._apply(shown, ending, arguments).split(placeholder)
+        if len(later) != len(pictures):
+            raise UsageError(f"it shows {len(later)} pictures, and there are {len(pictures)}.")
+        for picture in pictures:
+            processor.expansion(picture)  # here, a refusal names the chat
+        marked = (mark(picture) + text for picture, text in zip(pictures, later, strict=True))
+        return "".join([first, *marked]).replace(shield, placeholder)
 
     def _apply(self, messages: list[Message], ending: Ending, arguments: Mapping[str, Any]) -> str:
         return self.tokenizer.apply_chat_template(
@@ -121,7 +161,7 @@ class ChatTemplate:
     def _adapted(self, message: Message) -> Message:
         if "tool_calls" in message:
             message = _with_calls(message, *self._call_form)
-        return _in_parts(message) if self._needs_parts else message
+        return _as_text_part(message) if self._needs_parts else message
 
     @cached_property
     def _lists_tools(self) -> bool:
@@ -143,7 +183,9 @@ class ChatTemplate:
     def _needs_parts(self) -> bool:
         """Whether the template reads content only as a list of parts, as some vision models' do."""
         question = {"role": "user", "content": MARK}
-        return MARK not in self._probe([question]) and MARK in self._probe([_in_parts(question)])
+        return MARK not in self._probe([question]) and MARK in self._probe(
+            [_as_text_part(question)]
+        )
 
     @cached_property
     def _call_form(self) -> tuple[bool, bool]:
@@ -183,7 +225,7 @@ def _writes_call(text: str) -> bool:
     return text.count(MARK) >= 3 and f"{{'{MARK}'" not in text
 
 
-def _in_parts(message: Message) -> Message:
+def _as_text_part(message: Message) -> Message:
     return message | {"content": [{"type": "text", "text": message.get("content", "")}]}
 
 

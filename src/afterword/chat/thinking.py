@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from afterword._support.spans import Span, Tags, any_of, find_spans
+from afterword.chat.pictures.picture import without_pictures
 from afterword.errors import UsageError
 from afterword.settings.sampling import THINK_TAGS
 from afterword.trajectory import Trajectory
@@ -55,7 +56,7 @@ class Thinking:
 
     def _opening(self, prompt_ids: tuple[int, ...]) -> str:
         """Return the prompt from its open tag on, if its final turn leaves a span open."""
-        text = self._decode(prompt_ids)
+        text = self._decode(without_pictures(prompt_ids))
         turn = text[max((x.end() for x in self._turn.finditer(text) if not x["tag"]), default=0) :]
         last = [span for span in find_spans(turn, self.tags) if not span.closed]
         if not last:

@@ -42,7 +42,10 @@ def build_parser() -> Parser:
 
     demo = add("demo", commands.demo, "[NAME] [--out DIR]")
     demo.add_argument(
-        "name", nargs="?", default="reviews", choices=["reviews", "offline", "memory", "agent"]
+        "name",
+        nargs="?",
+        default="reviews",
+        choices=["reviews", "offline", "memory", "agent", "images"],
     )
     demo.add_argument("--out", metavar="DIR", help="By default a new folder under runs/.")
     demo.add_argument("--seed", type=int, default=0, metavar="N")

@@ -2,43 +2,43 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from afterword._support.cells import checked_text, plain, structured, without_nulls
 from afterword._support.json_types import JsonObject, JsonValue
 from afterword.chat.messages import Chat, Message, normalised, tool_name, unpacked
+from afterword.chat.pictures.picture import Picture
+from afterword.data.pictures import COLUMNS, is_media, pictures_in, placed
 from afterword.data.table import Table
 from afterword.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_MEDIA_COLUMNS = ("images", "image", "image_url", "videos", "video", "audios", "audio")
-_MEDIA_FILE = re.compile(
-    r"^(data:\w+/|https?://|[\[{].*['\"])|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac|webm)$",
-    re.I,
-)
+_UNREAD_COLUMNS = ("videos", "video", "audios", "audio")
 
 
 class ChatReader:
-    """A reader of a table's rows as chats. It refuses a table with images, audio or video."""
+    """A reader of a table's rows as chats. It refuses a table with audio or video."""
 
     def __init__(self, table: Table) -> None:
         self.table, self._has_warned = table, False
         self._tools, self._arguments = table.find("tools"), table.find("chat_template_kwargs")
-        for column in filter(None, map(table.find, _MEDIA_COLUMNS)):
+        self._pictures = list(filter(None, map(table.find, COLUMNS)))
+        for column in filter(None, map(table.find, _UNREAD_COLUMNS)):
             for index, row in enumerate(table.rows):
-                if _is_media(row.get(column)):
+                if is_media(row.get(column)):
                     raise UsageError(
                         f"{table.where(index)} has {column!r}, which the model would never see: "
-                        "only text can be trained on. Remove the column, or rename it if it is "
-                        "for a reward."
+                        "it is given only text and pictures. Remove the column, or rename it if it "
+                        "is for a reward."
                     )
 
     def chat(self, messages: list[Message], index: int) -> Chat:
         """Normalise messages into a chat, with the template arguments of row `index`."""
         where = self.table.where(index)
+        pictures = self._pictures_of(index)
+        messages = placed(messages, pictures, where) if pictures else messages
         is_padded = any(_dict_arguments(messages)) and self._is_padded
         return Chat(normalised(messages, where, is_padded), self.arguments(index), where)
 
@@ -60,12 +60,25 @@ class ChatReader:
     def check_plain(self, index: int) -> None:
         """Refuse a row of plain text that has tools or arguments, which only a template shows."""
         row, where = self.table.rows[index], self.table.where(index)
+        self.check_no_pictures(index)
         for column, read in ((self._tools, tool_schemas), (self._arguments, structured)):
             if column and read(row.get(column), f"{where}: {column!r}"):
                 raise UsageError(
                     f"{where} is plain text, so the model would never see its {column!r}. Give "
                     "--chat, or rename the column if it is not for the chat template."
                 )
+
+    def check_no_pictures(self, index: int) -> None:
+        """Refuse a row of plain text that has pictures."""
+        if self._pictures_of(index):
+            raise UsageError(
+                f"{self.table.where(index)} is plain text, so the model would never see its "
+                "picture. Give --chat, or rename the column if it is only for a reward."
+            )
+
+    def _pictures_of(self, index: int) -> list[Picture]:
+        row = self.table.rows[index]
+        return [x for column in self._pictures for x in pictures_in(row.get(column))]
 
     @cached_property
     def _is_padded(self) -> bool:
@@ -108,15 +121,3 @@ def _dict_arguments(cell: JsonValue) -> Iterator[Mapping[str, JsonValue]]:
             function = (call.get("function") or call) if isinstance(call, dict) else None
             if isinstance(function, dict) and isinstance(function.get("arguments"), dict):
                 yield function["arguments"]
-
-
-def _is_media(cell: JsonValue) -> bool:
-    """Check whether a cell holds an image, audio or video.
-
-    Text that names no such file may be anything, such as a container's image.
-    """
-    if isinstance(cell, str):
-        return bool(_MEDIA_FILE.search(cell.strip()))
-    if isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0:
-        return len(cell) > 0
-    return not isinstance(plain(cell), int | float | None)

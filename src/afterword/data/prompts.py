@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from afterword._support.cells import checked_text, plain, structured
 from afterword._support.json_types import JsonObject, JsonValue
 from afterword.chat.messages import Chat, Message, checked_messages, unpacked
+from afterword.chat.pictures.parts import in_parts
 from afterword.data.chats import ChatReader
 from afterword.data.kinds import CHAT_COLUMNS, QUESTION_COLUMNS, required
 from afterword.data.table import Table
@@ -41,17 +42,20 @@ def with_prompts(table: Table, settings: DataSettings, is_optional: bool = False
     column = column or required(table, None, "prompt_column", ("prompt",))
     result = PromptTable(table.name, [], [], ChatReader(table), source, has_prompts)
     result.doubt, result.positions = table.doubt, table.positions or table.columns
-    result.parts = table.parts
+    result.parts, result.has_pictures = table.parts, table.has_pictures
     for index, row in enumerate(table.rows):
         where = f"{table.where(index)}: {column!r}"
         prompt = read_prompt(table, row, column, settings, where)
         while is_whole and isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt = as_prompt(prompt[:-1], settings, f"{where}, without its last reply,")
         others = {name: value for name, value in row.items() if name.lower() != "prompt"}
+        content = prompt if isinstance(prompt, str) else result.reader.chat(prompt, index)
+        if isinstance(content, str):
+            result.reader.check_no_pictures(index)
+        elif any("pictures" in message for message in content.messages):
+            prompt = list(map(in_parts, content.messages))  # with each picture in its place
         result.rows.append({"prompt": prompt, **others})
-        result.contents.append(
-            prompt if isinstance(prompt, str) else result.reader.chat(prompt, index)
-        )
+        result.contents.append(content)
     return result
 
 

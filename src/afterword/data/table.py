@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from afterword._support.json_types import JsonObject, JsonValue
+from afterword.data.pictures import read_pictures, undecoded
 from afterword.data.readers.files import READERS, SPREADSHEETS, check_distinct, kind_of, read_file
 from afterword.data.readers.folders import FileReader, read_folder, read_hub
 from afterword.data.readers.rows import Rows, restore_gaps
@@ -39,6 +40,7 @@ class Table:
     positions: list[str] | None = field(default=None, kw_only=True)
     # The name and the number of rows of each source, where several were joined.
     parts: list[tuple[str, int]] = field(default_factory=list, kw_only=True)
+    has_pictures: bool = field(default=False, kw_only=True)
 
     @cached_property
     def columns(self) -> list[str]:
@@ -121,12 +123,22 @@ def read_source(source: object, read: FileReader, role: str) -> Table:
     """Read one source as a table. `read` gives the rows of each of its files."""
     name = source if isinstance(source, str) else role
     found = open_source(source, read, role)
-    table = as_table(name, found.values)
+    table = as_table(name, undecoded(found.values) if found.is_typed else found.values)
     table.doubt = found.doubt
     if not table.rows:
         raise UsageError(found.doubt or f"{name} has no rows.")
     restore_gaps(table.rows, found.is_typed)
+    read_pictures(table, _folder_of(source))
     return table
+
+
+def _folder_of(source: object) -> Path:
+    """Return the folder at which the paths in a source's rows start."""
+    names = (source, split_name(source)[0]) if isinstance(source, str) else ()
+    for path in (Path(name).expanduser() for name in names if name):
+        if path.exists():
+            return path if path.is_dir() else path.parent
+    return Path()
 
 
 def _joined(tables: list[Table]) -> Table:
@@ -144,6 +156,7 @@ def _joined(tables: list[Table]) -> Table:
     whole = as_table(" + ".join(table.name for table in tables), rows)
     whole.rows = [dict.fromkeys(whole.columns) | row for row in whole.rows]
     whole.parts = [(table.name, len(table.rows)) for table in tables]
+    whole.has_pictures = any(table.has_pictures for table in tables)
     whole.doubt = next((table.doubt for table in tables if table.doubt), None)
     return whole
 

@@ -15,6 +15,7 @@ from afterword.doctor.fault_intervals import (
     starting_value,
 )
 from afterword.doctor.history import RunHistory
+from afterword.doctor.stall import stalled
 
 
 def _above(history: RunHistory, name: str, limit: float, message: str, window: int = 5) -> Found:
@@ -139,6 +140,7 @@ CHECKS: dict[str, Callable[[RunHistory], Found]] = {
     "reward_failures": reward_checks.reward_failures,
     "abstentions": reward_checks.abstentions,
     "tied_groups": ties.tied_groups,
+    "stalled": stalled,
     "entropy_collapse": _entropy_collapse,
     "runaway_kl": _runaway_kl,
     "sampler_mismatch": _sampler_mismatch,

@@ -19,6 +19,11 @@ class _Text(BaseModel):
     text: str
 
 
+class _Image(BaseModel):
+    type: Literal["image"]
+    source: Json
+
+
 class _Thinking(BaseModel):
     type: Literal["thinking"]
     thinking: str
@@ -34,11 +39,11 @@ class _ToolUse(BaseModel):
 class _ToolResult(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_Text] | None, _IN_BLOCKS] = None
+    content: Annotated[list[_Text | _Image] | None, _IN_BLOCKS] = None
     is_error: bool | None = None
 
 
-_Block = Annotated[_Text | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
+_Block = Annotated[_Text | _Image | _Thinking | _ToolUse | _ToolResult, Field(discriminator="type")]
 
 
 class _Message(BaseModel):
@@ -137,22 +142,31 @@ def _reply(message: _Message) -> Message:
             function = {"name": block.name, "arguments": block.input}
             reply["tool_calls"].append({"id": block.id, "function": function})
         else:
-            raise Refusal("A tool_result belongs in a user's message, not the assistant's.")
+            raise Refusal(f"A {block.type} belongs in a user's message, not the assistant's.")
     return reply
 
 
 def _said(message: _Message) -> Iterator[Message]:
     """Split a user's message into one for each tool's result, and one for its text."""
-    texts = []
+    own: list[_Text | _Image] = []
     for block in message.content:
-        if isinstance(block, _Text):
-            texts.append(block.text)
+        if isinstance(block, _Text | _Image):
+            own.append(block)
         elif isinstance(block, _ToolResult):
-            result = "\n".join(part.text for part in block.content or ())
             # No chat template has a place for the flag.
-            content = f"Error: {result}" if block.is_error else result
+            content = _parts(block.content or [], "Error: " if block.is_error else "")
             yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
         else:
             raise Refusal(f"A {block.type} block belongs in the assistant's message.")
-    if texts or not message.content:
-        yield {"role": message.role, "content": "\n".join(texts)}
+    if own or not message.content:
+        yield {"role": message.role, "content": _parts(own)}
+
+
+def _parts(blocks: list[_Text | _Image], opening: str = "") -> list[Json]:
+    """Write blocks as parts, with a line break between two texts."""
+    parts = [{"type": "text", "text": opening}]
+    for before, block in zip([None, *blocks], blocks, strict=False):
+        if isinstance(before, _Text) and isinstance(block, _Text):
+            parts.append({"type": "text", "text": "\n"})
+        parts.append(block.model_dump())
+    return parts

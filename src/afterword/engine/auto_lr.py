@@ -22,6 +22,9 @@ _GAIN, _LARGEST_CHANGE = 0.5, 2.0  # of the lr from one step to the next; the ga
 # Where the policy cannot move any further, as under LoRA once its logits reach their bound, no
 # rate meets the target. So the rate stops at this multiple of supervised training's.
 _CEILING = 5.0
+# Where most tokens are certain, the mean entropy says little of those that decide the reward, and
+# a target that followed it down would stop the run.
+_LEAST_ENTROPY = 0.45
 # A smaller KL may be mostly rounding, so the lr is not lowered to reach one.
 _FLOAT32_RESOLUTION, _BFLOAT16_RESOLUTION = 1e-9, 2e-3
 
@@ -91,7 +94,7 @@ class AutoLR:
         """Return the KL to aim at. What an uncertain policy needs would ruin a confident one."""
         entropy = fmean(value for x in trajectories for value in x.sampler_entropies)
         step_kl, factor = self.optimizer.settings.step_kl, self.optimizer.lr_factor(step)
-        return step_kl * (entropy * factor) ** 2 / self.updates_per_step
+        return step_kl * (max(entropy, _LEAST_ENTROPY) * factor) ** 2 / self.updates_per_step
 
     def _steer(self, batch: TrainBatch, before: Tensor, target: float, step: int) -> None:
         """Resize the update just made if it is far off, and set the next step's lr.

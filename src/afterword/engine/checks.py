@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from afterword.chat.codec import Codec
+from afterword.chat.pictures.picture import PictureToken
 from afterword.errors import UsageError
 from afterword.trajectory import Trajectory
 
@@ -79,7 +80,7 @@ def _problem(trajectory: object, codec: Codec, fingerprint: str, needs_actions: 
         ids = (*row.prompt_ids, *row.response_ids)
         if not row.prompt_ids:
             return "has no prompt_ids. It needs at least one, such as the BOS token's."
-        if not 0 <= min(ids) <= max(ids) < codec.vocabulary:
+        if not all(0 <= x < codec.vocabulary or type(x) is PictureToken for x in set(ids)):
             return f"has ids outside this tokenizer's {codec.vocabulary:,} tokens. {cure}"
         if len(row.is_action) not in (0, len(row.response_ids)):
             return "must have one is_action flag for each of its response_ids, or none."

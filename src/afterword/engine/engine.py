@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from afterword._support import seeds
+from afterword.chat.pictures.parts import has_picture_parts
+from afterword.chat.pictures.picture import has_pictures
 from afterword.distributed.group import ProcessGroup
 from afterword.engine import checks, losses, saving
 from afterword.engine.auto_lr import AutoLR
@@ -25,13 +27,14 @@ from afterword.engine.passes import Passes, Readout
 from afterword.engine.prompts import Prompt, Prompter
 from afterword.errors import UsageError
 from afterword.keywords import EngineKeywords
+from afterword.model.pictures import allow_like, allow_pictures
 from afterword.model.policy import Policy
 from afterword.runs.prompting import with_run_prompting
 from afterword.sampling.interface import SampleRequest, SamplingParams
 from afterword.sampling.sampler import PolicySampler
 from afterword.settings.engine import EngineSettings
 from afterword.settings.optimizer import STEERED_SHARE
-from afterword.trajectory import Trajectory
+from afterword.trajectory import Trajectory, rows_of
 
 Folder = str | os.PathLike[str]
 
@@ -112,6 +115,8 @@ class Engine:
         anew. A trajectory's `group` is its prompt's index, or that of the one that it continues.
         """
         checks.check_sampling(prompts, group_size, max_new_tokens, temperature)
+        if any(map(has_picture_parts, prompts)):
+            self._allow_pictures()
         starts = [self._prompter.start(prompt, index) for index, prompt in enumerate(prompts)]
         self._check(starts, needs_actions=False)
         stop = self._settings.sampling.stop if stop is None else stop
@@ -140,6 +145,8 @@ class Engine:
         In a chat, text is the user's next message. Give the result to `sample` for the next turn.
         """
         self._check([trajectory])
+        if has_picture_parts(observation):
+            self._allow_pictures()
         return self._prompter.observed(trajectory, observation)
 
     def logprobs(
@@ -300,7 +307,18 @@ class Engine:
     def _check(self, trajectories: Sequence[Trajectory], needs_actions: bool = True) -> bool:
         """Refuse trajectories that this model cannot read, and say whether there are any."""
         checks.check_trajectories(trajectories, self.policy.codec, self._fingerprint, needs_actions)
+        if any(has_pictures(x.prompt_ids + x.response_ids) for x in rows_of(trajectories)):
+            self._allow_pictures()
+            self.policy.codec.processor_for("A trajectory")
         return len(trajectories) > 0
+
+    def _allow_pictures(self) -> None:
+        if not self.policy.path.tower:
+            allow_pictures(self.policy)
+            if self._reference:
+                allow_like(self._reference, self.policy)
+            # The chat template may have changed.
+            self._prompter = Prompter(self.policy.codec, self._settings.inputs)
 
     @cached_property
     def _fingerprint(self) -> str:

@@ -29,7 +29,9 @@ def load_engine(settings: EngineSettings) -> tuple[Policy, Policy | None, Proces
     processes = joined_until_exit(backend_for(device).join_processes)
     if planning.shard and not torch.distributed.is_initialized():
         raise UsageError("shard would be ignored: start the program with torchrun.")
-    training = TrainingSpec(lora_options(settings.lora), planning.shard)
+    training = TrainingSpec(
+        lora_options(settings.lora), planning.shard, trains_tower=settings.lora.train_tower
+    )
     resolved = settings.policy.replace(
         precision=choose_precision(settings.policy.precision, device),
         frozen_precision=choose_frozen_precision(settings.policy, device, training),

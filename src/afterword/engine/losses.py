@@ -10,6 +10,7 @@ from torch import Tensor
 from afterword import objectives as ops
 from afterword.engine.batch import BatchLoss
 from afterword.engine.checks import check_loss
+from afterword.engine.failed_groups import with_unlikelihood
 from afterword.errors import UsageError
 from afterword.model.paths import Scores
 from afterword.model.policy import Policy
@@ -85,6 +86,7 @@ def policy_loss(
     rewards = torch.tensor([x.reward for x in trajectories], dtype=torch.float64)
     groups = torch.tensor([x.group for x in trajectories])
     advantages, _ = token_advantages(objective, rewards, groups, mask, penalties, None)
+    advantages = with_unlikelihood(advantages, objective, trajectories)
     weights = ops.token_weights(mask, objective.aggregation, norm_len=objective.norm_len)
     places = {id(x): (index, x) for index, x in enumerate(trajectories)}  # which keeps them alive
     if len(places) < len(trajectories):

@@ -8,6 +8,8 @@ from afterword.chat.codec import Codec, Ids
 from afterword.chat.context import TurnContext
 from afterword.chat.joining import grown, joined
 from afterword.chat.messages import Chat, Message, normalised
+from afterword.chat.pictures.parts import in_parts
+from afterword.chat.pictures.picture import PictureToken
 from afterword.chat.renderer import Renderer
 from afterword.data.prompts import as_prompt
 from afterword.errors import UsageError
@@ -61,7 +63,7 @@ class Prompter:
         before = TurnContext(self.renderer, Chat(earlier), text="", only_grows=True)
         after = before.after(said, ending, observation)
         row = grown(trajectory.rows[-1], after.ids, is_action=False)
-        messages = [*messages, *after.chat.messages[len(earlier) + 1 :]]
+        messages = [*messages, *map(in_parts, after.chat.messages[len(earlier) + 1 :])]
         return _detached(replace(trajectory, **row._asdict(), messages=messages))
 
 
@@ -78,6 +80,6 @@ def _detached(trajectory: Trajectory) -> Trajectory:
 def _as_ids(prompt: Sequence[object]) -> Ids:
     """Return a prompt's ids, or none if it is text or messages."""
     try:
-        return tuple(map(as_int, prompt))  # type: ignore[arg-type]
+        return tuple(x if type(x) is PictureToken else as_int(x) for x in prompt)  # type: ignore[arg-type]
     except TypeError:
         return ()

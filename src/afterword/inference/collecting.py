@@ -8,6 +8,7 @@ from afterword.chat.thinking import Thinking
 from afterword.data.prompts import PromptTable
 from afterword.inference.decoding import OpenedModel
 from afterword.inference.settings import EvalSettings, GenerateSettings
+from afterword.model.pictures import allow_pictures
 from afterword.rewards.scorer import Scorer
 from afterword.rollouts.episodes.way import OneTurn
 from afterword.rollouts.evaluation import sample_all
@@ -25,6 +26,8 @@ def tasks(
 ) -> Iterator[tuple[float | None, Task]]:
     """Yield a task for each guidance, or just one for a model without Q heads."""
     samplings, codec = list(opened.samplings(given.sampling, given.guided)), opened.policy.codec
+    if table.has_pictures or (isinstance(given, EvalSettings) and given.episodes.has_turns):
+        allow_pictures(opened.policy, are_certain=table.has_pictures)
     if isinstance(given, EvalSettings):
         prompts = encode_task(table, codec, given)
         way = way_of(given, table, codec)

@@ -11,6 +11,7 @@ from afterword.endpoint import check_installed
 from afterword.errors import UsageError
 from afterword.inference.decoding import OpenedModel, check_one_guidance
 from afterword.inference.settings import ServeSettings
+from afterword.model.pictures import allow_pictures
 from afterword.rollouts.agents.handler import RequestHandler
 from afterword.sampling.fairness import FairRunner
 from afterword.sampling.sampler import PolicySampler
@@ -37,6 +38,7 @@ class Server:
             )
         check_one_guidance(given.guided)
         ((_, sampling),) = opened.samplings(given.sampling, given.guided)
+        allow_pictures(opened.policy, are_certain=False)
         self._sampler, codec = PolicySampler(opened.policy, FairRunner), opened.policy.codec
         with ExitStack() as stack:
             if not (template := codec.tokenizer.chat_template):

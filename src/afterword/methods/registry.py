@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from afterword._support.choices import PRESET_NAMES
+from afterword._support.choices import DEFAULT_ALGORITHM, PRESET_NAMES
 from afterword.errors import UsageError, suggestion
 from afterword.methods.distillation.settings import DistillSettings
 from afterword.methods.klpo.settings import KLPOSettings
@@ -40,7 +40,9 @@ ALGORITHMS = {
 
 def algorithm_name(values: Mapping[str, Any]) -> str:
     """Return the algorithm that these settings name or imply."""
-    name = str(values.get("algorithm", "klpo" if "rollouts" in values else "dapo")).lower()
+    name = str(
+        values.get("algorithm", "klpo" if "rollouts" in values else DEFAULT_ALGORITHM)
+    ).lower()
     if values.get("memory"):
         if "algorithm" in values and name not in ("ppo", "memory"):
             raise UsageError(f"memory trains by PPO, not by {name}. Leave algorithm out.")

@@ -19,7 +19,7 @@ _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def lora_options(settings: LoraSettings) -> dict[str, Any] | None:
-    """Turn the LoRA settings into arguments of peft's LoraConfig; None if all weights train."""
+    """Turn the LoRA settings into options for `with_lora`; None if all weights train."""
     rank, targets = settings.lora_rank, settings.lora_targets
     if not rank:
         return None
@@ -27,6 +27,7 @@ def lora_options(settings: LoraSettings) -> dict[str, Any] | None:
         "r": rank,
         "lora_alpha": settings.lora_alpha or 2.0 * rank,
         "target_modules": "all-linear" if targets == ["all-linear"] else targets,
+        **({"in_towers": True} if settings.train_tower else {}),
     }
 
 
@@ -41,15 +42,18 @@ def check_targets(model: Network, targets: list[str] | str) -> None:
 
 
 def with_lora(model: Network, options: dict[str, Any]) -> Network:
+    """Add adapters. The options are those of peft's LoraConfig, and `in_towers`."""
     import peft  # slow to import, and most runs do without
 
+    options = dict(options)
+    in_towers = options.pop("in_towers", False)
     if isinstance(model, peft.PeftModel):
         raise UsageError("The model already has an adapter, which will train. Leave lora_rank out.")
     try:
         config = peft.LoraConfig(
             task_type="CAUSAL_LM",
             fan_in_fan_out=any(isinstance(m, transformers.Conv1D) for m in model.modules()),
-            exclude_modules=_excluded(model, options["target_modules"]),
+            exclude_modules=_excluded(model, options["target_modules"], in_towers),
             **options,
         )
         with _seeming_float32(model):
@@ -58,9 +62,9 @@ def with_lora(model: Network, options: dict[str, Any]) -> Network:
         raise UsageError(f"lora_targets does not fit this model: {error}") from error
 
 
-def _excluded(model: Network, targets: list[str] | str) -> str | None:
+def _excluded(model: Network, targets: list[str] | str, in_towers: bool) -> str | None:
     """Return a pattern for the layers that get no adapter, though the targets name them."""
-    patterns = [rf"{re.escape(name)}(\..*)?" for name in towers_of(model)]
+    patterns = [rf"{re.escape(name)}(\..*)?" for name in towers_of(model) if not in_towers]
     if targets == "all-linear":
         # Such a router is an nn.Linear by class, but returns more than one tensor.
         routers = (

@@ -19,6 +19,8 @@ class Origin:
     prompting: dict[str, Any] | None = None  # the settings of prompts that go with the model
     head: ScoreHead | None = None  # if it came as a reward model
     processor_files: dict[str, bytes] = field(default_factory=dict)
+    processor_options: dict[str, Any] = field(default_factory=dict)
+    trains_tower: bool = False
     live: Network | None = None  # the caller's model, if the policy runs a twin of it
 
     def __deepcopy__(self, _: object) -> "Origin":

@@ -11,6 +11,7 @@ from torch import Tensor
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.transfers import upload
 from afterword.model.sequences import CachedSequence, Chunk
+from afterword.model.vision.tower import Tower
 from afterword.trajectory import Row, Trajectory, rows_of
 
 # Entered around a forward pass, and told whose its tokens are: these sequences', so many of each,
@@ -86,6 +87,7 @@ class ForwardPath(Protocol):
     shares_prompts: bool
     backend: Backend
     cache_bytes: CacheBytes
+    tower: Tower | None
     tokens_computed: int  # that `outputs` has put through the model with autograd on, so far
 
     @property

@@ -56,6 +56,7 @@ class Policy(nn.Module):
         self.max_batch_tokens, self.kv_cache_bytes = max_batch_tokens, kv_cache_bytes
         self.recomputed: list[nn.Module] = []  # blocks that the backward pass runs again
         self.layer_hook: Callable[[Sequence[Trajectory]], LayerHook] | None = None  # for a pass
+        self.is_blind = False  # no picture may be allowed
         self._cuda_parts = CudaParts(triton, cuda_graphs)
         network = self.network
         self.path: ForwardPath = (
@@ -90,6 +91,8 @@ class Policy(nn.Module):
             if not self._has_working_weights:
                 self._has_working_weights = True
                 stack.callback(setattr, self, "_has_working_weights", False)
+                if self.path.tower:
+                    stack.callback(self.path.tower.forget_if_trained)
                 # A working copy of sharded weights would be whole on every device.
                 keep = stack.enter_context(self.shards.whole(sampling)) if self.shards else True
                 stack.enter_context(self.path.working_weights(sampling, keep))
@@ -118,6 +121,10 @@ class Policy(nn.Module):
         """Run the model on one micro-batch, up to its head."""
         with self.fixed_weights():
             return self.path.outputs(rows_of(trajectories))
+
+    def refuse_pictures(self, reason: str) -> None:
+        """Have every picture refused. `reason` ends the sentence "... has a picture, and"."""
+        self.is_blind, self.codec.why_no_pictures = True, reason
 
     def shard(self, device: torch.device, processes: ProcessGroup, gather: bool | None) -> None:
         from afterword.model.sharding import Shards

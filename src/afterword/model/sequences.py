@@ -11,6 +11,7 @@ class CachedSequence:
     ids: list[int]
     slots: list[int] = field(default_factory=list)  # of the ids that are read, or about to be
     state: Any = None  # whatever else the decoder keeps of those, such as recurrent states
+    shift: int = 0  # of its next position from its length, where pictures have a grid
     index: int = 0  # by which a layer hook knows it
 
 

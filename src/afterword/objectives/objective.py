@@ -49,6 +49,7 @@ class Objective:
     value_coef: float = 0.5
     value_clip: float | None = None
     entropy_coef: float = 0.0
+    unlikelihood_coef: float = 0.0  # of an advantage that needs the sampler's log-probs
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -58,7 +59,7 @@ class Objective:
             value = getattr(self, name)
             if value is not None and not minimum < value < math.inf:
                 raise UsageError(f"{name} must be finite and above {minimum}; found {value}.")
-        for name in ("kl_coef", "value_coef", "entropy_coef"):
+        for name in ("kl_coef", "value_coef", "entropy_coef", "unlikelihood_coef"):
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise UsageError(f"{name} must be finite and not negative; found {value}.")
         for name in ("gamma", "lam"):
@@ -85,7 +86,9 @@ class Objective:
     def unused(self) -> dict[str, str]:
         """Return the fields that other choices leave without effect, each with what it needs."""
         clips = self.surrogate in ("clipped", "cispo")
+        is_standard = self.advantage == "group" and self.normalize_advantages
         conditions = [
+            ("unlikelihood_coef", is_standard, "advantage 'group', normalised"),
             ("gamma lam value_coef value_clip", self.advantage == "gae", "advantage 'gae'"),
             ("ratio", self.surrogate != "reinforce", "a surrogate other than 'reinforce'"),
             ("clip_low clip_high", clips, "surrogate 'clipped' or 'cispo'"),

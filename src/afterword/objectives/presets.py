@@ -57,6 +57,13 @@ PRESETS: Mapping[str, Preset] = MappingProxyType(
             "The preset is the paper's loss. Its sampling rules are the settings resample_tied, "
             "overlong_buffer and mask_truncated, which are off by default.",
         ),
+        "dapo_ul": Preset(
+            Objective(clip_high=0.28, unlikelihood_coef=0.5),
+            "DAPO with unlikelihood on failed groups",
+            "2503.14476",
+            "Not in the paper: where all of a group's completions get the batch's lowest reward, "
+            "probability moves from them to the replies that were not drawn.",
+        ),
         "gspo": Preset(
             _GSPO,
             "Group Sequence Policy Optimization",

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from afterword.chat.messages import REASONING_KEYS, Json
+from afterword.chat.pictures.parts import opened
 from afterword.errors import UsageError
 from afterword.rewards.reward import Completion, Reward, RewardBatch
 from afterword.user_code.containment import copied
@@ -43,7 +44,9 @@ class _Function:
         if "solution_strs" in names:
             each = [_verl_arguments(c) for c in batch.completions]
             return self.function(**select({f"{key}s": [x[key] for x in each] for key in _VERL}))
-        arguments = copied(select(_trl_arguments(batch, self.columns, names)))
+        arguments = select(_trl_arguments(batch, self.columns, names))
+        is_shown = any(c.has_pictures for c in batch.completions)
+        arguments = copied(opened(arguments) if is_shown else arguments)
         if batch.completions[0].environment is not None:  # the instances, and not copies
             arguments |= select({"environments": [c.environment for c in batch.completions]})
         return self.function(**arguments)

@@ -21,6 +21,7 @@ class Completion:
     messages: Sequence[dict[str, Any]] = ()  # with tools or an agent: replies, calls and results
     is_cut_off: bool = False  # the token limit ended the last reply
     environment: object = None  # the instance from an `environment_factory` that it was played in
+    has_pictures: bool = False  # the model was shown any
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Reward:
     is_async: bool = False
     is_local: bool = False  # it never goes to a worker: it uses this process's models, or waits
     may_wait: bool = False  # for something outside this process, so a lag runs it in a thread
+    is_blind: bool = False  # a model that reads the prompt, and would not see its pictures
 
 
 class LocalFunction:

@@ -92,6 +92,8 @@ class Scorer:
 
     def _parts(self, rewards: Sequence[Reward], batch: RewardBatch) -> Parts:
         """Without workers, async rewards run alongside each other and the plain ones after them."""
+        for reward in rewards:
+            _check_sees(reward, next((x.where for x in batch.completions if x.has_pictures), ""))
         parts = {}
         with contained():  # async rewards also run between the calls
             started = [(time.monotonic(), self._start(reward, batch)) for reward in rewards]
@@ -142,6 +144,15 @@ class Scorer:
         return Score(total, own, failures, numbers, notes)
 
 
+def _check_sees(reward: Reward, pictured: str) -> None:
+    """Refuse a reward that would score as if it saw the pictures of `pictured`, if any is named."""
+    if pictured and reward.is_blind:
+        raise RewardError(
+            f"{pictured} has pictures, and the reward {reward.name} would score without them. "
+            "Give a function, which gets them."
+        )
+
+
 class Rewards:
     """The rewards that the settings name, from which each table gets its `Scorer`."""
 
@@ -171,7 +182,7 @@ class Rewards:
             hint = advice(table) or "For text that is already scored, give --algorithm ilql."
             raise UsageError(f"reward is missing: give --reward, --env or --agent. {hint.strip()}")
         rewards = [self._reward(source, table) for source in self.settings.reward]
-        scorer = self._scorer(rewards, self.weights)
+        scorer = self._scorer(rewards, self.weights, table)
         if self._is_alone:
             self._shared.check_workers_are_used()
         return scorer
@@ -179,9 +190,11 @@ class Rewards:
     def checker(self, table: Table) -> Scorer | None:
         """Load `eval_reward` for a held-out table."""
         checks = [self._reward(source, table) for source in self.settings.eval_reward]
-        return self._scorer(checks, [1.0] * len(checks)) if checks else None
+        return self._scorer(checks, [1.0] * len(checks), table) if checks else None
 
-    def _scorer(self, rewards: list[Reward], weights: Sequence[float]) -> Scorer:
+    def _scorer(self, rewards: list[Reward], weights: Sequence[float], table: Table) -> Scorer:
+        for reward in rewards:
+            _check_sees(reward, table.name if table.has_pictures else "")
         # Environments stay in this process, and so must the rewards that may read them.
         workers = None if self._has_environments else self._shared.workers_for(rewards)
         return Scorer(rewards, weights, self.settings.reward_timeout, workers)
@@ -203,11 +216,13 @@ class Rewards:
             if kind == "regex":
                 return regex_reward(argument)
             if kind == "model":
-                return self._shared.classifier(argument)
+                return replace(self._shared.classifier(argument), is_blind=True)
             if file := rubric_file(source):
-                return replace(judge_reward(file, table, self.settings), may_wait=True)
+                return replace(
+                    judge_reward(file, table, self.settings), may_wait=True, is_blind=True
+                )
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
-            return self._shared.classifier(source)
+            return replace(self._shared.classifier(source), is_blind=True)
         is_local = isinstance(source, LocalFunction)
         reward = function_reward(source, table, self._has_environments)
         return replace(reward, is_local=is_local, may_wait=not is_local)

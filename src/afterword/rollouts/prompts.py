@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from afterword.chat.codec import Codec, Ids
+from afterword.chat.pictures.ids import check_cut
 from afterword.chat.renderer import Renderer
 from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
@@ -65,7 +66,7 @@ def _within_limit(
         return prompts
     if settings.long_prompts == "cut":
         log.warning("Cut %d of %d prompts to their last %d tokens.", len(long), len(prompts), limit)
-        return [EncodedPrompt(prompt.index, _cut(prompt.ids, limit, codec)) for prompt in prompts]
+        return [_cut(prompt, limit, codec, table) for prompt in prompts]
     if settings.long_prompts == "drop" and len(long) < len(prompts):
         log.warning("Dropped %d of %d prompts, as over %d tokens.", len(long), len(prompts), limit)
         return [prompt for prompt in prompts if len(prompt.ids) <= limit]
@@ -77,8 +78,10 @@ def _within_limit(
     )
 
 
-def _cut(ids: Ids, limit: int, codec: Codec) -> Ids:
+def _cut(prompt: EncodedPrompt, limit: int, codec: Codec, table: Table) -> EncodedPrompt:
+    ids = prompt.ids
     if len(ids) <= limit:
-        return ids
+        return prompt
     bos = ids[:1] if ids[0] == codec.tokenizer.bos_token_id and limit > 1 else ()
-    return bos + ids[len(bos) - limit :]
+    check_cut(ids[: len(bos) - limit], table.where(prompt.index), "max_prompt_tokens")
+    return EncodedPrompt(prompt.index, bos + ids[len(bos) - limit :])

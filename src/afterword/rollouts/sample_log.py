@@ -10,6 +10,7 @@ import numpy as np
 
 from afterword._support.json_types import JsonObject, JsonValue
 from afterword._support.secrets import without_known
+from afterword.chat.pictures.picture import Picture
 from afterword.rollouts.summary import sample_line
 from afterword.trajectory import Trajectory
 
@@ -57,7 +58,11 @@ def _plain(value: object) -> JsonValue:
     """Stand in for what JSON has no form for. An object's address would differ on a resume."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
-    return str(value) if isinstance(value, Decimal | date | Path) else f"<{type(value).__name__}>"
+    return (
+        str(value)
+        if isinstance(value, Decimal | date | Path | Picture)
+        else f"<{type(value).__name__}>"
+    )
 
 
 def _cut(value: JsonValue) -> JsonValue:

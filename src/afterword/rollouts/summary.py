@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
+from afterword.engine.failed_groups import failed_groups
 from afterword.trajectory import Trajectory
 
 Metrics = dict[str, Any]
@@ -33,12 +34,13 @@ def is_tied(group: Sequence[Trajectory]) -> bool:
 
 
 def group_metrics(groups: Sequence[Sequence[Trajectory]]) -> Metrics:
-    """Compute the share of groups that are lost, and the share of the others that are tied."""
+    """Compute the shares of groups that are lost or failed, and of the unlost that are tied."""
     if all(len(group) < 2 for group in groups):
         return {"groups/tied": None}
     compared = [group for group in groups if not _is_lost(group)]
     return {
         "groups/tied": mean(map(is_tied, compared)),
+        "groups/failed": len(failed_groups([x for g in compared for x in g])) / len(groups),
         "groups/lost": (len(groups) - len(compared)) / len(groups),
     }
 

@@ -31,6 +31,10 @@ class Display(Callback):
         if run.step % max(10, self.steps // 10) == 1 and trajectories[0].completion:
             first = trajectories[0]
             prompt = first.prompt if isinstance(first.prompt, str) else first.prompt[-1]["content"]
+            if isinstance(prompt, list):  # of parts
+                prompt = " ".join(
+                    x.get("text") or "[picture]" for x in prompt if isinstance(x, dict)
+                )
             shown = f"{one_line(str(prompt), 80)} ▸ {one_line(first.completion, 200)}"
             is_scored = first.reward is not None or first.reward_parts
             reward = f", reward {_number(first.reward)}" if is_scored else ""

@@ -5,11 +5,12 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from afterword._support import atomic
 from afterword._support.json_types import JsonObject, JsonValue
+from afterword.chat.pictures.picture import FOLDER, Picture
 from afterword.errors import UsageError
 from afterword.settings.config_file import Config, config_text
 
@@ -99,7 +100,8 @@ class RunFolder:
 
     def append(self, name: str, lines: Iterable[Mapping[str, JsonValue]]) -> None:
         if self.writes:
-            atomic.append_text(self._log(name), "".join(json_line(line) + "\n" for line in lines))
+            text = "".join(json_line(line, self._saved) + "\n" for line in lines)
+            atomic.append_text(self._log(name), text)
 
     def read(self, name: str, steps: Iterable[int] | None = None) -> Iterator[JsonObject]:
         """Yield a log's lines, or those of some steps."""
@@ -128,6 +130,15 @@ class RunFolder:
         link = self.path / "checkpoints"
         if link.is_symlink() and not link.exists():
             raise UsageError(f"{link} links to {link.readlink()}, which is missing. Restore it.")
+
+    def _saved(self, value: object) -> str:
+        """Name a value that JSON has no form for. A picture's name is that of a copy here."""
+        if isinstance(value, Picture) and not (self.path / str(value)).exists():
+            (self.path / FOLDER).mkdir(exist_ok=True)
+            with atomic.building(self.path / str(value)) as built:
+                built.write_bytes(value.content())
+                atomic.publish(self.path / str(value))
+        return str(value)
 
     def _log(self, name: str) -> Path:
         return self.path / f"{name}.jsonl"
@@ -160,10 +171,10 @@ def _cut(path: Path, last: int) -> int:
     return reached
 
 
-def json_line(values: Mapping[str, JsonValue]) -> str:
+def json_line(values: Mapping[str, JsonValue], as_text: Callable[[object], str] = str) -> str:
     """Serialise as strict ASCII JSON, so that no completion's character can act on a terminal."""
     finite = {
         name: None if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in values.items()
     }
-    return json.dumps(finite, default=str)
+    return json.dumps(finite, default=as_text)

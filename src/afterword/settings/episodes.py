@@ -72,6 +72,11 @@ class EpisodeSettings(Settings):
         """Whether an episode can give its own reward."""
         return self.env is not None or self.writes_prompts
 
+    @property
+    def has_turns(self) -> bool:
+        """Whether users' code runs between an episode's turns."""
+        return self.pays or bool(self.tools)
+
     def unused(self) -> dict[str, str]:
         has_env, limits = self.env is not None, ("max_turns", "max_episode_tokens")
         cuts = "max_prompt_tokens", "long_prompts"
@@ -82,7 +87,7 @@ class EpisodeSettings(Settings):
             | needs(not self.has_agent, "a run without an agent", *not_for_agents)
             | needs(not self.has_factory, "a run without environment_factory", "env", *cuts)
             | needs(self.agent is None, "a run without agent", "agent_command")
-            | needs(self.pays or self.tools, "env, tools or an agent", *limits)
+            | needs(self.has_turns, "env, tools or an agent", *limits)
             | needs(has_instances or self.tools, "env or tools", "env_timeout")
             | needs(has_instances, "env", "lock_step")
             | needs(not self.openenv_url, "an env that is not a server", "lock_step")

@@ -1,8 +1,8 @@
 """The settings that choose a model and how it runs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Json, NonNegativeInt, PositiveFloat, PositiveInt
 
 from afterword.settings.base import Settings, needs
 from afterword.settings.types import MAY_CHANGE, PATH, NameOrObject
@@ -21,6 +21,9 @@ class ModelSettings(Settings):
     """A Hub name, or the folder of a model, an adapter, a run or a checkpoint."""
     tokenizer: Annotated[NameOrObject, PATH] = None
     """The tokenizer, if not the model's own."""
+    processor_kwargs: dict[str, Any] | Json[dict[str, Any]] = {}
+    """Options for the processor of pictures, as JSON: {"do_image_splitting": false}. They are
+    saved with the model."""
     device: Annotated[Literal["auto", "cpu", "cuda", "mps"], MAY_CHANGE] = "auto"
     """Where the model runs. `auto` is a CUDA GPU if there is one, and otherwise the CPU."""
     precision: Precision = "auto"

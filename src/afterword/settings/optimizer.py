@@ -45,6 +45,9 @@ class LoraSettings(Settings):
     """Adapters are scaled by alpha / rank. By default twice the rank."""
     lora_targets: Annotated[list[str], OneOrMore] = ["all-linear"]
     """Names of the layers that get adapters."""
+    train_tower: bool = False
+    """Train the vision tower too: in full, or by adapters of its own. Each picture is then read
+    again after every update."""
 
     def unused(self) -> dict[str, str]:
         return needs(self.lora_rank, "a lora_rank", "lora_alpha", "lora_targets")

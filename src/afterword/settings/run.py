@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from afterword._support.choices import DEFAULT_ALGORITHM
 from afterword.errors import UsageError
 from afterword.settings.base import Settings, needs
 from afterword.settings.model import SavePrecision
@@ -20,7 +21,7 @@ class RunSettings(Settings):
 
     out: Annotated[NameOrObject, MAY_CHANGE, PATH]
     """The run's folder, which must be new or empty. For `collect`, a store, which is added to."""
-    algorithm: str = "dapo"
+    algorithm: str = DEFAULT_ALGORITHM
     """The training algorithm. See `afterword algorithms`."""
     steps: Annotated[PositiveInt, MAY_CHANGE] = 100
     """Batches to train on."""

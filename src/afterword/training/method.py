@@ -65,6 +65,7 @@ class Workload:
     new_tokens: int = 0  # the most that sampling adds to a row
     actions: Sequence[int] = ()  # of each written row, the tokens that get logits; by default all
     rounds: int = 1  # steps whose rows this process may sample at one time; 0 if a server does
+    has_turns: bool = False  # so that what the model will read is not all known
 
 
 @dataclass

@@ -13,11 +13,10 @@ from afterword.engine.loading import load_for_training, record_prompting
 from afterword.model.backends.choose import backend_for
 from afterword.model.forward.fast import FastPath
 from afterword.model.forward.head import HeadShape
-from afterword.model.io.loading import load_tokenizer, meta_model
+from afterword.model.io.loading import load_tokenizer, meta_model, meta_origin, note_processor
 from afterword.model.io.training_spec import TrainingSpec, resolve_start
 from afterword.model.layers.attention import NoFastPath
 from afterword.model.lora import lora_options
-from afterword.model.origin import Origin
 from afterword.model.policy import Policy
 from afterword.runs.prompting import prompting_of_store
 from afterword.settings.model import ModelSettings
@@ -31,6 +30,7 @@ def training_spec(settings: TrainSettings) -> TrainingSpec:
         settings.planning.shard,
         Path(settings.run.out).expanduser() if settings.is_resumed else None,
         is_reward_model=settings.run.algorithm == "reward_model",
+        trains_tower=settings.lora.train_tower,
     )
 
 
@@ -48,7 +48,7 @@ def frozen_settings(settings: TrainSettings, source: object) -> ModelSettings:
     """Describe a model that does not train. A live one with no name has the policy's tokenizer."""
     has_name = isinstance(source, str) or bool(getattr(source, "name_or_path", None))
     tokenizer = None if has_name else load_tokenizer(settings.policy, training_spec(settings))
-    return settings.policy.replace(model=source, tokenizer=tokenizer)
+    return settings.policy.replace(model=source, tokenizer=tokenizer, processor_kwargs={})
 
 
 @kept_generators()
@@ -64,7 +64,8 @@ def meta_policy(
     dtype = torch.bfloat16 if settings.precision == "bf16" else torch.float32
     tokenizer = load_tokenizer(settings, training)
     policy = Policy(model_shape(settings, training), tokenizer, dtype, fast=False)
-    policy.origin, network = Origin(settings.frozen_precision), policy.network
+    policy.origin, network = meta_origin(policy.model, settings, training), policy.network
+    note_processor(policy, settings, training)
     policy.path.backend = backend = backend_for(device)
     with suppress(AttributeError, NoFastPath):
         if settings.fast_path and type(network.get_output_embeddings()) is nn.Linear:

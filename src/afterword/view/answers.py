@@ -9,6 +9,7 @@ from afterword._support.json_types import JsonObject
 from afterword.errors import UsageError
 from afterword.view.episodes import conversation, number, prompt_text, summary
 from afterword.view.index import SampleIndex
+from afterword.view.pictures import named_in, thumbnails
 from afterword.view.query import Query
 from afterword.view.run import ViewedRun
 
@@ -62,11 +63,19 @@ def group(run: ViewedRun, held_out: bool, step: int, place: int) -> JsonObject:
 
 def described_group(run: ViewedRun, lines: list[JsonObject], groups: int) -> JsonObject:
     tags = run.think_tags()
-    return {
+    described = [summary(line) | conversation(line, tags) for line in lines]
+    return _pictures(run, described) | {
         "groups": groups,
         "columns": lines[0].get("columns") or {},
-        "samples": [summary(line) | conversation(line, tags) for line in lines],
+        "samples": described,
     }
+
+
+def _pictures(run: ViewedRun, described: list[JsonObject]) -> JsonObject:
+    """Give each picture of these conversations once, by its name."""
+    turns = (turn for sample in described for turn in (*sample["opening"], *sample["turns"]))
+    names = {name for turn in turns for name in turn.get("pictures", ())}
+    return {"pictures": thumbnails(run.folder, names)} if names else {}
 
 
 def _group_lines(index: SampleIndex, step: int, place: int) -> list[JsonObject]:
@@ -91,12 +100,17 @@ def prompt(run: ViewedRun, held_out: bool, step: int, place: int) -> JsonObject:
         with run.step_index(held_out, visit_step) as index:
             lines = _group_lines(index, visit_step, visit_group)
         shown.append({"size": len(lines), "samples": best_and_worst(lines)})
-    return progress | {
-        "sample": summary(line) | conversation(line, run.think_tags()),
-        "columns": line.get("columns") or {},
-        "points": visits,
-        "visits": shown,
-    }
+    sample = summary(line) | conversation(line, run.think_tags())
+    return (
+        progress
+        | _pictures(run, [sample])
+        | {
+            "sample": sample,
+            "columns": line.get("columns") or {},
+            "points": visits,
+            "visits": shown,
+        }
+    )
 
 
 def best_and_worst(lines: list[JsonObject]) -> list[JsonObject]:
@@ -130,12 +144,17 @@ def comparison(first: ViewedRun, second: ViewedRun, limit: int = 500) -> JsonObj
 
 
 def _by_prompt(run: ViewedRun, step: int | None) -> dict[str, list[JsonObject]]:
-    """Group a step's held-out samples by their prompt's last message, which runs have in common."""
+    """Group a step's held-out samples by what runs share: a prompt's last message and pictures."""
     prompts = defaultdict(list)
     if step is not None:
         with run.step_index(True, step) as index:
             for line in index.find(Query()):
-                prompts[prompt_text(line.get("prompt")) or f"row {line.get('row')}"].append(line)
+                asked = line.get("prompt")
+                shown = (
+                    [x for each in asked for x in named_in(each)] if isinstance(asked, list) else []
+                )
+                key = prompt_text(asked) or f"row {line.get('row')}"
+                prompts["\n".join([key, *shown])].append(line)
     return prompts
 
 

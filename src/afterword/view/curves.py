@@ -37,6 +37,7 @@ _TITLES = {
     "length/mean": "Completion length",
     "length/truncated": "Share cut off",
     "groups/tied": "Share of groups tied",
+    "groups/failed": "Share of groups failed",
     "clip/fraction": "Share of tokens clipped",
     "tools/calls": "Tool calls in an episode",
     "tools/failed": "Share of tool calls that failed",

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from afterword._support.json_types import JsonObject, JsonValue
 from afterword._support.spans import Tags, any_of, find_spans
+from afterword.view.pictures import named_in
 
 _PREVIEW = 300  # characters
 _NOT_SEARCHED = {"role", "type", "id", "tool_call_id"}
@@ -127,6 +128,8 @@ def _turns(message: JsonValue, tags: Tags) -> list[JsonObject]:
         turns.append(_turn(role, ["", str(message["thinking"]), text]))
     elif text or not calls:
         turns.append(_turn(role, _split_thinking(text, tags if role == "assistant" else ())))
+    if turns and named_in(message):
+        turns[0]["pictures"] = named_in(message)
     for call in calls:
         function = call.get("function", call)
         arguments = json.dumps(function.get("arguments"), ensure_ascii=False)

@@ -115,7 +115,7 @@ def _groups(run: ViewedRun, held_out: bool, step: int) -> Iterator[JsonObject]:
 
 def _cut(value: JsonValue) -> JsonValue:
     if isinstance(value, dict):
-        return {key: _cut(item) for key, item in value.items()}
+        return {key: item if key == "pictures" else _cut(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_cut(item) for item in value]
     if isinstance(value, str) and len(value) > _MOST_CHARACTERS:

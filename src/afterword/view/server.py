@@ -117,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
             self._send_json(*self._answer(path.removeprefix("/api/"), dict(parse_qsl(parameters))))
 
     def log_message(self, format: str, *arguments: object) -> None:
-        """Keep the terminal quiet: the page asks every second."""
+        """Keep the terminal quiet: the page keeps asking."""
 
     def _answer(self, question: str, given: dict[str, str]) -> tuple[int, JsonObject]:
         try:

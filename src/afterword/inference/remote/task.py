@@ -7,6 +7,7 @@ from typing import cast
 
 from afterword.chat.thinking import Thinking
 from afterword.data.prompts import PromptTable
+from afterword.errors import UsageError
 from afterword.inference.remote.client import ServerClient
 from afterword.inference.remote.way import ServerWay
 from afterword.inference.settings import EvalSettings
@@ -26,6 +27,7 @@ _UNMEASURED = ("entropy", "repetition", "tokens/prefilled", "turns/forked")
 def server_task(given: EvalSettings, table: PromptTable, scorer: Scorer) -> Iterator[Task]:
     """Yield the task, and then close its client."""
     assert given.remote.url
+    _refuse_pictures(table)
     check_plain_prompts(table, given.inputs)
     if given.inputs.chat_template_kwargs:  # from the run that it is compared with
         log.warning(
@@ -41,9 +43,18 @@ def server_task(given: EvalSettings, table: PromptTable, scorer: Scorer) -> Iter
         yield Task(table, prompts, way, waiter, sampling, given.samples, thinking, scorer)
 
 
+def _refuse_pictures(table: PromptTable) -> None:
+    if table.has_pictures:
+        raise UsageError(
+            f"{table.name} has pictures, and nothing shows whether a server sees them. Leave out "
+            "--url, and give the model's files."
+        )
+
+
 def check_served(given: EvalSettings, table: PromptTable) -> None:
     """Ask for one token, so that a wrong URL, key or name shows before any long work."""
     assert given.remote.url
+    _refuse_pictures(table)
     with closing(ServerClient(given.remote.url)) as client:
         fields = ServerWay(given, table, client).fields(0, [], seed=0) | {"max_tokens": 1}
         client.ask(fields, table.where(0)).result()

@@ -7,6 +7,7 @@ from typing import Any
 
 from afterword._support.json_types import JsonObject
 from afterword.chat.messages import REASONING_KEYS, Chat, Message, normalised
+from afterword.chat.pictures.parts import is_marked
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
 from afterword.inference.remote.client import ServerClient, ServerReply
@@ -56,6 +57,8 @@ class ServerWay(ToolCaller):
         if isinstance(content, str):
             return fields | {"prompt": content}
         tools = content.arguments.get("tools") or self._tools
+        if any(is_marked(message.get("content")) for message in added):
+            raise UsageError("A tool gave a picture, and a server is sent only text. Omit --url.")
         messages = [_as_sent(message) for message in [*content.messages, *added]]
         return fields | {"messages": messages} | ({"tools": tools} if tools else {})
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from afterword.chat.codec import Ids
 from afterword.chat.context import TurnContext
+from afterword.chat.pictures.picture import without_pictures
 from afterword.chat.replies import open_thinking
 from afterword.endpoint.calls import Penalties
 from afterword.inference.served.constraints import Constraint
@@ -67,7 +68,7 @@ class Adjustment:
     def _penalised(self, logits: Tensor, drawn: list[int]) -> Tensor:
         asked = self.asked
         if asked.repetition_penalty != 1:
-            seen = list({*self.prompt_ids, *drawn})
+            seen = without_pictures({*self.prompt_ids, *drawn})
             own, penalty = logits[seen], asked.repetition_penalty
             logits[seen] = torch.where(own > 0, own / penalty, own * penalty)
         shifts = dict(asked.logit_bias)

@@ -7,6 +7,7 @@ from afterword.chat.context import TurnContext
 from afterword.chat.messages import Chat, Message
 from afterword.chat.renderer import Exchange, Renderer
 from afterword.data.logs import NEW_CONTEXT, OBSERVATION
+from afterword.errors import UsageError
 
 
 def logged_exchanges(
@@ -26,6 +27,8 @@ def logged_exchanges(
             continue
         role, text = answers[0]["role"], answers[0].get("content") or ""
         if role == NEW_CONTEXT:  # it is logged as rendered, so later turns can only be added to it
+            if not isinstance(text, str):
+                raise UsageError(f"{chat.where} has a new context with a picture. Remove the row.")
             context = replace(context, text=text, only_grows=True)
         else:
             context = context.after(reply, ending, text if role == OBSERVATION else answers)

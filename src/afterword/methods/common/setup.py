@@ -12,6 +12,7 @@ from afterword.chat.codec import Ids
 from afterword.chat.thinking import Thinking
 from afterword.data.kinds import advice, has_pairs
 from afterword.data.table import read_data
+from afterword.model.pictures import allow_pictures
 from afterword.rewards.shared import SharedByRewards
 from afterword.rewards.workers import close_with_workers
 from afterword.rollouts.evaluation import evaluation_metrics, rows_per_round, sample_all
@@ -51,6 +52,7 @@ class RolloutSetup:
         loaded = self._load_tables(needs_reward)
         self.digests = {x.spec.table_name(x.role): x.scored.table.digest() for x in loaded}
         self.policy = context.load_policy()
+        self._allow_pictures(loaded)
         self.thinking = Thinking(
             self.policy.codec.tokenizer,
             settings.thinking.think_tags,
@@ -127,6 +129,16 @@ class RolloutSetup:
         shared.check_workers_are_used()
         return loaded
 
+    def _allow_pictures(self, loaded: list[_Loaded]) -> None:
+        """Prepare for the rows' pictures, and for any that episodes may bring."""
+        named = self.settings.flat() if isinstance(self.settings, OnlineSettings) else {}
+        for name in ("server", "teacher"):
+            if named.get(name):
+                self.policy.refuse_pictures(f"a {name} is given only ids. Leave out --{name}")
+        are_certain = any(x.scored.table.has_pictures for x in loaded)
+        if are_certain or any(x.spec.settings.episodes.has_turns for x in loaded):
+            allow_pictures(self.policy, are_certain)
+
     def _encode(self, loaded: _Loaded) -> list[EncodedPrompt]:
         with loaded.spec.named_in_errors():
             return encode_task(loaded.scored.table, self.policy.codec, loaded.spec.settings)
@@ -185,10 +197,11 @@ class RolloutSetup:
     def _workload(self, tasks: list[Task], rows: int) -> Workload:
         """Describe the sampling of so many rows, as if each had the most new tokens of any task."""
         lengths = [len(prompt.ids) for task in tasks for prompt in task.prompts]
-        rounds = 1 + self.settings.groups.max_lag * any(task.way.has_turns for task in tasks)
+        has_turns = any(task.way.has_turns for task in tasks)
+        rounds = 1 + self.settings.groups.max_lag * has_turns
         rounds = 0 if tasks[0].sampler.is_remote else rounds
         new = max(map(self._new_tokens, tasks))
-        return Workload(lengths, rows, tasks[0].group_size, new, rounds=rounds)
+        return Workload(lengths, rows, tasks[0].group_size, new, rounds=rounds, has_turns=has_turns)
 
     def _new_tokens(self, task: Task) -> int:
         new, episodes = task.sampling.max_new_tokens, self._specs[task.name].settings.episodes

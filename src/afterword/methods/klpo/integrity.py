@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from afterword.chat.pictures.picture import Picture, PictureToken
 from afterword.errors import UsageError
 from afterword.methods.klpo.recorder import digest_of
 from afterword.trajectory import SamplerRecord, Trajectory
@@ -35,7 +36,11 @@ def plain_fields(rollout: Trajectory) -> dict[str, Any]:
         fields["task"] = rollout.task
     if rollout.record is not None:
         fields["record"] = {name: getattr(rollout.record, name) for name in _RECORD_FIELDS.split()}
-    return json.loads(json.dumps(fields, default=str))
+    return json.loads(json.dumps(fields, default=_as_text))
+
+
+def _as_text(value: object) -> str:
+    return repr(value) if isinstance(value, Picture) else str(value)
 
 
 def sealed(rollout: Trajectory) -> Trajectory:
@@ -71,7 +76,8 @@ def _fields_problem(rollout: Trajectory) -> str:
     if rollout.record is None:
         return "it has no record of the sampler's distribution"
     ids = [token for row in rollout.rows for token in (*row.prompt_ids, *row.response_ids)]
-    if not all(type(token) is int and 0 <= token < rollout.record.vocabulary for token in ids):
+    text = (token for token in ids if type(token) is not PictureToken)
+    if not all(type(token) is int and 0 <= token < rollout.record.vocabulary for token in text):
         return "it has ids that are not integers within the vocabulary"
     actions = len(rollout.action_ids)
     if len(rollout.sampler_logprobs) != actions or len(rollout.sampler_entropies) != actions:

@@ -17,6 +17,7 @@ from afterword.methods.klpo.recorder import Estimator, made_for
 from afterword.methods.klpo.settings import KLPOSettings
 from afterword.methods.klpo.source import StoreSource
 from afterword.methods.klpo.store import Store
+from afterword.model.pictures import allow_pictures
 from afterword.training.method import Context, Method
 
 
@@ -64,6 +65,9 @@ def _from_store(settings: KLPOSettings, context: Context) -> Method:
     policy, first = setup.policy, source.rollout(0)
     assert first.record is not None
     store.check_shares(policy.codec.identity())
+    if source.has_pictures:
+        allow_pictures(policy)
+        policy.codec.processor_for(f"The store {store.path}")
     default = made_for(first.record, "stratified_safe")
     estimator = records.choose_estimator(settings.records, default, records.has_frozen_head(policy))
     estimator.check_can_read(first.record, f"The store {store.path}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 
+from afterword.chat.pictures.picture import has_pictures
 from afterword.data.order import Order
 from afterword.errors import UsageError
 from afterword.methods.klpo.settings import KLPOSettings
@@ -22,12 +23,14 @@ class StoreSource(Source):
     def __init__(self, store: Store, settings: KLPOSettings) -> None:
         self.shards, self.counts, self.heads = store.shards(), [], dict[str, str]()
         self.tasks: dict[str, None] = {}  # their names, in the order in which they come
+        self.has_pictures = False
         digest, lengths = hashlib.sha256(), []
         for shard in self.shards:
             rollouts = store.read(shard)  # damage is refused now, not in the middle of the run
             self.counts.append(len(rollouts))
             for rollout in rollouts:
                 lengths.append(sum(len(x.prompt_ids + x.response_ids) for x in rollout.rows))
+                self.has_pictures |= any(has_pictures(x + y) for x, y, _ in rollout.rows)
                 self.tasks[rollout.task] = None
                 digest.update(rollout.digest.encode())
                 self.heads.setdefault(rollout.record.head if rollout.record else "", rollout.name)

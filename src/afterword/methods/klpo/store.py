@@ -14,11 +14,13 @@ from torch import Tensor
 
 from afterword._support import atomic
 from afterword._support.formats import VERSIONS, check_version
+from afterword.chat.pictures.picture import Picture, PictureToken, read_picture
 from afterword.errors import UsageError
 from afterword.methods.klpo.integrity import plain_fields, sealed, verify
 from afterword.methods.klpo.recorder import OutputLayer
-from afterword.trajectory import Row, SamplerRecord, Trajectory
+from afterword.trajectory import Row, SamplerRecord, Trajectory, rows_of
 
+_PICTURE = "picture"  # begins the name of a tensor that holds one's file
 _TUPLES = ("prompt_ids", "response_ids", "is_action", "sampler_logprobs", "sampler_entropies")
 
 
@@ -70,6 +72,9 @@ class Store:
             assert rollout.record is not None
             lines.append(plain_fields(rollout) | {"digest": rollout.digest})
             tensors |= {f"{index}.{name}": x for name, x in rollout.record.tensors.items()}
+        for picture in _pictures_of(rollouts):
+            content = torch.frombuffer(bytearray(picture.content()), dtype=torch.uint8)
+            tensors[f"{_PICTURE}.{picture.digest}"] = content
         _write(shard, tensors, lines)
 
     def outline(self, shard: Path) -> list[dict[str, Any]]:
@@ -82,15 +87,21 @@ class Store:
         lines, rollouts = self.outline(shard), []
         with _reading(shard):
             owned: dict[int, dict[str, Tensor]] = {}
+            tokens: dict[int, int] = {}  # of pictures, each by the number that JSON made of it
             for key, tensor in safetensors.torch.load_file(shard).items():
                 owner, _, name = key.partition(".")
-                owned.setdefault(int(owner), {})[name] = tensor
+                if owner == _PICTURE:
+                    token = read_picture(tensor.numpy().tobytes(), f"A picture in {shard}").token
+                    tokens[token] = token
+                else:
+                    owned.setdefault(int(owner), {})[name] = tensor
             if len(owned) != len(lines):
                 raise ValueError("it has tensors and fields for different rollouts")
             for index, line in enumerate(lines):
                 record = SamplerRecord(**line["record"], tensors=owned[index])
                 own: dict[str, Any] = {k: tuple(line[k]) for k in _TUPLES}
                 own["earlier"] = tuple(Row(*map(tuple, row)) for row in line.get("earlier", ()))
+                own = _with_tokens(own, tokens) if tokens else own
                 own |= {"record": record, "name": f"{shard.stem}/{index}"}
                 if line["name"] != own["name"]:
                     own["digest"] = ""  # renamed, moved or doubled
@@ -145,6 +156,22 @@ class Store:
 
     def _head(self, fingerprint: str) -> Path:
         return self.path / f"head-{Path(fingerprint).name}.safetensors"
+
+
+def _pictures_of(rollouts: Sequence[Trajectory]) -> list[Picture]:
+    ids = {token for row in rows_of(rollouts) for token in row.prompt_ids + row.response_ids}
+    return [token.picture for token in sorted(ids) if isinstance(token, PictureToken)]
+
+
+def _with_tokens(fields: dict[str, Any], tokens: dict[int, int]) -> dict[str, Any]:
+    """Give the ids in a rollout's fields their pictures back."""
+
+    def restored(ids: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(tokens.get(token, token) for token in ids)
+
+    earlier = tuple(Row(restored(x), restored(y), flags) for x, y, flags in fields["earlier"])
+    last = {name: restored(fields[name]) for name in ("prompt_ids", "response_ids")}
+    return fields | last | {"earlier": earlier}
 
 
 def _write(path: Path, tensors: dict[str, Tensor], fields: object) -> None:

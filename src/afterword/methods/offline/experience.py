@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from afterword.chat.pictures.ids import PictureNumbers, check_cut
 from afterword.chat.renderer import Renderer, Segments
 from afterword.data.samples import Sample
 from afterword.errors import UsageError
@@ -60,6 +61,7 @@ class Experiences:
         """Encode samples. Scores are standardised by those in `scale`, or else by their own."""
         self.encoding, self.codec = encoding, encoding.renderer.codec
         self._ids, self._is_output = array("i"), bytearray()
+        self._pictures = PictureNumbers()
         self._offsets, self._first_rows = array("q", [0]), array("q", [0])
         self.cut = bytearray()
         self.data_rows = array("q", (sample.row for sample in samples))
@@ -97,7 +99,7 @@ class Experiences:
         """Yield each row of a sample: its ids, and which of them are outputs."""
         for row in range(self._first_rows[index], self._first_rows[index + 1]):
             span = slice(self._offsets[row], self._offsets[row + 1])
-            yield self._ids[span].tolist(), self._is_output[span]
+            yield self._pictures.unpacked(self._ids[span].tolist()), self._is_output[span]
 
     def experiences(self, index: int) -> Iterator[Experience]:
         rows = list(self.tokens(index))
@@ -141,11 +143,13 @@ class Experiences:
             if len(ids) > limit:
                 keeps_start, was_cut = self.encoding.truncate == "right", True
                 kept = slice(int(limit)) if keeps_start else slice(-int(limit), None)
+                lost = ids[int(limit) :] if keeps_start else ids[: -int(limit)]
+                check_cut(lost, where, "max_length")
                 ids, is_output = ids[kept], is_output[kept]
                 if is_output[0]:  # an action needs a token before it
                     ids[0], is_output[0] = self.codec.opened(())[0], 0
             if any(is_output):
-                self._ids.extend(ids)
+                self._ids.extend(self._pictures.packed(ids))
                 self._is_output.extend(is_output)
                 self._offsets.append(len(self._ids))
         if len(self._offsets) - 1 == self._first_rows[-1]:

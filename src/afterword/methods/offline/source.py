@@ -19,6 +19,7 @@ from afterword.data.table import read_data
 from afterword.errors import UsageError
 from afterword.methods.offline.experience import Experiences, SampleFormat
 from afterword.methods.offline.settings import OfflineSettings
+from afterword.model.pictures import allow_pictures
 from afterword.model.policy import Policy
 from afterword.rollouts.summary import mean
 from afterword.training.method import Context, Source, StepBatch, Workload
@@ -41,15 +42,18 @@ class OfflineSource(Source):
     ) -> None:
         """Read and encode the data. With `holds_out` and no eval_data, set some of it aside."""
         self.size = settings.run.prompts_per_step
-        self.digests, read = {}, {}
+        self.digests, read, has_pictures = {}, {}, False
         for role, source in settings.tables.items():
             table = read_data(source, role, settings.inputs)
             samples = list(scored_samples(table, settings.inputs, settings.columns, needs_reward))
             self.digests[role] = table.digest()
+            has_pictures |= table.has_pictures
             table.rows = []  # only its name is needed from here on
             read[role] = _best(samples, best_fraction) if needs_reward else samples, table.where
         _check_used(settings, [sample for samples, _ in read.values() for sample in samples])
         self.policy = context.load_policy()
+        if has_pictures and settings.run.algorithm == "sft":
+            allow_pictures(self.policy)
         codec = self.policy.codec
         samples, where = read["data"]
         if "eval_data" not in read and holds_out(self.policy):

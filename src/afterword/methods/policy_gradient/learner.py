@@ -12,6 +12,7 @@ from afterword import objectives as ops
 from afterword._support import seeds
 from afterword.chat.thinking import Thinking
 from afterword.engine.engine import Engine
+from afterword.engine.failed_groups import with_unlikelihood
 from afterword.methods.common.reference_kl import ReferenceKL
 from afterword.methods.common.reward_scales import RewardScales
 from afterword.methods.common.teacher import Teacher
@@ -112,6 +113,8 @@ class PolicyGradient(Learner):
             penalties.cpu().double(),
             None if batch.values is None else batch.values.cpu().double(),
         )
+        if not self.own_advantages:
+            advantages = with_unlikelihood(advantages, objective, batch.trajectories)
         batch.advantages = advantages.to(penalties)
         batch.returns = None if returns is None else returns.to(penalties)
         if self.teacher:  # after any whitening, and with no credit for later tokens

@@ -27,7 +27,8 @@ from afterword.user_code.functions import Signature, load_function, name_of
 _SURROGATE = "ratio surrogate clip_low clip_high dual_clip importance_cap importance_level"
 _REPLACED_BY = {
     "loss": f"{_SURROGATE} kl_estimator",
-    "advantage_function": "advantage normalize_advantages gamma lam value_coef value_clip",
+    "advantage_function": "advantage normalize_advantages gamma lam value_coef value_clip "
+    "unlikelihood_coef",
 }
 
 

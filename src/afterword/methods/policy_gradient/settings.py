@@ -55,6 +55,8 @@ class ObjectiveSettings(Settings):
     """How far a value may move from its old one before its loss is clipped."""
     entropy_coef: float | None = None
     """The weight of the entropy bonus."""
+    unlikelihood_coef: float | None = None
+    """The weight of the term that moves probability away from the replies of a failed group."""
 
 
 class UpdateSettings(Settings):

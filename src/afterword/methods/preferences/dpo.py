@@ -15,6 +15,7 @@ from afterword.methods.preferences.learner import PairLearner, pairs_of
 from afterword.methods.preferences.settings import DPOSettings
 from afterword.methods.preferences.source import PairSource, read_files
 from afterword.model.paths import Scores
+from afterword.model.pictures import allow_pictures
 from afterword.model.policy import Policy
 from afterword.objectives import dpo_losses
 from afterword.training.method import Context, Method
@@ -93,6 +94,8 @@ def build(settings: DPOSettings, context: Context) -> Method:
         )
     files = read_files(settings, with_margins=False)
     policy = context.load_policy()
+    if any(file.has_pictures for file in files.values()):
+        allow_pictures(policy)
     limit = settings.lengths.limit(policy.codec.context_length)
     encoder = ReplyEncoder(policy.codec, settings, limit)
     source = PairSource(settings, files, encoder, policy.codec)

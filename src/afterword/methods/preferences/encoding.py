@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from afterword.chat.codec import Codec
 from afterword.chat.messages import Chat
+from afterword.chat.pictures.ids import check_cut
 from afterword.chat.renderer import Renderer, Segments
 from afterword.data.pairs import Pair
 from afterword.data.samples import Sample
@@ -41,29 +42,33 @@ class ReplyEncoder:
     def __call__(self, pairs: Sequence[Pair]) -> Iterator[Encoded]:
         samples = (side for pair in pairs for side in (pair.chosen, pair.rejected))
         sides = encode_samples(samples, self.renderer, None, str)
-        for chosen in sides:
-            yield self._cut(chosen, next(sides))
+        for pair, chosen in zip(pairs, sides, strict=False):
+            yield self._cut(chosen, next(sides), getattr(pair.chosen.content, "where", ""))
 
-    def _cut(self, chosen: list[Segments], rejected: list[Segments]) -> Encoded:
+    def _cut(self, chosen: list[Segments], rejected: list[Segments], where: str) -> Encoded:
         """Cut the replies' ends. With `left`, first cut the prompt's start, alike for both."""
         rows = [*chosen, *rejected]
         excess = max(sum(map(len, row)) for row in rows) - self.limit
         dropped = 0
         if excess > 0 and self.truncate == "left":
             dropped = int(min(excess, *(len(row[0]) - 1 for row in rows)))
-        first, second = ([self._row(row, dropped) for row in side] for side in (chosen, rejected))
+        first, second = (
+            [self._row(row, dropped, where) for row in side] for side in (chosen, rejected)
+        )
         return Encoded([x for x in first if x], [x for x in second if x], excess > 0)
 
-    def _row(self, segments: Segments, dropped: int) -> Row | None:
+    def _row(self, segments: Segments, dropped: int, where: str) -> Row | None:
         prompt, *later = segments
         kept = int(prompt[0] == self.renderer.codec.tokenizer.bos_token_id)
+        check_cut(prompt[kept : kept + dropped], where, "max_length")
         prompt = prompt[:kept] + prompt[kept + dropped :]
         flags = [place % 2 == 0 for place, segment in enumerate(later) for _ in segment]
         flags = flags[: int(max(min(self.limit - len(prompt), len(flags)), 0))]
+        response = tuple(token for segment in later for token in segment)
+        check_cut(response[len(flags) :], where, "max_length")
         if not any(flags):
             return None
-        response = tuple(token for segment in later for token in segment)[: len(flags)]
-        return Row(prompt, response, () if all(flags) else tuple(flags))
+        return Row(prompt, response[: len(flags)], () if all(flags) else tuple(flags))
 
 
 class ScoreEncoder:

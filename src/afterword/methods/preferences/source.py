@@ -9,6 +9,7 @@ from statistics import fmean
 from afterword._support.terminal import one_line
 from afterword.chat.codec import Codec
 from afterword.chat.messages import Chat
+from afterword.chat.pictures.ids import PictureNumbers
 from afterword.data.order import Order
 from afterword.data.pairs import EQUAL, LeftOut, Pair, read_pairs
 from afterword.data.table import read_data
@@ -28,6 +29,7 @@ class PairFile:
     def __init__(self, settings: PairSettings, role: str, with_margins: bool) -> None:
         table = read_data(settings.tables[role], role, settings.inputs)
         self.digest, self.left_out = table.digest(), LeftOut(table)
+        self.has_pictures = table.has_pictures
         pairs = read_pairs(table, settings.inputs, settings.columns, self.left_out, with_margins)
         self.pairs = list(pairs)
         if not self.pairs:
@@ -47,6 +49,7 @@ class EncodedPairs:
 
     def __init__(self, file: PairFile, encoder: Encoder, truncate: str) -> None:
         self._sides: list[list[tuple[array[int], int, bytes]]] = []
+        self._pictures = PictureNumbers()
         self._rows, self._margins, self.cut = array("q"), array("d"), 0
         for pair, (chosen, rejected, was_cut) in zip(file.pairs, encoder(file.pairs), strict=True):
             if chosen == rejected or not (chosen and rejected):
@@ -56,7 +59,7 @@ class EncodedPairs:
                 once_cut = f"{cause} once cut, so raise max_length"
                 file.left_out.add(pair.chosen.row, once_cut if was_cut else f"{EQUAL} as tokens")
                 continue
-            self._sides += [_packed(chosen), _packed(rejected)]
+            self._sides += [self._packed(chosen), self._packed(rejected)]
             self._rows.append(pair.chosen.row)
             self._margins.append(pair.margin)
             self.cut += was_cut
@@ -92,10 +95,11 @@ class EncodedPairs:
         return [self._trajectory(index, side) for index in indices for side in (0, 1)]
 
     def _trajectory(self, index: int, side: int) -> Trajectory:
-        *earlier, last = (
-            Row(tuple(ids[:start]), tuple(ids[start:]), tuple(map(bool, flags)))
-            for ids, start, flags in self._sides[2 * index + side]
-        )
+        rows = []
+        for packed, start, flags in self._sides[2 * index + side]:
+            ids = tuple(self._pictures.unpacked(packed.tolist()))
+            rows.append(Row(ids[:start], ids[start:], tuple(map(bool, flags))))
+        *earlier, last = rows
         return Trajectory(
             **last._asdict(),
             earlier=tuple(earlier),
@@ -105,9 +109,9 @@ class EncodedPairs:
             notes={"margin": self._margins[index]},
         )
 
-
-def _packed(side: Side) -> "list[tuple[array[int], int, bytes]]":
-    return [(array("i", x + rest), len(x), bytes(flags)) for x, rest, flags in side]
+    def _packed(self, side: Side) -> "list[tuple[array[int], int, bytes]]":
+        pack = self._pictures.packed
+        return [(array("i", pack(x + rest)), len(x), bytes(flags)) for x, rest, flags in side]
 
 
 class PairSource(Source):

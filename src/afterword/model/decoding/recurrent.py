@@ -6,7 +6,7 @@ which is put together again from its sequences' rows whenever the batch changes.
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -56,24 +56,25 @@ class RecurrentDecoder(PagedDecoder):
         return CacheBytes(self.cache.token_bytes, self._state_bytes)
 
     def decode(self, sequences: Sequence[CachedSequence], hook: LayerHook | None) -> Prediction:
-        forward = partial(self._forward, sequences, self.cache)
-        with hooked(hook, [sequence.index for sequence in sequences], [1] * len(sequences)):
-            return self._predict(self.cache.decode(forward, sequences, is_static=False))
+        forward = partial(self._forward, sequences, self.path.forward, self.cache)
+        return self._decode(forward, sequences, hook, is_static=False)
 
     def _read(self, chunks: Sequence[Chunk], hook: LayerHook | None) -> Tensor:
         last: dict[CachedSequence, Tensor] = {}
         for pieces in _equal_pieces(chunks):
             sequences, length = [piece.sequence for piece in pieces], len(pieces[0].ids)
-            inputs = self._inputs(pieces).view(2, len(pieces), length)
+            arguments = Unbatched(self.cache.prefill(pieces)), pieces, len(pieces)
             with hooked(hook, [sequence.index for sequence in sequences], [length] * len(pieces)):
-                hidden = self._forward(sequences, Unbatched(self.cache.prefill(pieces)), *inputs)
+                hidden = self._forward(sequences, self._forward_chunks, *arguments)
             last |= zip(sequences, hidden[:, -1], strict=True)
         for chunk in chunks:
             for twin in chunk.twins:
                 twin.state = chunk.sequence.state
         return torch.stack([last[chunk.sequence] for chunk in chunks])
 
-    def _forward(self, sequences: Sequence[CachedSequence], *arguments: Any) -> Tensor:
+    def _forward(
+        self, sequences: Sequence[CachedSequence], forward: Callable[..., Tensor], *arguments: Any
+    ) -> Tensor:
         """Run the model from the sequences' states, and leave them their new ones."""
         states = [sequence.state for sequence in sequences]
         if states[0] is None:
@@ -83,7 +84,7 @@ class RecurrentDecoder(PagedDecoder):
             cache = states[0].cache
             if states != [State(cache, row) for row in range(cache.rows)]:
                 cache = _stacked(states)
-        hidden = self.path.forward(*arguments, **{self._argument: cache})
+        hidden = forward(*arguments, **{self._argument: cache})
         for row, sequence in enumerate(sequences):
             sequence.state = State(cache, row)
         self._state_bytes = (

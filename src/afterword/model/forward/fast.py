@@ -1,16 +1,18 @@
 """The fast path: transformers' model code, with a back end's layers and our output head."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from afterword.chat.pictures.picture import has_pictures
 from afterword.model.backends.reference.backend import Backend
 from afterword.model.backends.transfers import upload
+from afterword.model.blocks import towers_of
 from afterword.model.border import Network
 from afterword.model.decoding.paged import PagedDecoder
 from afterword.model.decoding.recurrent import RecurrentDecoder
@@ -35,6 +37,8 @@ from afterword.model.patches.llama import is_new_gelu
 from afterword.model.patches.rebinding import rebound_forwards
 from afterword.model.patches.scope import Patch, applied
 from afterword.model.paths import Actions, CacheBytes, Decoder, LayerHook, Outputs, Scores, hooked
+from afterword.model.vision.showing import Placed, showing
+from afterword.model.vision.tower import Tower
 from afterword.trajectory import Row
 
 
@@ -45,6 +49,7 @@ class FastPath:
     head: Head  # inside `working_weights`
     keeps_weights = False  # there too: whether the working copies last from pass to pass
     tokens_computed = 0
+    tower: Tower | None = None  # once pictures are allowed
     may_keep_for_sampling = True  # unless the probe finds that it then decodes wrongly
 
     def __init__(
@@ -102,14 +107,23 @@ class FastPath:
             for row, path in zip(rows, batch.paths, strict=True)
             for offset in row.action_offsets
         ]
-        shape = 2, 1 if self.shares_prompts else len(rows), -1
-        ids, positions = np.reshape([batch.ids, batch.positions], shape)
-        inputs = upload([np.where(ids < 0, ~ids, ids), positions], self.device)
-        lengths = [len(path) for path in batch.paths]
-        with hooked(hook, owners, lengths), self.long_rope.rotating(ids < 0):
-            states = self.forward(Unbatched(self.backend.packed_attention(batch)), *inputs)
+        with hooked(hook, owners, [len(path) for path in batch.paths]):
+            states = self._read(batch, [prompt + rest for prompt, rest in pairs])
         self.tokens_computed += len(batch.ids) if torch.is_grad_enabled() else 0
         return self._at_actions(states.flatten(0, 1), places)
+
+    def _read(self, batch: PackedBatch, sequences: list[tuple[int, ...]]) -> Tensor:
+        """Run the model on the packed batch of these sequences."""
+        attention = Unbatched(self.backend.packed_attention(batch))
+        rows = 1 if self.shares_prompts else len(sequences)
+        if self.tower and has_pictures(batch.ids):
+            placed = [Placed(x, 0, path) for x, path in zip(sequences, batch.paths, strict=True)]
+            with showing(self.tower, placed, (rows, len(batch.ids) // rows)) as shown:
+                return self.forward(attention, shown.ids, shown.positions, shown.arguments)
+        ids, positions = np.reshape([batch.ids, batch.positions], (2, rows, -1))
+        inputs = upload([np.where(ids < 0, ~ids, ids), positions], self.device)
+        with self.long_rope.rotating(ids < 0):
+            return self.forward(attention, inputs[0], inputs[1])
 
     def _at_actions(self, states: Tensor, places: list[int]) -> Outputs:
         """Offer the head at these places, with one row of logits for each distinct one."""
@@ -135,7 +149,12 @@ class FastPath:
         return self.long_rope.decoder(partial(kind, self))
 
     def forward(
-        self, attention: Attention, ids: Tensor, positions: Tensor, **cache: object
+        self,
+        attention: Attention,
+        ids: Tensor,
+        positions: Tensor,
+        pictures: Mapping[str, object] | None = None,
+        **cache: object,
     ) -> Tensor:
         """Run the whole model, so that whatever it does before its head is included."""
         casts = self.dtype == torch.bfloat16
@@ -148,6 +167,7 @@ class FastPath:
                 afterword_attention=attention,
                 afterword_windows=self.windows,
                 afterword_dtype=self.backend.attention_dtype(self.dtype),
+                **(pictures or {}),
                 **cache,
             )
         if not self._captured:
@@ -168,7 +188,7 @@ class FastPath:
         if sampling and keep and backend.merges_weights:
             found.update(merged_forwards(self.model, backend, cast))
         found[self.model.get_output_embeddings()] = self._capture
-        return [
+        patches = [
             *attention_patches(self.model),
             *rebound_forwards(self.model, backend.rebindings(self.dtype)),
             *(Patch(module, "forward", forward) for module, forward in found.items()),
@@ -177,6 +197,12 @@ class FastPath:
             *expert_patches(self.model, self.dtype, sampling, keep),
             *backend.patches(self.model, self.dtype, sampling and keep),
         ]
+        # A tower keeps its own code, so that a picture's features are the same in every pass.
+        return [patch for patch in patches if patch.owner not in self._in_towers]
+
+    @cached_property
+    def _in_towers(self) -> set[nn.Module]:
+        return {part for tower in towers_of(self.model).values() for part in tower.modules()}
 
     def _layout(self) -> Hashable | None:
         """Describe what a recorded step relies on: the patches, and where the weights lie.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from afterword.chat.pictures.picture import has_pictures
 from afterword.model.backends.choose import backend_for
 from afterword.model.blocks import head_of
 from afterword.model.border import Network
@@ -29,6 +30,8 @@ from afterword.model.paths import (
     hooked,
 )
 from afterword.model.sequences import CachedSequence, Chunk
+from afterword.model.vision.showing import Placed, showing
+from afterword.model.vision.tower import Tower
 from afterword.trajectory import Row
 
 
@@ -37,6 +40,7 @@ class PlainPath:
 
     shares_prompts = False
     tokens_computed = 0
+    tower: Tower | None = None  # once pictures are allowed
 
     def __init__(
         self, model: Network, vocabulary: int, dtype: torch.dtype, own_cache: bool
@@ -61,13 +65,12 @@ class PlainPath:
 
     def outputs(self, rows: Sequence[Row], hook: LayerHook | None = None) -> Outputs:
         rows, owners, is_long = self.long_rope.split(rows)
-        # A causal model cannot see padding on the right, so it needs no mask.
-        sequences = [torch.tensor(row.prompt_ids + row.response_ids[:-1]) for row in rows]
-        ids = pad_sequence(sequences, batch_first=True)
+        sequences = [row.prompt_ids + row.response_ids[:-1] for row in rows]
+        longest = max(map(len, sequences))
         rotating = self.long_rope.rotating(np.array(is_long)[:, None])
-        with hooked(hook, owners, [ids.shape[1]] * len(ids)), rotating:
-            output, hidden = self.forward(ids, use_cache=False)
-        self.tokens_computed += ids.numel() if torch.is_grad_enabled() else 0
+        with hooked(hook, owners, [longest] * len(rows)), rotating:
+            output, hidden, _ = self.read(sequences, use_cache=False)
+        self.tokens_computed += longest * len(rows) if torch.is_grad_enabled() else 0
         places = (
             [index for index, row in enumerate(rows) for _ in row.action_offsets],
             [len(row.prompt_ids) - 1 + offset for row in rows for offset in row.action_offsets],
@@ -87,6 +90,26 @@ class PlainPath:
 
     def decoder(self) -> Decoder:
         return self.long_rope.decoder(lambda: _Decoder(self))
+
+    def read(
+        self, sequences: Sequence[Sequence[int]], use_cache: bool
+    ) -> tuple[Any, Tensor | None, int | None]:
+        """Run `forward` on whole sequences, with any pictures.
+
+        Where those have a grid, also return the position that follows the first sequence.
+        """
+        # A causal model cannot see padding on the right, so it needs no mask.
+        if not (self.tower and any(map(has_pictures, sequences))):
+            ids = pad_sequence(list(map(torch.tensor, sequences)), batch_first=True)
+            return *self.forward(ids, use_cache=use_cache), None
+        size = max(map(len, sequences))
+        placed = [Placed(x, 0, range(n * size, n * size + len(x))) for n, x in enumerate(sequences)]
+        with showing(self.tower, placed, (len(sequences), size)) as shown:
+            arguments, following = shown.arguments | shown.token_types, None
+            if shown.positions.ndim == 3:
+                arguments["position_ids"] = shown.positions
+                following = len(sequences[0]) + shown.shifts[0]
+            return *self.forward(shown.ids, use_cache=use_cache, **arguments), following
 
     def forward(self, ids: Tensor, **arguments: Any) -> tuple[Any, Tensor | None]:
         """Return the model's output, and its head's input if it has a head that we can find."""
@@ -115,15 +138,19 @@ class _Cohort:
 
     def __init__(self, path: PlainPath, members: list[CachedSequence]) -> None:
         self.path, self.members = path, members
-        self.ids = torch.tensor([member.ids for member in members])
+        self.ids = [list(member.ids) for member in members]
+        self.position: int | None = None  # of the next token, where pictures have a grid
         self.cache: dict[str, Any] = {}
         for member in members:
             member.state = self
 
     def predict(self, hook: LayerHook | None) -> dict[CachedSequence, Prediction]:
-        ids = self.ids[:, -1:] if self.cache else self.ids
-        with hooked(hook, [member.index for member in self.members], [ids.shape[1]] * len(ids)):
-            output, hidden = self.path.forward(ids, use_cache=self.path.own_cache, **self.cache)
+        lengths = [1 if self.cache else len(ids) for ids in self.ids]
+        with hooked(hook, [member.index for member in self.members], lengths):
+            if self.cache:
+                output, hidden = self._read_last_tokens()
+            else:
+                output, hidden, self.position = self.path.read(self.ids, self.path.own_cache)
         if self.path.own_cache:
             name = next(name for name in CACHE_NAMES if name in output)
             self.cache = {name: output[name]}
@@ -135,8 +162,16 @@ class _Cohort:
         }
 
     def advance(self) -> None:
-        tokens = [[member.ids[-1] if member.state is self else 0] for member in self.members]
-        self.ids = torch.cat([self.ids, torch.tensor(tokens)], dim=1)
+        for member, ids in zip(self.members, self.ids, strict=True):
+            ids.append(member.ids[-1] if member.state is self else 0)
+
+    def _read_last_tokens(self) -> tuple[Any, Tensor | None]:
+        ids, arguments = torch.tensor([x[-1:] for x in self.ids]), dict(self.cache)
+        if self.position is not None:
+            shape = 3, len(ids), 1
+            arguments["position_ids"] = torch.full(shape, self.position, device=self.path.device)
+            self.position += 1
+        return self.path.forward(ids, use_cache=True, **arguments)
 
 
 class _Decoder:

@@ -22,6 +22,7 @@ from afterword.model.origin import Origin
 from afterword.model.policy import Policy
 from afterword.model.precision import nf4, storage
 from afterword.model.precision.frozen import frozen_checksum, hold, paged_out, twin_of
+from afterword.model.vision import processors
 from afterword.runs.model_files import ModelFiles
 from afterword.runs.stored_models import resolve
 from afterword.settings.model import FrozenPrecision, ModelSettings, narrowest
@@ -34,7 +35,7 @@ def load_tokenizer(settings: ModelSettings, training: TrainingSpec | None = None
         if not source:
             raise UsageError("This model was not loaded by name, so pass tokenizer= with it.")
     if not isinstance(source, str):
-        return source
+        return source.tokenizer if _is_processor(source) else source
     stored = resolve_start(source, training if source == settings.model else None)
     tokenizer = stored.tokenizer_files().load_tokenizer()
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes up an empty one
@@ -104,9 +105,27 @@ def load_policy(settings: ModelSettings, training: TrainingSpec | None = None) -
             kv_cache_bytes=settings.kv_cache_gb and settings.kv_cache_gb * 1e9,
         )
     policy.origin = origin
+    note_processor(policy, settings, training)
     if training:
         policy.codec.save_stops()
     return policy
+
+
+def note_processor(policy: Policy, settings: ModelSettings, training: TrainingSpec | None) -> None:
+    """Record what `allow_pictures` will need of the settings."""
+    files = policy.origin.processor_files
+    if _is_processor(settings.tokenizer):
+        files = processors.files_of(settings.tokenizer)
+    options = settings.processor_kwargs
+    if options and not towers_of(policy.network):
+        raise UsageError("processor_kwargs would be ignored: the model has no vision tower.")
+    weights = (x for tower in towers_of(policy.network).values() for x in tower.parameters())
+    trains = training is not None and any(weight.requires_grad for weight in weights)
+    policy.origin = replace(
+        policy.origin, processor_files=files, processor_options=options, trains_tower=trains
+    )
+    if training and training.shard:
+        policy.refuse_pictures("a sharded model cannot be given one. Leave out --shard")
 
 
 def meta_model(settings: ModelSettings, training: TrainingSpec | None = None) -> Network:
@@ -144,6 +163,25 @@ def origin_of(model: Network, processor: ModelFiles | None) -> Origin:
     return Origin(name=getattr(network, "name_or_path", ""), processor_files=found)
 
 
+def meta_origin(model: Network, settings: ModelSettings, training: TrainingSpec | None) -> Origin:
+    """Describe the origin of a model that `meta_model` built."""
+    if not isinstance(settings.model, str) or not towers_of(network_of(model)):
+        return replace(_live_origin(model), precision=settings.frozen_precision)
+    stored = resolve_start(settings.model, training)
+    return replace(
+        origin_of(model, open_shape(stored).processor), precision=settings.frozen_precision
+    )
+
+
+def _live_origin(model: Network) -> Origin:
+    name = getattr(model, "name_or_path", "")
+    return origin_of(model, resolve(name).files if name and towers_of(network_of(model)) else None)
+
+
+def _is_processor(source: object) -> bool:
+    return "image_processor" in getattr(source, "__dict__", ())
+
+
 def _for_inference(
     settings: ModelSettings, precision: FrozenPrecision, is_exact: bool
 ) -> tuple[Network, Origin]:
@@ -151,18 +189,19 @@ def _for_inference(
     if not isinstance(model, str):
         pretrained.check_quantisation(model)
         model = twin_of(model, trains=False) if _is_compact(model, precision) else model
-        return model, Origin(precision)
+        return model, replace(_live_origin(model), precision=precision)
     stored = resolve(model)
     stored.warn_if_unfinished()
     if settings.frozen_precision == "auto" and stored.has_adapter:
         is_exact = is_exact and stored.frozen_precision == "fp32"
     opened = open_model(stored.flat() if is_exact else stored, as_stored=precision != "fp32")
     _checked_kind(opened, model, None)
+    origin = origin_of(opened.model, opened.processor)
     if opened.has_adapter and not is_exact:  # it stays apart, as merging would round it
-        return opened.model.requires_grad_(False), Origin(narrowest(precision, opened.precision))
-    if _is_compact(opened.model, precision):
-        return opened.model.requires_grad_(False), Origin(precision)
-    return _unfrozen(opened.merged(torch.float32)), Origin()
+        precision = narrowest(precision, opened.precision)
+    elif not _is_compact(opened.model, precision):
+        return _unfrozen(opened.merged(torch.float32)), origin
+    return opened.model.requires_grad_(False), replace(origin, precision=precision)
 
 
 def _for_training(
@@ -180,9 +219,7 @@ def _for_training(
     else:
         model = source
         pretrained.check_quantisation(model)
-        name = getattr(model, "name_or_path", "")
-        has_processor = name and towers_of(network_of(model))
-        origin = origin_of(model, resolve(name).files if has_processor else None)
+        origin = _live_origin(model)
     if training.shard and storage.has_foreign(model):
         raise UsageError(
             "shard cannot divide a model that comes quantised. Give its unquantised form, with "
@@ -203,6 +240,8 @@ def _for_training(
 
 def _made_trainable(model: Network, precision: FrozenPrecision, training: TrainingSpec) -> Network:
     """Add the adapters, or freeze the towers."""
+    if training.trains_tower and not towers_of(network_of(model)):
+        raise UsageError("train_tower would be ignored: the model has no vision tower.")
     if training.lora:
         if not training.resumes:  # a run that has begun goes on as it began
             check_targets(model, training.lora["target_modules"])
@@ -211,7 +250,7 @@ def _made_trainable(model: Network, precision: FrozenPrecision, training: Traini
         if precision == "nf4" or storage.has_foreign(model):
             raise UsageError("Quantised weights cannot train. Give --lora-rank, to add adapters.")
         for tower in towers_of(model).values():
-            tower.requires_grad_(False)
+            tower.requires_grad_(training.trains_tower)
     return model
 
 

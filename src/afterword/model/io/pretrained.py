@@ -13,17 +13,11 @@ from afterword.errors import UsageError
 from afterword.model.border import AutoClass, Config, Network
 from afterword.model.patches.loading import is_loaded, uninitialised, watching_weights
 from afterword.model.precision import mapped, storage
+from afterword.model.vision import processors
 from afterword.runs.classifier import ScoreHead, as_language_model
 from afterword.runs.model_files import ModelFiles
 
 _NAMED = 10  # weights, in an error
-_PROCESSOR_FILES = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-    "chat_template.json",
-)
 
 
 def read_model(
@@ -112,7 +106,7 @@ def check_quantisation(model: Network) -> None:
 
 def processor_files(files: ModelFiles) -> dict[str, bytes]:
     """Read the files with which a model that has towers is given images or sound."""
-    paths = {name: files.find(name) for name in _PROCESSOR_FILES}
+    paths = {name: files.find(name) for name in processors.FILES}
     return {name: path.read_bytes() for name, path in paths.items() if path}
 
 

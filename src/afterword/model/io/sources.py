@@ -131,7 +131,10 @@ def _open_adapter(stored: StoredModel, as_stored: bool) -> Opened:
                 weight.requires_grad_(True)
         _check_base(model, stored, base.source, stored.base_checksum)
     precision = stored.frozen_precision
-    return Opened(model, head or base.head, files, base.processor, precision, base.source)
+    # A run may have changed the processor's options.
+    has_own = towers_of(network_of(model)) and pretrained.processor_files(files)
+    processor = files if has_own else base.processor
+    return Opened(model, head or base.head, files, processor, precision, base.source)
 
 
 def _open_checkpoint(stored: StoredModel, checkpoint: StoredCheckpoint, as_stored: bool) -> Opened:

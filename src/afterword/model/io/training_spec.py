@@ -18,6 +18,7 @@ class TrainingSpec:
     shard: bool = False
     resumes: Path | None = None  # the folder of the run that goes on
     is_reward_model: bool = False
+    trains_tower: bool = False
 
     @property
     def checkpoint(self) -> StoredModel | None:

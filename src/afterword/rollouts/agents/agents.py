@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from afterword._support.secrets import without_known
 from afterword.chat.codec import Codec
+from afterword.chat.pictures.parts import as_data_urls
 from afterword.chat.renderer import Renderer
 from afterword.data.table import Table
 from afterword.endpoint import check_installed
@@ -50,7 +51,7 @@ class AgentWay(Way):
         session = Session(self._handler, rollout, self._settings.max_turns)
         key = f"sk-{secrets.token_hex(16)}"
         self._endpoint.admit(key, session.answer)
-        agent = self._program.start(self._endpoint.url, key, row)
+        agent = self._program.start(self._endpoint.url, key, as_data_urls(row))
         try:
             yield Waiting(agent.future, lambda: self._settings.agent_timeout - session.idle_seconds)
             outcome = agent.outcome() if agent.future.done() else self._late(session)

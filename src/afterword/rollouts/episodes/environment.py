@@ -12,6 +12,7 @@ from typing import Any
 from afterword._support.cells import checked_text
 from afterword.chat.codec import Text
 from afterword.chat.messages import Json, checked_messages
+from afterword.chat.pictures.parts import as_parts, opened, with_pictures_read
 from afterword.data.table import Table
 from afterword.errors import UsageError
 from afterword.rollouts.episodes.calls import UserCall, run_calls
@@ -23,7 +24,7 @@ from afterword.user_code.functions import Signature, describe, load_function, na
 class Step:
     """An environment's reply to one action. A tuple or a dict of these fields does as well."""
 
-    observation: Text = ""  # added to the context
+    observation: Text = ""  # added to the context; a picture, or a list of parts, does as well
     reward: float = 0.0  # added to the episode's
     done: bool = False
     context: Text | None = None  # replaces the whole context
@@ -62,7 +63,7 @@ class Environments:
 
         def begin() -> object:
             made.append(self.make())
-            return made[0].reset(**copied(arguments))
+            return made[0].reset(**copied(opened(arguments)))
 
         def check(value: object) -> Text | None:
             if isinstance(value, tuple) and len(value) == 2:
@@ -120,8 +121,11 @@ def _followed(prompt: Text, observation: str) -> Text:
 
 def _checked_prompt(value: object) -> Text | None:
     """Check and copy text or messages, since an environment may go on changing its own."""
+    parts = as_parts(value)
+    if parts:
+        value = [{"role": "user", "content": parts}]
     if value is not None and not isinstance(value, str):
-        value = checked_messages(copied(value), "Its text")
+        value = with_pictures_read(checked_messages(copied(value), "Its text"), "Its text")
     checked_text(json.dumps(value, ensure_ascii=False, default=str), "Its text")
     return value
 

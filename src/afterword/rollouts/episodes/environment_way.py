@@ -10,6 +10,7 @@ from afterword.chat.codec import Codec, Text
 from afterword.chat.context import TurnContext
 from afterword.chat.joining import joined
 from afterword.chat.messages import Chat, Message
+from afterword.chat.pictures.parts import in_parts, unmarked
 from afterword.chat.renderer import Renderer
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
@@ -45,10 +46,10 @@ class _Game:
     def observe(self, context: TurnContext, observation: Text) -> None:
         self.context = context
         if context.added is None:
-            self.transcript += f"\n[new context]\n{context.text}"
-            self.messages.append({"role": "new context", "content": context.text})
+            self.transcript += f"\n[new context]\n{unmarked(context.text)}"
+            self.messages.append(in_parts({"role": "new context", "content": context.text}))
             return
-        self.transcript += context.added
+        self.transcript += unmarked(context.added)
         if isinstance(observation, str):
             observation = [{"role": "environment", "content": observation}]
         self.messages += observation

@@ -7,6 +7,8 @@ from numbers import Real
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from afterword.chat.messages import Message, normalised
+from afterword.chat.pictures.parts import as_parts
 from afterword.errors import UsageError
 from afterword.rollouts.episodes.tool_caller import Functions
 from afterword.rollouts.episodes.tools import schema_of
@@ -65,11 +67,16 @@ def text_of(value: object) -> str | None:
     return "".join(block["text"] for block in value) if value else None
 
 
-def checked_observation(value: object) -> str:
+def checked_observation(value: object) -> Message:
+    """Return what `reset` gave as a message's content, with any pictures."""
+    parts = as_parts(value)
+    if parts:
+        (message,) = normalised([{"role": "user", "content": parts}], "What reset returned")
+        return {"content": message["content"], "pictures": message["pictures"]}
     text = "" if value is None else value if isinstance(value, str) else text_of(value)
     if text is None:
-        raise TypeError(f"reset must return text or None; found {value!r:.40}")
-    return text.encode(errors="replace").decode()
+        raise TypeError(f"reset must return text, parts or None; found {value!r:.40}")
+    return {"content": text.encode(errors="replace").decode()}
 
 
 def checked_reward(value: Any) -> float | None:

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 from afterword.chat.codec import Codec
-from afterword.chat.messages import Chat, Json
+from afterword.chat.messages import Chat, Json, Message
+from afterword.chat.pictures.parts import in_parts, opened
 from afterword.data.prompts import PromptTable
 from afterword.errors import UsageError
 from afterword.rollouts.episodes.calls import UserCall
@@ -59,14 +60,16 @@ class FactoryWay(ToolWay):
 
         def begin() -> object:
             taken.append(factory.take())
-            return taken[0].reset(**copied(self._columns[rollout.row]))
+            return taken[0].reset(**copied(opened(self._columns[rollout.row])))
 
         chat = self._chats[rollout.row]
-        unbegun = Trajectory(prompt_ids=(), response_ids=(), prompt=chat.messages)
+        unbegun = Trajectory(
+            prompt_ids=(), response_ids=(), prompt=list(map(in_parts, chat.messages))
+        )
         observation = yield call(begin, checked_observation)
         if isinstance(observation, Failure):
             return failed(unbegun, observation)
-        if self._limits.refuse(f"{factory.name}.reset", observation):
+        if self._limits.refuse(f"{factory.name}.reset", observation["content"]):
             return failed(unbegun, _NO_ROOM)
         instance: Any = taken[0]
         chat = _begun(chat, observation, factory.schemas)
@@ -104,9 +107,11 @@ class FactoryWay(ToolWay):
         return str({"error": "the tool timed out." if error is None else str(error)})
 
 
-def _begun(chat: Chat, observation: str, schemas: list[Json]) -> Chat:
+def _begun(chat: Chat, observation: Message, schemas: list[Json]) -> Chat:
     """Append `reset`'s text to the last message, and offer the tools."""
     *earlier, last = chat.messages
-    last = last | {"content": last.get("content", "") + observation}
+    pictures = [*last.get("pictures", ()), *observation.get("pictures", ())]
+    last = last | {"content": last.get("content", "") + observation["content"]}
+    last |= {"pictures": pictures} if pictures else {}
     arguments = chat.arguments | ({"tools": schemas} if schemas else {})
     return replace(chat, messages=[*earlier, last], arguments=arguments)

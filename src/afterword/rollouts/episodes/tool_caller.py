@@ -7,7 +7,8 @@ from collections.abc import Callable, Generator
 from functools import partial
 
 from afterword._support.secrets import without_known
-from afterword.chat.messages import Json, Message
+from afterword.chat.messages import Json, Message, normalised
+from afterword.chat.pictures.parts import as_parts
 from afterword.rollouts.episodes.calls import UserCall
 from afterword.rollouts.episodes.failures import Failure
 from afterword.rollouts.episodes.way import Way
@@ -27,7 +28,7 @@ class ToolCaller(Way):
 
     def _results(
         self, reply: Message, error: str, functions: Functions
-    ) -> Generator[UserCall, str | Failure, tuple[list[Message], int]]:
+    ) -> Generator[UserCall, Message | Failure, tuple[list[Message], int]]:
         """Make a reply's calls in turn; return a tool message for each, and how many failed."""
         if error:
             return [{"role": "tool", "content": f"Error: the call is malformed: {error}"}], 0
@@ -37,10 +38,8 @@ class ToolCaller(Way):
             result = yield self._call(functions, name, copied(arguments))
             if isinstance(result, Failure):
                 failures += 1
-                result = self._as_text(self._error(name, result))
-            messages.append(
-                {"role": "tool", "tool_call_id": call["id"], "name": name, "content": result}
-            )
+                result = self._as_message(self._error(name, result))
+            messages.append({"role": "tool", "tool_call_id": call["id"], "name": name} | result)
         return messages, failures
 
     def _call(self, functions: Functions, name: str, arguments: Json) -> UserCall:
@@ -49,7 +48,14 @@ class ToolCaller(Way):
 
         function = partial(functions.get(name, refuse), **arguments)
         plain_tool = "" if inspect.iscoroutinefunction(function) else name
-        return UserCall("The tool", self._seconds, function, self._as_text, plain_tool)
+        return UserCall("The tool", self._seconds, function, self._as_message, plain_tool)
+
+    def _as_message(self, result: object) -> Message:
+        """Write a result as the content of a tool's message, with any pictures."""
+        parts = as_parts(result)
+        if parts is None:
+            return {"content": self._as_text(result)}
+        return normalised([{"role": "tool", "content": parts}], "The result")[0]
 
     def _as_text(self, result: object) -> str:
         """Write a result for the model: dicts and lists as JSON, and nothing that UTF-8 lacks."""

@@ -68,6 +68,9 @@ class MethodBuilder:
 
     def _built(self, context: Context) -> tuple[Method, RunSpec]:
         method = self.build(self.request.settings, context)
+        if not method.policy.path.tower:
+            for name in ("train_tower", "processor_kwargs"):
+                self.request.settings.refuse_if_set(name, "pictures")
         settings = self.request.settings.replace(steps=method.source.steps, **method.resolved)
         return method, replace(self.request, settings=settings)
 

@@ -1,5 +1,6 @@
 """Estimate the most memory that one process of a run will take."""
 
+import math
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from afterword.settings.training import TrainSettings
 from afterword.training.method import Method
 from afterword.training.plan import weights
 from afterword.training.plan.activations import FLOAT, TokenBytes
+from afterword.training.plan.pictures import PictureBytes
 from afterword.training.plan.step import StepSizes
 from afterword.training.plan.target import GB, Target
 from afterword.training.snapshot import MOST_BYTES
@@ -57,10 +59,12 @@ class Estimate:
         self.method, self.settings, self.target = method, settings, target
         self.backend, policy, learner = backend_for(target.device), method.policy, method.learner
         self.token = TokenBytes.of(policy, self.backend)
+        workloads = method.source.workload, method.source.held_out_workload
         self.step, self.held_out = (
             StepSizes.of(work, policy, target.processes, self.backend.decode_sequences)
-            for work in (method.source.workload, method.source.held_out_workload)
+            for work in workloads
         )
+        self.pictures = PictureBytes.of(policy, list(filter(None, workloads)), target.bytes)
 
         own = weights.distinct([policy, learner.reference])
         rest = weights.distinct([learner.heads, *learner.models])
@@ -68,6 +72,7 @@ class Estimate:
         self.models = share * weights.size(own) + weights.size(rest)
         # These are guesses: records may be short, and a reward's model may be on another device.
         self.extras = learner.held_bytes + weights.reward_bytes(method.source.models, self.backend)
+        self.extras += self.pictures.kept
         self.gradient = share * weights.size(x for x in own if x.requires_grad)
         heads = [x for x in learner.heads.parameters() if x.requires_grad]
         self.gradient += weights.size(heads)
@@ -128,7 +133,7 @@ class Estimate:
     def _sampling(self, choice: MemoryChoice) -> float:
         """Count what sampling holds besides its cache."""
         prefill = min(choice.max_batch_tokens, max(self.step.cached, self.held_out.cached))
-        return prefill * self.token.forward + self._decoding
+        return max(prefill * self.token.forward, self.pictures.reading) + self._decoding
 
     @cached_property
     def _decoding(self) -> float:
@@ -152,6 +157,8 @@ class Estimate:
         actions, checkpointing = round(tokens * step.action_share), choice.activation_checkpointing
         head = self._logits(tokens, actions) + self.method.learner.extra_bytes(actions)
         kept, backward = tokens * token.kept(checkpointing), tokens * token.backward(checkpointing)
+        # As if each sequence of a pass had one picture, the largest.
+        kept += self.pictures.training * math.ceil(tokens / max(step.longest, 1))
         # A matrix's gradient is made whole before it is added, and twice if it is tied.
         if tokens == step.tokens:  # one pass, whose activations go as the gradient comes
             total = max(kept + head, self.gradient) + self.largest_gradient + backward
@@ -163,7 +170,7 @@ class Estimate:
                 total = max(total, reading + copies)
             else:
                 total = max(total, self.gradient + reading) + copies
-        return total + self._working + self._lasting
+        return total + self.pictures.reading + self._working + self._lasting
 
     @cached_property
     def _lasting(self) -> int:

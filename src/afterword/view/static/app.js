@@ -4,7 +4,7 @@ const SCREENS = {
   overview: overviewScreen, samples: samplesScreen, group: groupScreen,
   episode: episodeScreen, prompt: promptScreen, compare: compareScreen,
 };
-const POLL_MILLISECONDS = 1000;
+const POLL_MILLISECONDS = 1500;
 const RUNS_AT_FIRST = 4;
 const header = document.querySelector("header");
 const main = document.querySelector("main");
@@ -128,13 +128,18 @@ function isReading(route) {
   return !getSelection().isCollapsed || (isList && (scrollY > 200 || main.querySelector("tbody:hover, tbody:focus-within")));
 }
 
+function showConnection(text, kind = text) {
+  if (connection.textContent === text) return; // writing it again would repaint the page at every poll
+  connection.textContent = text;
+  connection.className = `connection ${kind}`;
+}
+
 async function poll() {
   try {
     const found = await ask("runs");
     knownRuns = found.runs.map((run, index) => ({ changed: 0, ...run, colour: COLOURS[index % COLOURS.length] }));
     folders = found.folders;
-    connection.textContent = IS_REPORT ? "report" : "live";
-    connection.className = `connection ${connection.textContent}`;
+    showConnection(IS_REPORT ? "report" : "live");
     const route = currentRoute();
     const isStale = drawn.versions !== versions(route) || drawn.isBehind;
     if (isStale && !isDrawing) {
@@ -143,8 +148,7 @@ async function poll() {
     }
   } catch (error) {
     if (error.status !== 401) {
-      connection.textContent = "offline";
-      connection.className = "connection lost";
+      showConnection("offline", "lost");
     } else if (!main.querySelector("[name=key]")) {
       drawn = {};
       main.replaceChildren(failure(error));

@@ -23,10 +23,14 @@ function sampleLink(where, sample) {
   return isHeld ? h("a.sample", { href: linkTo("episode", where, sample) }, content) : h("div.sample", content);
 }
 
-function turns(list) {
+function turns(list, urls = {}) {
+  const picture = (name) => (Object.hasOwn(urls, name)
+    ? h("img.picture", { src: urls[name], alt: "A picture that the model was shown" })
+    : h("p.soft", `${name} cannot be shown.`));
   const part = (text, index) => (index % 2 ? h("span.thinking", { title: "Thinking" }, text) : text);
-  return list.map(({ role, parts }) => h(`div.turn.${Object.hasOwn(ROLES, role) ? role : ""}`,
+  return list.map(({ role, parts, pictures = [] }) => h(`div.turn.${Object.hasOwn(ROLES, role) ? role : ""}`,
     h("span.role", Object.hasOwn(ROLES, role) ? ROLES[role] : role),
+    pictures.map(picture),
     h("p.text", parts.some(Boolean) ? parts.map(part) : marked(""))));
 }
 
@@ -48,7 +52,7 @@ function whereabouts(route, sample, title, buttons) {
 const promptButton = (route) => !IS_REPORT && button("This prompt over time", linkTo("prompt", route, route));
 
 async function groupScreen(route) {
-  const { groups, columns, samples } = await ask("group", route);
+  const { groups, columns, samples, pictures } = await ask("group", route);
   const place = samples[0].group;
   const neighbour = (group) => group >= 0 && group < groups && linkTo("group", route, { ...route, group });
   const largest = Math.max(...samples.map((sample) => Math.abs(sample.advantage ?? 0)));
@@ -57,7 +61,7 @@ async function groupScreen(route) {
     largest > 0 && h("div.push", h(`span.${sample.advantage > 0 ? "up" : "down"}`,
       { style: { width: `${(50 * Math.abs(sample.advantage ?? 0)) / largest}%` } })),
     scores(sample),
-    h("div.turns", JSON.stringify(sample.opening) !== shared && turns(sample.opening), turns(sample.turns)),
+    h("div.turns", JSON.stringify(sample.opening) !== shared && turns(sample.opening, pictures), turns(sample.turns, pictures)),
     h("a", { href: linkTo("episode", route, sample) }, "Open the episode"));
   const ranked = byReward(samples).sort((a, b) => (b.advantage ?? 0) - (a.advantage ?? 0));
   const nodes = [
@@ -65,7 +69,7 @@ async function groupScreen(route) {
       !IS_REPORT && [button("‹ Previous", neighbour(place - 1)), button("Next ›", neighbour(place + 1))],
       promptButton(route),
     ]),
-    h("div.split", h("div.card.opening", turns(samples[0].opening)), factsCard("The row's columns", columns)),
+    h("div.split", h("div.card.opening", turns(samples[0].opening, pictures)), factsCard("The row's columns", columns)),
     h("p.soft.caption", groupCaption(route, samples, largest)),
     h("div.members", ranked.map(card)),
   ];
@@ -80,7 +84,7 @@ function groupCaption(route, samples, largest) {
 }
 
 async function episodeScreen(route) {
-  const { columns, samples } = await ask("group", route);
+  const { columns, samples, pictures } = await ask("group", route);
   const member = Number(route.member ?? 0);
   const sample = samples[member];
   if (!sample) throw new Refusal(`This group has only ${counted(samples.length, "sample")}.`);
@@ -95,7 +99,7 @@ async function episodeScreen(route) {
       promptButton(route),
     ]),
     h("div.split",
-      h("div.card", scores(sample), turns(sample.opening), turns(sample.turns)),
+      h("div.card", scores(sample), turns(sample.opening, pictures), turns(sample.turns, pictures)),
       h("div", factsCard("The row's columns", columns), factsCard("Rewards", sample.rewards), factsCard("Notes", flatNotes(sample.notes)))),
   ];
   return { nodes };
@@ -108,7 +112,7 @@ function flatNotes({ logged, ...others }) {
 
 async function promptScreen(route) {
   const found = await ask("prompt", route);
-  const { sample, points, visits } = found;
+  const { sample, points, visits, pictures } = found;
   const line = (label, column, colour) => {
     const known = points.filter((point) => point[column] != null);
     const target = (index) => linkTo("group", route, { step: known[index][0], group: known[index][1] });
@@ -123,7 +127,7 @@ async function promptScreen(route) {
     indexingNote(found),
     h("div.split",
       h("div",
-        h("div.card.opening", turns(sample.opening)),
+        h("div.card.opening", turns(sample.opening, pictures)),
         h("p.soft.caption", `It was asked ${counted(points.length, "time")}${spread}.`,
           visits.some(({ size }) => size > 1) && " Each shows the best answer and the worst."),
         visits.map(visit)),

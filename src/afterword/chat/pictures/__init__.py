@@ -1,0 +1,1 @@
+"""Pictures in chats: as values, in messages, and among token ids."""

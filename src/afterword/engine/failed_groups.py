@@ -1,0 +1,80 @@
+"""Learn from groups in which every completion failed, which a group's baseline leaves at 0.
+
+The policy's chance of a better reply is at most the probability that it has left for replies not
+in the group. The unlikelihood term raises the log of that. It is strong where the policy is sure
+of a wrong reply, and vanishes where replies are many and each is unlikely, as long ones are.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from afterword.objectives import Objective, broadcast_to_tokens
+from afterword.trajectory import Trajectory, action_mask
+
+_LEAST_LEFT = 0.05  # bounds the term, as a sampler's log-probs may be rounded or stale
+_NEGLIGIBLE = 1e-3  # beside advantages of about 1
+
+
+def failed_groups(trajectories: Sequence[Trajectory]) -> list[list[int]]:
+    """List, by index, the groups that all have their task's lowest reward in this batch.
+
+    Only a higher reward in the batch shows that this is a failure.
+    """
+    groups: dict[int, list[int]] = defaultdict(list)
+    rewards: dict[str, set[float]] = defaultdict(set)
+    for index, trajectory in enumerate(trajectories):
+        if trajectory.reward is not None:
+            groups[trajectory.group].append(index)
+            rewards[trajectory.task].add(trajectory.reward)
+    lowest = {task: min(seen) for task, seen in rewards.items() if len(seen) > 1}
+
+    def has_failed(index: int) -> bool:
+        return trajectories[index].reward == lowest.get(trajectories[index].task)
+
+    return [x for x in groups.values() if len(x) > 1 and all(map(has_failed, x))]
+
+
+def unlikelihood_advantages(trajectories: Sequence[Trajectory]) -> list[float]:
+    """Return the advantages of the unlikelihood term, which are 0 outside failed groups.
+
+    Their gradient is a group's size times that of log(1 - W), where W is the total probability of
+    its distinct replies.
+    """
+    advantages = [0.0] * len(trajectories)
+    for indices in failed_groups(trajectories):
+        group = [trajectories[index] for index in indices]
+        if not _are_rivals(group):
+            continue
+        counts = Counter(x.response_ids for x in group)
+        chances = {x.response_ids: math.exp(math.fsum(x.sampler_logprobs)) for x in group}
+        left = max(1 - math.fsum(chances.values()), _LEAST_LEFT)
+        for index, trajectory in zip(indices, group, strict=True):
+            reply = trajectory.response_ids
+            advantages[index] = -len(group) * chances[reply] / counts[reply] / left
+    return advantages
+
+
+def with_unlikelihood(
+    advantages: Tensor, objective: Objective, trajectories: Sequence[Trajectory]
+) -> Tensor:
+    """Add the objective's unlikelihood term, if it has one, to [B, T] advantages."""
+    coef = objective.choices().get("unlikelihood_coef")
+    if not coef:
+        return advantages
+    extra = coef * advantages.new_tensor(unlikelihood_advantages(trajectories))
+    # Far too small a term to matter would still cost a backward pass.
+    extra[extra.abs() < _NEGLIGIBLE] = 0
+    return advantages + broadcast_to_tokens(extra, action_mask(trajectories))
+
+
+def _are_rivals(group: Sequence[Trajectory]) -> bool:
+    """Check that these are single replies to one prompt, so that their probabilities add up."""
+    return all(
+        x.prompt_ids == group[0].prompt_ids
+        and not x.earlier
+        and len(x.response_ids) == len(x.action_ids) == len(x.sampler_logprobs)
+        for x in group
+    )

@@ -1,0 +1,75 @@
+"""The unlikelihood term on groups in which every completion failed."""
+
+import math
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import afterword
+from afterword.engine.failed_groups import failed_groups, unlikelihood_advantages
+
+
+def sample(group, reward, token=0, logprob=-1.0, **fields):
+    own = {"prompt_ids": (group,), "response_ids": (token,), "sampler_logprobs": (logprob,)}
+    return afterword.Trajectory(**own | fields, group=group, reward=reward)
+
+
+SUCCESS = [sample(9, 1.0), sample(9, 0.0, 1)]
+
+
+@given(
+    logits=st.lists(st.floats(-1, 1), min_size=4, max_size=4),
+    drawn=st.lists(st.integers(0, 1), min_size=2, max_size=6),
+)
+def test_its_gradient_is_that_of_the_log_of_the_probability_left(logits, drawn):
+    logits = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    logprobs = logits.log_softmax(0)
+    group = [sample(0, 0.0, token, logprobs[token].item()) for token in drawn]
+    advantages = unlikelihood_advantages(group + SUCCESS)
+    assert advantages[len(drawn) :] == [0, 0]
+    ours = (torch.tensor(advantages[: len(drawn)], dtype=torch.float64) * logprobs[drawn]).sum()
+    left = 1 - logprobs[sorted(set(drawn))].exp().sum()
+    gradients = [
+        torch.autograd.grad(x, logits, retain_graph=True) for x in (ours, len(drawn) * left.log())
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def test_it_is_bounded_where_the_model_is_certain():
+    assert unlikelihood_advantages([sample(0, 0.0, logprob=0.0)] * 2 + SUCCESS)[:2] == [-20, -20]
+
+
+def test_only_a_tie_at_the_lowest_reward_of_its_task_has_failed():
+    def tied(group, reward, task=""):
+        return [sample(group, reward, task=task)] * 2
+
+    assert failed_groups(tied(0, 0.0)) == []
+    assert failed_groups(tied(0, -2.0) + tied(1, 0.5) + tied(2, 1.0) + SUCCESS) == [[0, 1]]
+    assert failed_groups(tied(0, 0.0, "other") + SUCCESS) == []
+    assert failed_groups([sample(0, 0.0), sample(0, None), *SUCCESS]) == []
+
+
+def test_episodes_whose_probabilities_do_not_add_up_are_left_alone():
+    observed = sample(0, 0.0, response_ids=(1, 2), is_action=(True, False))
+    elsewhere = sample(0, 0.0, prompt_ids=(7,))
+    for other in (observed, elsewhere):
+        assert not any(unlikelihood_advantages([sample(0, 0.0), other, *SUCCESS]))
+
+
+@pytest.mark.parametrize("own", [{}, {"algorithm": "dapo"}, {"normalize_advantages": False}])
+def test_the_default_algorithm_moves_a_model_off_a_wrong_reply(train, own):
+    def reward(prompts):
+        return [float(prompt == "ab") for prompt in prompts]
+
+    logits = [5.0 * (token == 8) for token in range(tiny.VOCABULARY)]
+    sizes = {"prompts_per_step": 2, "max_new_tokens": 1, "steps": 4, "lr": 0.03}
+    run = train(
+        model=tiny.fixed_logits_model(logits), data=["ab", "cd"], reward=reward, **sizes, **own
+    )
+    lines = tiny.lines(run.folder / "metrics.jsonl")
+    assert all(line["groups/failed"] == 0.5 for line in lines)
+    assert math.isclose(lines[-1]["entropy"], lines[0]["entropy"]) == bool(own)
+    assert own or lines[-1]["entropy"] > 1.2 * lines[0]["entropy"]
