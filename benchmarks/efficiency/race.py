@@ -83,7 +83,7 @@ def run(name, settings, seed):
     if earlier := [line for line in recorded("efficiency") if key.items() <= line.items()]:
         return earlier[0]
     task, race = TASKS[name], Race(TASKS[name].goal)
-    given = task.settings() | {"group_size": 4, "seed": seed} | settings
+    given = task.settings() | {"algorithm": "dapo", "group_size": 4, "seed": seed} | settings
     size, most = task.batch // given["group_size"], task.most_steps
     if settings.keys() & {"updates_per_batch", "update_epochs"}:  # a failure is dear with reuse
         most = max(most // 2, 8)

@@ -1,4 +1,4 @@
-"""`--lr auto` against the best fixed rate: the samples that `dapo` needs to reach a reward.
+"""The defaults against `dapo` at its best fixed rate: the samples needed to reach a reward.
 
 Recorded runs are not made again, so a command that was stopped goes on where it was.
 """
@@ -13,7 +13,7 @@ def main():
     arguments = parser(__doc__, list(TASKS), seeds=5).parse_args()
     seeds, lines = range(arguments.seeds), []
     for name in arguments.tasks:
-        auto = runs(name, {"lr": "auto"}, seeds)
+        auto = runs(name, {"algorithm": "dapo_ul", "lr": "auto"}, seeds)
         best, tried = best_rate(name, {}, TASKS[name].lr, seeds)
         ratio = median_samples(auto) / median_samples(tried[best])
         added = median(map(optimizer_share, auto)) - median(map(optimizer_share, tried[best]))
