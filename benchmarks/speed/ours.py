@@ -41,25 +41,17 @@ class Timer(afterword.Callback):
 
 
 def steps(report, workload, folder, precision):
-    settings = {
-        "steps": 1000,
-        "lr": 1e-6,
-        "shuffle": False,
-        "precision": precision,
-        "device": "cpu",
-    }
-    train(**workloads.load(workload, folder), **settings, callbacks=[Timer(report)])
+    timed(report, workloads.load(workload, folder), precision)
 
 
 def pictures(report, prompts, precision):
-    settings = {
-        "steps": 1000,
-        "lr": 1e-6,
-        "shuffle": False,
-        "precision": precision,
-        "device": "cpu",
-    }
-    train(**workloads.pictures(prompts), **settings, callbacks=[Timer(report)])
+    timed(report, workloads.pictures(prompts), precision)
+
+
+def timed(report, task, precision):
+    """Train with the loss that TRL has too, at a fixed rate."""
+    settings = {"algorithm": "dapo", "steps": 1000, "lr": 1e-6, "shuffle": False, "device": "cpu"}
+    train(**task, **settings, precision=precision, callbacks=[Timer(report)])
 
 
 def warm_start(report, folder):

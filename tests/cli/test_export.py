@@ -50,7 +50,7 @@ def test_a_model_and_an_adapter_load_without_afterword(cli, run, model_folder):
         assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tiny.TEMPLATE
         assert transformers.GenerationConfig.from_pretrained(folder).eos_token_id == 2
         card = Path(folder, "README.md").read_text()
-        assert "3 steps of `dapo`" in card and "optimistic" not in card
+        assert "3 steps of `dapo_ul`" in card and "optimistic" not in card
         exec(card.partition("```python")[2].strip("`\n"), {"FOLDER": folder})
 
 
@@ -74,7 +74,7 @@ def test_the_card_follows_earlier_runs_and_q_heads_come_along(run, tmp_path):
     later = small_runs.train("ilql", tmp_path / "run", model=run.best, steps=1)
     out = afterword.export(later.folder, out=tmp_path / "out")
     card = (out / "README.md").read_text()
-    assert card.index("2 steps of `dapo`") < card.index("1 step of `ilql`")
+    assert card.index("2 steps of `dapo_ul`") < card.index("1 step of `ilql`")
     assert "no recorded score" in card
     sampling = {"prompt": tiny.PROMPTS, "max_new_tokens": 4, "guidance": 8}
     assert afterword.generate(model=out, **sampling) == afterword.generate(

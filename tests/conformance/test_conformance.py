@@ -49,7 +49,8 @@ def wrong_sign(logprobs, old_logprobs, advantages, response_mask):
 @pytest.mark.parametrize("name", PRESETS)
 def test_each_preset_is_identified_and_no_other(name):
     verdict = conformance.identify(afterword.loss_function(name, norm_len=64))
-    assert verdict.equals == (name,)
+    assert verdict.equals == (name.removesuffix("_ul"),)
+    conformance.assert_conforms(afterword.loss_function(name, norm_len=64), name)
     assert ("norm_len 64" in str(verdict)) == (name == "dr_grpo")
 
 

@@ -103,7 +103,7 @@ def test_either_header_carries_the_key_and_errors_have_anthropics_shape(client, 
         assert other.messages.create(**asked, extra_headers=header).stop_reason
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
     refused = {
-        "'image'": {"messages": [user([image])]},
+        "is not a picture": {"messages": [user([image])]},
         "web_search": {"tools": [{"type": "web_search_20250305", "name": "web_search"}]},
         "container": {"container": "a"},
         "not among tools": {"tools": [REMOVE], "tool_choice": {"type": "tool", "name": "b"}},

@@ -144,7 +144,7 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,
         ({}, "messages: Field required"),
         ({"messages": []}, "at least 1"),
         ({"messages": [{"role": "king"}]}, "messages.0.role"),
-        ({"messages": [IMAGE]}, "image_url"),
+        ({"messages": [IMAGE]}, "is not a picture"),
         (ASKED | {"n": 129}, "less than or equal to 128"),
         (ASKED | {"top_logprobs": 2}, "needs logprobs"),
         (ASKED | {"min_tokens": 2}, "min_tokens is not supported"),
@@ -154,7 +154,7 @@ IMAGE = user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,
         (ASKED | {"tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"messages": [user("x " * 4096)]}, "context_length_exceeded"),
         ({"messages": [user("x" * 2**21)]}, "context_length_exceeded"),
-        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "input_image"),
+        ({"input": [user([{"type": "input_image", "image_url": "data:,"}])]}, "PNG, JPEG"),
         ({"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -194,7 +194,7 @@ def test_keys_sizes_and_paths(client, tool_model_folder):
         client.embeddings.create(model="any", input="Hi")
     # No body follows, so a server that waited for one would time out.
     status, content = post(client.base_url, None, **{"Content-Length": MAX_BODY_BYTES + 1})
-    assert status == 413 and b"8,388,608" in content
+    assert status == 413 and b"33,554,432" in content
     assert post(client.base_url, iter([b" " * MAX_BODY_BYTES, b"{"]))[0] == 413
 
 

@@ -70,7 +70,7 @@ def assert_loss_equals(loss, config, batch):
 
 
 def test_the_presets_are_polgrads_and_the_commands():
-    assert set(ops.PRESETS) == set(polgrad.ALGORITHMS) == set(choices.PRESET_NAMES)
+    assert set(ops.PRESETS) == {*polgrad.ALGORITHMS, "dapo_ul"} == set(choices.PRESET_NAMES)
     for name, spec in polgrad.ALGORITHMS.items():
         objective = ops.PRESETS[name].objective
         assert objective.advantage == spec.advantage.replace("grpo", "group")
@@ -84,7 +84,7 @@ def test_the_presets_are_polgrads_and_the_commands():
 @pytest.mark.parametrize("name", ops.PRESETS)
 @given(batch=batches())
 def test_each_preset(name, batch):
-    config = dataclasses.replace(polgrad.ALGORITHMS[name].loss, norm_len=9)
+    config = dataclasses.replace(polgrad.ALGORITHMS[name.removesuffix("_ul")].loss, norm_len=9)
     assert_loss_equals(afterword.loss_function(name, norm_len=9), config, batch)
 
 

@@ -55,8 +55,8 @@ def test_content_in_parts_is_its_text(name):
     [
         ({"prompt": [user([{"type": "image"}, *parts("a")])]}, "message 1 has a part .*'image'"),
         ({"prompt": [user([{"type": "input_audio", "text": None}])]}, "'input_audio'"),
-        ({"prompt": [user("a")], "images": [{"bytes": b"1"}]}, "'images', which the model"),
-        ({"prompt": "a", "image": "cats/1.JPG"}, "'image', which the model"),
+        ({"prompt": [user("a")], "images": [{"bytes": b"1"}]}, "'images' is not a picture"),
+        ({"prompt": "a", "image": "cats/1.JPG"}, "'image' .*1.JPG. does not exist"),
         ({"prompt": [user("a"), call("{port"), result("b")]}, "arguments of 'tide' must be"),
         ({"prompt": [user("a")], "tools": '[{"name": '}, "'tools' must be a list"),
         ({"prompt": [user("a")], "chat_template_kwargs": "on"}, "'chat_template_kwargs' must"),

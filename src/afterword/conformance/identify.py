@@ -14,6 +14,8 @@ from afterword.objectives.loss import OUTSIDE_THE_LOSS, scalar_loss
 from afterword.objectives.presets import preset
 
 _VALUE, _GRADIENT = 0, 1
+# A loss is given its advantages, and only they set dapo_ul apart from dapo.
+_DISTINCT_LOSSES = [name for name in PRESET_NAMES if name != "dapo_ul"]
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ def identify(function: Callable[..., Tensor], algorithm: str | None = None) -> V
 
     `function` takes, by keyword, any of the arguments of `loss_function`'s result.
     """
-    names = PRESET_NAMES if algorithm is None else [algorithm]
+    names = _DISTINCT_LOSSES if algorithm is None else [algorithm]
     return _Comparison(function).verdict({name: preset(name).objective for name in names})
 
 

@@ -20,7 +20,7 @@ class OptimizerSettings(Settings):
     update; the others choose it by the model's width. In Memory RL it is 1e-3."""
     step_kl: PositiveFloat = 0.01
     """The KL per token that a step with a steered lr aims at, as a multiple of the squared
-    entropy. Four times as much is about twice the learning rate."""
+    entropy, which counts as at least 0.45. Four times as much is about twice the learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after the warm-up."""
     warmup_steps: NonNegativeInt = 0

@@ -333,7 +333,7 @@ def test_an_online_runs_samples_train_offline_and_reload(cli, model_folder):
         for x in cli("eval", *prompts, "--reward", "regex:a", "--guidance", 0, 9)[1].splitlines()
     ]
     assert [result["guidance"] for result in results] == [0, 9]
-    generate = ["generate", *prompts, "--guidance", "9"]
+    generate = ["generate", *prompts, "--guidance", "900"]  # five steps leave Q small
     fresh = subprocess.run(
         [sys.executable, "-m", "afterword", *generate], capture_output=True, text=True, check=True
     )
