@@ -260,8 +260,9 @@ def test_a_tensor_changed_in_place_is_not_made_again():
 
 
 @needs_compiler
-def test_bfloat16_is_close(kernels_used):
-    fast, plain = policies("grouped keys", dtype=torch.bfloat16)
+@pytest.mark.parametrize("lora", [False, True])
+def test_bfloat16_is_close(lora, kernels_used):
+    fast, plain = policies("grouped keys", lora, torch.bfloat16)
     ours, theirs = (scored(policy, tiny.ragged_rows())[0] for policy in (fast, plain))
     assert {"swiglu_backward_bfloat16", "rotate_backward_bfloat16"} <= kernels_used()
     assert 0 < (ours.logprobs - theirs.logprobs).abs().mean() < 0.05

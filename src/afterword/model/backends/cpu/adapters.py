@@ -1,4 +1,4 @@
-"""LoRA in float32 training passes, where an adapter adds to its layer's results in place.
+"""LoRA in training passes, where an adapter adds to its layer's results in place.
 
 peft makes three more tensors of the outputs' size, which on a CPU costs more than its matmuls do.
 """
@@ -8,17 +8,18 @@ from torch import Tensor
 
 from afterword.model.backends.cpu.matmul import matmul
 from afterword.model.border import AutogradContext, Layer
+from afterword.model.layers.linear import Cast
 from afterword.model.layers.recompute import Recompute, recompute_of
 
 
-def adapted(layer: Layer, inputs: Tensor) -> Tensor:
+def adapted(layer: Layer, cast: Cast, inputs: Tensor) -> Tensor:
     """Replace the `forward` of a layer that has a plain adapter."""
     (name,) = (name for name in layer.active_adapters if name in layer.lora_A)
     down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-    if any(part.dtype != torch.float32 for part in (inputs, down, up)):
+    if any(part.dtype not in (torch.float32, cast.dtype) for part in (inputs, down, up)):
         return type(layer).forward(layer, inputs)
-    inputs, low = _Down.apply(inputs, down, recompute_of(inputs))
-    return _AddUp.apply(layer.base_layer(inputs), low, up, layer.scaling[name])
+    inputs, low = _Down.apply(cast(inputs), down.to(cast.dtype), recompute_of(inputs))
+    return _AddUp.apply(layer.base_layer(inputs), low, up.to(cast.dtype), layer.scaling[name])
 
 
 class _Down(torch.autograd.Function):
@@ -46,7 +47,7 @@ class _Down(torch.autograd.Function):
             grad_inputs = grad.contiguous()
             grad_inputs.view(len(grad_low), -1).addmm_(grad_low, down)
         if ctx.needs_input_grad[1]:
-            grad_down = grad_low.t() @ ctx.recompute(*sources).flatten(0, -2)
+            grad_down = grad_low.t() @ ctx.recompute(*sources).to(down.dtype).flatten(0, -2)
         return grad_inputs, grad_down, None
 
 

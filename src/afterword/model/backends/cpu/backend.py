@@ -20,7 +20,7 @@ from afterword.model.backends.reference.kv_cache import KVCache
 from afterword.model.layers.adapters import has_plain_adapter
 from afterword.model.layers.attention import Attention
 from afterword.model.layers.fused_layers import fused_patches, fused_rotation
-from afterword.model.layers.linear import Multiplier
+from afterword.model.layers.linear import Cast, Multiplier
 from afterword.model.packing import PackedBatch
 from afterword.model.patches.rebinding import Rebindings
 from afterword.model.patches.scope import Patch
@@ -72,9 +72,12 @@ class CpuBackend(Backend):
         return matmul.SamplingWeight(weight)
 
     def patches(self, model: nn.Module, dtype: torch.dtype, sampling: bool) -> Iterator[Patch]:
-        if dtype == torch.float32 and not sampling:
+        if dtype in (torch.float32, torch.bfloat16) and not sampling:
+            cast = Cast(dtype)
             for layer in filter(has_plain_adapter, model.modules()):
-                yield Patch(layer, "forward", partial(adapted, layer))
+                # Beside a bias, bfloat16 must be rounded as the sampler does it, which is by peft.
+                if dtype == torch.float32 or layer.get_submodule("base_layer").bias is None:
+                    yield Patch(layer, "forward", partial(adapted, layer, cast))
         if not has_kernels(dtype):
             return
         yield from fused_patches(model, CpuLayerKernels())
