@@ -1,6 +1,7 @@
 """The view and the report in Chromium: each job, wide and narrow, by pointer and by keyboard."""
 
 import json
+import random
 import re
 import shutil
 import threading
@@ -13,6 +14,7 @@ from playwright.sync_api import expect
 from viewing import chromium, served
 
 import afterword
+from afterword.demos import circles
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 expect.set_options(timeout=20_000)
@@ -280,3 +282,17 @@ def test_text_stays_text_and_the_report_works_offline(page, cli, tmp_path):
             expect(page.locator(".assistant")).to_contain_text(SHOWN)
             assert page.locator("img").count() == 0
             assert url != report or requests == [report]
+
+
+def test_the_view_and_the_report_show_a_rows_picture(page, train, vision_model):
+    run = train(
+        model=vision_model(), data=circles.rows(random.Random(0), 1), chat=True, report=True
+    )
+    page.set_viewport_size({"width": 400, "height": 900})
+    with served(run.folder) as server:
+        report = (run.folder / "report.html").as_uri()
+        for url, sample in ((report, "a.sample"), (server.url, "tbody a")):
+            page.goto(f"{url}#samples")
+            page.locator(sample).first.click()
+            expect(page.locator("img.picture")).to_have_js_property("naturalWidth", 384)
+            heading(page, "Episode")
