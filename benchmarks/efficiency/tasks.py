@@ -129,7 +129,7 @@ cipher = partial(tiny, noisy(str, 0.8), enciphered_share, 4, 4, 400)
 praise = partial(tiny, chain, good_share, 3, 10, 100)
 # A model that is right half of the time is paid for a wholly right answer.
 sort = partial(tiny, noisy(sorted, 0.15), exact(sorted), 3, 3, 130)
-# The same kind of task. No default was chosen on it.
+# The same kind of task, with longer answers.
 maximum = partial(tiny, noisy(running_maximum, 0.2), exact(running_maximum), 5, 5, 100)
 
 TASKS = {

@@ -75,18 +75,23 @@ def draw():
     """Draw the training reward. No prompt comes twice, so each is held out until it is scored."""
     from matplotlib import pyplot
 
-    labels = {"default": "afterword's defaults", "dapo": "dapo", "shuffled": "Shuffled rewards"}
+    labels = {
+        ("360M", "default"): "360M, defaults",
+        ("135M", "default"): "135M, defaults",
+        ("135M", "dapo"): "135M, dapo",
+        ("135M", "shuffled"): "135M, shuffled rewards",
+    }
     figure, axes = pyplot.subplots(figsize=(6.4, 3.4), layout="constrained")
     for result in recorded("word_problems"):
         size, kind, seed = (result["case"].get(name) for name in ("size", "kind", "seed"))
-        if size == "135M" and kind in labels:
+        if (arm := (size, kind)) in labels:
             shares = [100 * x for x in result["reward/mean"]]
             steps = [WINDOW * (place + 0.5) for place in range(len(shares))]
-            colour, label = f"C{list(labels).index(kind)}", None if seed else labels[kind]
+            colour, label = f"C{list(labels).index(arm)}", None if seed else labels[arm]
             axes.plot(steps, shares, color=colour, label=label)
     axes.set(xlabel="Step", ylabel="Right samples, on new problems (%)", ylim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, ncols=2)
     figure.savefig(FIGURES / "word_problems.png", dpi=130)
 
 
