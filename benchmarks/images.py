@@ -19,6 +19,7 @@ from benchmarks.common import record
 from benchmarks.speed.child import Child
 
 QUIET = {"quiet": True, "trackers": "none"}
+MEASURES = ("seconds", "sampling", "tokens", "peak_gib")
 
 
 def shuffled(completions, answer, trainer_state):
@@ -55,8 +56,9 @@ def speed(given):
         Child("peer.pictures", **task, micro_batch=given.micro_batch) as peer,
     ):
         for _ in range(given.steps):
-            result["afterword"].append(ours.next())
-            result["trl"].append(peer.next())
+            for side, child in (("afterword", ours), ("trl", peer)):
+                step = child.next()
+                result[side].append({name: round(step[name], 2) for name in MEASURES})
     return result
 
 

@@ -37,7 +37,7 @@ def _pass_flop(model, rows):
     read = prefixes(row.prompt_ids + row.response_ids[:-1] for row in rows)
     prompts = {row.prompt_ids for row in rows}
     predicting = len(read) - len(prefixes(prompts)) + len(prompts)
-    head, config = model.get_output_embeddings(), model.config
+    head, config = model.get_output_embeddings(), model.config.get_text_config()
     layers = (x for x in model.modules() if isinstance(x, torch.nn.Linear | transformers.Conv1D))
     body = sum(layer.weight.numel() for layer in layers if layer is not head)
     attention = 2 * config.num_hidden_layers * config.hidden_size * sum(read)

@@ -52,7 +52,9 @@ def steps(report, workload, folder, precision, micro_batch, continuous):
 
 def pictures(report, prompts, precision, micro_batch):
     task = workloads.pictures(prompts)
-    model = transformers.AutoModelForImageTextToText.from_pretrained(task["model"], dtype="float32")
+    # With float32 weights it samples in float32 too, where the tower is most of the work.
+    dtype = "bfloat16" if precision == "bf16" else "float32"
+    model = transformers.AutoModelForImageTextToText.from_pretrained(task["model"], dtype=dtype)
     for tower in (model.model.vision_model, model.model.connector):
         tower.requires_grad_(False)
     processor = transformers.AutoProcessor.from_pretrained(

@@ -20,7 +20,7 @@ from benchmarks.view.scale import record, view
 
 HIDE = "value => { Object.defineProperty(document, 'hidden', {value, configurable: true}) }"
 BLOCK = 3  # steps; the first of each is not counted, since it finishes the last block's drawing
-BLOCKS = 25  # the first warms up
+BLOCKS = 61  # the first warms up
 
 
 class Switch(afterword.Callback):

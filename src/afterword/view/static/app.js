@@ -4,7 +4,7 @@ const SCREENS = {
   overview: overviewScreen, samples: samplesScreen, group: groupScreen,
   episode: episodeScreen, prompt: promptScreen, compare: compareScreen,
 };
-const POLL_MILLISECONDS = 1500;
+const POLL_MILLISECONDS = 2000;
 const RUNS_AT_FIRST = 4;
 const header = document.querySelector("header");
 const main = document.querySelector("main");
