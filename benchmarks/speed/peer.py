@@ -52,7 +52,7 @@ def steps(report, workload, folder, precision, micro_batch, continuous):
 
 def pictures(report, prompts, precision, micro_batch):
     task = workloads.pictures(prompts)
-    # With float32 weights it samples in float32 too, where the tower is most of the work.
+    # Its fastest way: float32 weights under autocast take half as long again.
     dtype = "bfloat16" if precision == "bf16" else "float32"
     model = transformers.AutoModelForImageTextToText.from_pretrained(task["model"], dtype=dtype)
     for tower in (model.model.vision_model, model.model.connector):

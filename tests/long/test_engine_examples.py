@@ -27,7 +27,8 @@ def own_loop(model, settings=""):
     """The example for three steps, with a tiny model and a reward that needs none."""
     code = (EXAMPLES / "own_loop.py").read_text().replace("= 40,", "= 3,")
     code = code.replace(
-        '"distilbert/distilgpt2"', f"{str(model)!r}, device='cpu', precision='fp32', lr=1e-5{settings}"
+        '"distilbert/distilgpt2"',
+        f"{str(model)!r}, device='cpu', precision='fp32', lr=1e-5{settings}",
     )
     return "import tiny\n" + re.sub(r"pipeline\(.*?\)", CLASSIFIER, code, flags=re.DOTALL)
 
