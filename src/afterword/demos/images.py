@@ -27,8 +27,8 @@ def held_out() -> list[dict[str, Any]]:
 
 
 def train(folder: Path, seed: int, **changes: Any) -> afterword.Run:
-    own = {"data": circles.rows(random.Random(seed), PICTURES), "steps": STEPS, "seed": seed}
-    own |= {"eval_data": held_out(), "eval_every": STEPS, "eval_temperature": 0}
+    own: dict[str, Any] = {"data": circles.rows(random.Random(seed), PICTURES), "seed": seed}
+    own |= {"steps": STEPS, "eval_data": held_out(), "eval_every": STEPS, "eval_temperature": 0}
     return afterword.train(**SETTINGS | own | changes, out=folder, checkpoint_every=0)
 
 
