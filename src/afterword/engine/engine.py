@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from afterword._support import seeds
 from afterword.chat.pictures.parts import has_picture_parts
-from afterword.chat.pictures.picture import has_pictures
+from afterword.chat.pictures.picture import rows_have_pictures
 from afterword.distributed.group import ProcessGroup
 from afterword.engine import checks, losses, saving
 from afterword.engine.auto_lr import AutoLR
@@ -307,7 +307,7 @@ class Engine:
     def _check(self, trajectories: Sequence[Trajectory], needs_actions: bool = True) -> bool:
         """Refuse trajectories that this model cannot read, and say whether there are any."""
         checks.check_trajectories(trajectories, self.policy.codec, self._fingerprint, needs_actions)
-        if any(has_pictures(x.prompt_ids + x.response_ids) for x in rows_of(trajectories)):
+        if rows_have_pictures(rows_of(trajectories)):
             self._allow_pictures()
             self.policy.codec.processor_for("A trajectory")
         return len(trajectories) > 0

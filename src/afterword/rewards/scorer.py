@@ -92,8 +92,7 @@ class Scorer:
 
     def _parts(self, rewards: Sequence[Reward], batch: RewardBatch) -> Parts:
         """Without workers, async rewards run alongside each other and the plain ones after them."""
-        for reward in rewards:
-            _check_sees(reward, next((x.where for x in batch.completions if x.has_pictures), ""))
+        _check_sees(rewards, next((x.where for x in batch.completions if x.has_pictures), ""))
         parts = {}
         with contained():  # async rewards also run between the calls
             started = [(time.monotonic(), self._start(reward, batch)) for reward in rewards]
@@ -144,11 +143,12 @@ class Scorer:
         return Score(total, own, failures, numbers, notes)
 
 
-def _check_sees(reward: Reward, pictured: str) -> None:
+def _check_sees(rewards: Sequence[Reward], pictured: str) -> None:
     """Refuse a reward that would score as if it saw the pictures of `pictured`, if any is named."""
-    if pictured and reward.is_blind:
+    blind = next((reward for reward in rewards if reward.is_blind), None)
+    if pictured and blind:
         raise RewardError(
-            f"{pictured} has pictures, and the reward {reward.name} would score without them. "
+            f"{pictured} has pictures, and the reward {blind.name} would score without them. "
             "Give a function, which gets them."
         )
 
@@ -193,8 +193,7 @@ class Rewards:
         return self._scorer(checks, [1.0] * len(checks), table) if checks else None
 
     def _scorer(self, rewards: list[Reward], weights: Sequence[float], table: Table) -> Scorer:
-        for reward in rewards:
-            _check_sees(reward, table.name if table.has_pictures else "")
+        _check_sees(rewards, table.name if table.has_pictures else "")
         # Environments stay in this process, and so must the rewards that may read them.
         workers = None if self._has_environments else self._shared.workers_for(rewards)
         return Scorer(rewards, weights, self.settings.reward_timeout, workers)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from afterword._support.stopwatch import Stopwatch
 from afterword.chat.codec import Codec
 from afterword.chat.messages import Json
-from afterword.chat.pictures.picture import has_pictures
+from afterword.chat.pictures.picture import rows_have_pictures
 from afterword.chat.thinking import Thinking
 from afterword.data.prompts import PromptTable
 from afterword.data.table import Table
@@ -171,7 +171,7 @@ def completion_of(
     finish = trajectory.turns[-1].finish if trajectory.turns else trajectory.finish
     ids = trajectory.action_ids
     completion = Completion(columns, where, text, answer, ids, *own, messages, finish == "length")
-    if any(has_pictures(x.prompt_ids + x.response_ids) for x in trajectory.rows):
+    if rows_have_pictures(trajectory.rows):
         completion = replace(completion, has_pictures=True)
     if trajectory.environment:  # whose reset has added to the prompt
         row = columns | {"prompt": trajectory.prompt}

@@ -128,8 +128,8 @@ def _turns(message: JsonValue, tags: Tags) -> list[JsonObject]:
         turns.append(_turn(role, ["", str(message["thinking"]), text]))
     elif text or not calls:
         turns.append(_turn(role, _split_thinking(text, tags if role == "assistant" else ())))
-    if turns and named_in(message):
-        turns[0]["pictures"] = named_in(message)
+    if turns and (names := named_in(message)):
+        turns[0]["pictures"] = names
     for call in calls:
         function = call.get("function", call)
         arguments = json.dumps(function.get("arguments"), ensure_ascii=False)

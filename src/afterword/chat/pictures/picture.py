@@ -17,6 +17,8 @@ from afterword.errors import UsageError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from afterword.trajectory import Row
+
 FIRST_TOKEN = 1 << 128  # no tokenizer has such an id, and no tensor can hold one
 FOLDER = "pictures"  # in a run's folder
 
@@ -94,6 +96,10 @@ class PictureToken(int):
 
 def has_pictures(ids: Iterable[int]) -> bool:
     return max(ids, default=0) >= FIRST_TOKEN
+
+
+def rows_have_pictures(rows: Iterable["Row"]) -> bool:
+    return any(has_pictures(row.prompt_ids + row.response_ids) for row in rows)
 
 
 def without_pictures(ids: Iterable[int]) -> list[int]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate
 
-from afterword.chat.pictures.picture import has_pictures
+from afterword.chat.pictures.picture import rows_have_pictures
 from afterword.data.order import Order
 from afterword.errors import UsageError
 from afterword.methods.klpo.settings import KLPOSettings
@@ -30,7 +30,7 @@ class StoreSource(Source):
             self.counts.append(len(rollouts))
             for rollout in rollouts:
                 lengths.append(sum(len(x.prompt_ids + x.response_ids) for x in rollout.rows))
-                self.has_pictures |= any(has_pictures(x + y) for x, y, _ in rollout.rows)
+                self.has_pictures |= rows_have_pictures(rollout.rows)
                 self.tasks[rollout.task] = None
                 digest.update(rollout.digest.encode())
                 self.heads.setdefault(rollout.record.head if rollout.record else "", rollout.name)

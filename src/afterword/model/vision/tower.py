@@ -73,10 +73,10 @@ class Tower:
             with torch.inference_mode(False), torch.no_grad():
                 cache[picture.digest] = features = self._computed(picture)
             cache.bytes += features.levels.nbytes
+            budget = CACHE_SHARE * backend_for(self.device).total_bytes()
+            while cache.bytes > budget and len(cache) > 1:
+                cache.bytes -= cache.popitem(last=False)[1].levels.nbytes
         cache.move_to_end(picture.digest)
-        budget = CACHE_SHARE * backend_for(self.device).total_bytes()
-        while cache.bytes > budget and len(cache) > 1:
-            cache.bytes -= cache.popitem(last=False)[1].levels.nbytes
         return cache[picture.digest]
 
     def forget_if_trained(self) -> None:
