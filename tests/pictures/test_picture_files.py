@@ -56,6 +56,9 @@ def layouts(folder):
             {"prompt": user([*responses, {"type": "input_text", "text": "ab"}])}
         ],
         "Ollama": [{"prompt": [{"role": "user", "content": "ab", "images": IMAGES}]}],
+        "a role as a person types it": [
+            {"prompt": [{"role": " Human ", "content": "ab"}], "images": IMAGES}
+        ],
         "paths": folder / "paths.jsonl",
         "CSV": folder / "rows.csv",
     }

@@ -126,10 +126,15 @@ def _from_sharegpt(item: object, where: str) -> object:
     return {"role": _SHAREGPT_ROLES[speaker], "content": text, **others}
 
 
+def role_of(message: Message) -> str:
+    """Return a message's role by its usual name, however it is spelt."""
+    return _ROLES.get(message["role"].strip().lower(), message["role"])
+
+
 def _normalised(given: Message, where: str, is_padded: bool, pictures: list[Picture]) -> Message:
     """Normalise one message, and add its pictures to those of the chat so far."""
     message = {key: value for key, value in given.items() if value is not None}
-    message["role"] = _ROLES.get(message["role"].strip().lower(), message["role"])
+    message["role"] = role_of(message)
     reasoning = next(filter(None, [message.pop(key, None) for key in REASONING_KEYS]), "")
     content, earlier = message.get("content", ""), len(pictures)
     if isinstance(message.get("images"), list):  # Ollama's form

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from afterword._support.cells import plain, structured
 from afterword._support.json_types import JsonValue
-from afterword.chat.messages import Message, unpacked
+from afterword.chat.messages import Message, role_of, unpacked
 from afterword.chat.pictures.parts import (
     has_picture_parts,
     is_picture_part,
@@ -93,7 +93,7 @@ def placed(messages: list[Message], pictures: list[Picture], where: str) -> list
     for (content, place), picture in zip(places, pictures, strict=False):
         content[place] = picture_part(picture)
     if not places:
-        question = next((x for x in messages if x["role"].lower() in ("user", "human")), None)
+        question = next((x for x in messages if role_of(x) == "user"), None)
         if question is None:
             raise UsageError(f"{where} has pictures, and no user's message to show them in.")
         held = [source_of(x) for content in contents for x in content if is_picture_part(x)]
@@ -124,8 +124,7 @@ def _is_only_text(message: Message) -> bool:
 
 def _is_read(message: Message) -> bool:
     """Whether the model reads this message, and did not write it."""
-    is_reply = message["role"].lower() in ("assistant", "gpt", "model")
-    return not is_reply and isinstance(message.get("content"), str | list)
+    return role_of(message) != "assistant" and isinstance(message.get("content"), str | list)
 
 
 def _parts(content: JsonValue) -> list[JsonValue]:

@@ -57,7 +57,15 @@ def judge_reward(file: Path, table: Table, settings: RewardSettings) -> Reward:
     if not find_spec("openai"):
         raise UsageError("A judge needs a client: pip install 'afterword[agents]'.")
     judge = Judge(rubric, settings.judge.judge_url, settings, note=f"verdict/{file.stem}")
-    return Reward("judge", judge, per_completion=True, is_async=True, is_local=True)
+    return Reward(
+        "judge",
+        judge,
+        per_completion=True,
+        is_async=True,
+        is_local=True,
+        may_wait=True,
+        is_blind=True,
+    )
 
 
 class Judge:

@@ -215,13 +215,11 @@ class Rewards:
             if kind == "regex":
                 return regex_reward(argument)
             if kind == "model":
-                return replace(self._shared.classifier(argument), is_blind=True)
+                return self._shared.classifier(argument)
             if file := rubric_file(source):
-                return replace(
-                    judge_reward(file, table, self.settings), may_wait=True, is_blind=True
-                )
+                return judge_reward(file, table, self.settings)
         elif isinstance(source, torch.nn.Module) and hasattr(source, "config"):
-            return replace(self._shared.classifier(source), is_blind=True)
+            return self._shared.classifier(source)
         is_local = isinstance(source, LocalFunction)
         reward = function_reward(source, table, self._has_environments)
         return replace(reward, is_local=is_local, may_wait=not is_local)

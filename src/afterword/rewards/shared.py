@@ -38,4 +38,4 @@ def _classifier(source: object, device: torch.device) -> Reward:
     from afterword.rewards.classifier import Classifier  # imports transformers
 
     classifier = Classifier(source, device)
-    return Reward(classifier.name, classifier, is_local=True)
+    return Reward(classifier.name, classifier, is_local=True, is_blind=True)
