@@ -72,8 +72,13 @@ def plans(told, out, generator):
     guesses = episodes(guessed(story, generator) for story in told)
     supervised = [FIRST_QUESTION | {"steps": 200}, {"method": "supervised", "steps": 150}]
     rl = {"model": out / "supervised", "stages": [{"steps": 40, "lr": 1e-4}]}
-    from_rewards = {"turns": 1, "steps": 100, "lr": {"reader": 1e-4, "writer": 1e-3}}
-    rewards = {"model": out / "form", "stages": [from_rewards], "prompts_per_step": 48}
+    from_rewards = [
+        {"turns": 1, "steps": 150, "lr": {"reader": 3e-4, "writer": 1e-3}},
+        {"turns": 1, "steps": 150},
+        {"steps": 60},
+    ]
+    rewards = {"model": out / "form", "stages": from_rewards}
+    rewards |= {"prompts_per_step": 48, "update_epochs": 1}
     return {
         "supervised": {"stages": supervised},
         "unretained": {"stages": [FIRST_QUESTION | {"steps": 100}], "retain_coef": 0},
@@ -81,6 +86,7 @@ def plans(told, out, generator):
         "rl-whitened": rl | {"normalize_advantages": True, "entropy_coef": 0.01},
         "form": {"stages": [FIRST_QUESTION | {"steps": 40}], "data": guesses},
         "rewards": rewards,
+        "no-unlikelihood": rewards | {"unlikelihood_coef": 0},
         "random-rewards": rewards | {"data": guesses},
     }
 

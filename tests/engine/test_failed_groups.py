@@ -9,7 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import afterword
-from afterword.engine.failed_groups import failed_groups, unlikelihood_advantages
+from afterword.engine.failed_groups import (
+    failed_groups,
+    lone_unlikelihood_advantages,
+    unlikelihood_advantages,
+)
 
 
 def sample(group, reward, token=0, logprob=-1.0, **fields):
@@ -36,6 +40,24 @@ def test_its_gradient_is_that_of_the_log_of_the_probability_left(logits, drawn):
         torch.autograd.grad(x, logits, retain_graph=True) for x in (ours, len(drawn) * left.log())
     ]
     torch.testing.assert_close(*gradients)
+
+
+@given(logits=st.lists(st.floats(-1, 1), min_size=3, max_size=3), gap=st.floats(0.1, 100))
+def test_a_lone_failure_raises_the_log_of_the_probability_left(logits, gap):
+    logits = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
+    logprobs = logits.log_softmax(0)
+    drawn = [sample(token, None, token, logprobs[token].item()) for token in range(3)]
+    for is_normalised, scale in ((True, 1), (False, gap)):
+        advantages = lone_unlikelihood_advantages(drawn, [-gap, 0, -gap], is_normalised)
+        ours = (torch.tensor(advantages, dtype=torch.float64) * logprobs).sum()
+        left = scale * (1 - logprobs[[0, 2]].exp()).log().sum()
+        gradients = [torch.autograd.grad(x, logits, retain_graph=True) for x in (ours, left)]
+        torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("rewards", [[0, 0, 0], [0.7, 0.8, 0.9]])
+def test_no_lone_sample_has_failed_among_equal_or_graded_rewards(rewards):
+    assert not any(lone_unlikelihood_advantages([sample(0, x) for x in rewards], rewards, False))
 
 
 def test_it_is_bounded_where_the_model_is_certain():
@@ -73,3 +95,22 @@ def test_the_default_algorithm_moves_a_model_off_a_wrong_reply(train, own):
     assert all(line["groups/failed"] == 0.5 for line in lines)
     assert math.isclose(lines[-1]["entropy"], lines[0]["entropy"]) == bool(own)
     assert own or lines[-1]["entropy"] > 1.2 * lines[0]["entropy"]
+
+
+def test_memory_rl_pushes_a_failed_answer_down_by_its_odds(train):
+    def reward(completions):
+        return [place % 2 for place in range(len(completions))]
+
+    def first_batch(**own):
+        settings = {"memory": True, "data": tiny.EPISODES, "group_size": None, "reward": reward}
+        logits = [5.0 * (token == 8) for token in range(tiny.VOCABULARY)]
+        settings |= {"model": tiny.fixed_logits_model(logits), "max_new_tokens": 1}
+        run = train(**settings, stages=[{"steps": 1}], steps=1, gamma=0, **own)
+        return run.watch.batches[0], tiny.lines(run.folder / "samples.jsonl")
+
+    (answers, lines), (_, plain) = first_batch(), first_batch(unlikelihood_coef=0)
+    chances = [math.exp(x.sampler_logprobs[0]) * (1 - x.reward) for x in answers]
+    added = [x["advantage"] - y["advantage"] for x, y in zip(lines, plain, strict=True)]
+    assert max(chances) > 0.1
+    odds = [p / (1 - p) for p in chances]
+    assert added == pytest.approx([0.5 * (sum(odds) / len(odds) - x) for x in odds], abs=2e-3)

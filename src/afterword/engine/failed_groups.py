@@ -8,6 +8,7 @@ of a wrong reply, and vanishes where replies are many and each is unlikely, as l
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from statistics import fmean
 
 from torch import Tensor
 
@@ -57,14 +58,45 @@ def unlikelihood_advantages(trajectories: Sequence[Trajectory]) -> list[float]:
     return advantages
 
 
+def lone_unlikelihood_advantages(
+    trajectories: Sequence[Trajectory], rewards: Sequence[float], is_normalised: bool
+) -> list[float]:
+    """Return the term's advantages where a critic is the baseline, so that each sample is alone.
+
+    Among graded rewards one is always the lowest. So a sample has failed only if its task has just
+    two rewards in the batch. Their difference scales the term, unless advantages are normalised.
+    """
+    seen: dict[str, set[float]] = defaultdict(set)
+    for trajectory, reward in zip(trajectories, rewards, strict=True):
+        seen[trajectory.task].add(reward)
+
+    def advantage(trajectory: Trajectory, reward: float) -> float:
+        levels = seen[trajectory.task]
+        if len(levels) != 2 or reward == max(levels) or not _are_rivals([trajectory]):
+            return 0.0
+        chance = math.exp(math.fsum(trajectory.sampler_logprobs))
+        scale = 1.0 if is_normalised else max(levels) - reward
+        return -scale * chance / max(1 - chance, _LEAST_LEFT)
+
+    return list(map(advantage, trajectories, rewards))
+
+
 def with_unlikelihood(
-    advantages: Tensor, objective: Objective, trajectories: Sequence[Trajectory]
+    advantages: Tensor,
+    objective: Objective,
+    trajectories: Sequence[Trajectory],
+    rewards: Sequence[float],
 ) -> Tensor:
-    """Add the objective's unlikelihood term, if it has one, to [B, T] advantages."""
+    """Add the objective's unlikelihood term, if it has one, to the rewards' [B, T] advantages."""
     coef = objective.choices().get("unlikelihood_coef")
     if not coef:
         return advantages
-    extra = coef * advantages.new_tensor(unlikelihood_advantages(trajectories))
+    if objective.advantage == "gae":
+        terms = lone_unlikelihood_advantages(trajectories, rewards, objective.normalize_advantages)
+        # Without a baseline it also lowers what all replies share, and they soon lose their end.
+        extra = coef * (advantages.new_tensor(terms) - fmean(terms))
+    else:
+        extra = coef * advantages.new_tensor(unlikelihood_advantages(trajectories))
     # Far too small a term to matter would still cost a backward pass.
     extra[extra.abs() < _NEGLIGIBLE] = 0
     return advantages + broadcast_to_tokens(extra, action_mask(trajectories))

@@ -86,7 +86,7 @@ def policy_loss(
     rewards = torch.tensor([x.reward for x in trajectories], dtype=torch.float64)
     groups = torch.tensor([x.group for x in trajectories])
     advantages, _ = token_advantages(objective, rewards, groups, mask, penalties, None)
-    advantages = with_unlikelihood(advantages, objective, trajectories)
+    advantages = with_unlikelihood(advantages, objective, trajectories, rewards.tolist())
     weights = ops.token_weights(mask, objective.aggregation, norm_len=objective.norm_len)
     places = {id(x): (index, x) for index, x in enumerate(trajectories)}  # which keeps them alive
     if len(places) < len(trajectories):

@@ -87,9 +87,14 @@ class Objective:
         """Return the fields that other choices leave without effect, each with what it needs."""
         clips = self.surrogate in ("clipped", "cispo")
         is_standard = self.advantage == "group" and self.normalize_advantages
+        has_critic = self.advantage == "gae"
         conditions = [
-            ("unlikelihood_coef", is_standard, "advantage 'group', normalised"),
-            ("gamma lam value_coef value_clip", self.advantage == "gae", "advantage 'gae'"),
+            (
+                "unlikelihood_coef",
+                is_standard or has_critic,
+                "advantage 'group', normalised, or 'gae'",
+            ),
+            ("gamma lam value_coef value_clip", has_critic, "advantage 'gae'"),
             ("ratio", self.surrogate != "reinforce", "a surrogate other than 'reinforce'"),
             ("clip_low clip_high", clips, "surrogate 'clipped' or 'cispo'"),
             ("dual_clip", self.surrogate == "clipped", "surrogate 'clipped'"),

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 # What a run did before there was a setting for it, where today's default differs.
 _BEFORE_THE_SETTING: dict[str, JsonObject] = {
     "klpo": {"normalize_advantages": False, "klpo_beta_decay": False},
-    "memory": {"retain_coef": 0.0},
+    "memory": {"retain_coef": 0.0, "unlikelihood_coef": 0.0},
 }
 # A run of format 1 may have chosen these by its model or its length, which its config cannot show.
 _PERHAPS_DERIVED = ("value_lr", "record", "correction", "budget", "target_alpha", "head_width")

@@ -72,10 +72,11 @@ def test_a_chat_model_writes_the_queries_and_has_the_term_by_default(train, monk
     assert train(**chat | in_full).settings["retain_coef"] == 0
 
 
-def test_a_run_from_before_the_term_resumes_without_it(tmp_path):
+def test_a_run_from_before_the_terms_resumes_without_them(tmp_path):
     tokenizer = chats.tokenizer("smollm2", "<|im_end|>")
     chat = SUPERVISED | {"model": chats.model(tokenizer), "tokenizer": tokenizer}
     tiny.train(tmp_path, **chat, steps=1, retain_coef=0, checkpoint_every=1)
     config = tmp_path / "config.toml"
-    config.write_text(re.sub("retain_coef.*", "", config.read_text()))
-    assert "retain/kl" not in tiny.train(tmp_path, **chat, steps=2, resume=True).metrics
+    config.write_text(re.sub("(retain|unlikelihood)_coef.*", "", config.read_text()))
+    run = tiny.train(tmp_path, **chat, steps=2, resume=True)
+    assert "retain/kl" not in run.metrics and run.settings["unlikelihood_coef"] == 0

@@ -28,7 +28,12 @@ from afterword.training.method import Context, Method, Workload
 
 _TYPICAL_TOKENS = 4096
 # Once nearly every answer is right, normalised advantages are mostly the critic's noise.
-OBJECTIVE = replace(preset("ppo").objective, normalize_advantages=False, aggregation="row_mean")
+OBJECTIVE = replace(
+    preset("ppo").objective,
+    normalize_advantages=False,
+    aggregation="row_mean",
+    unlikelihood_coef=0.5,
+)
 
 
 def build(settings: MemorySettings, context: Context) -> Method:

@@ -114,7 +114,7 @@ class PolicyGradient(Learner):
             None if batch.values is None else batch.values.cpu().double(),
         )
         if not self.own_advantages:
-            advantages = with_unlikelihood(advantages, objective, batch.trajectories)
+            advantages = with_unlikelihood(advantages, objective, batch.trajectories, rewards)
         batch.advantages = advantages.to(penalties)
         batch.returns = None if returns is None else returns.to(penalties)
         if self.teacher:  # after any whitening, and with no credit for later tokens

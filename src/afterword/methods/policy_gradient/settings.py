@@ -56,7 +56,8 @@ class ObjectiveSettings(Settings):
     entropy_coef: float | None = None
     """The weight of the entropy bonus."""
     unlikelihood_coef: float | None = None
-    """The weight of the term that moves probability away from the replies of a failed group."""
+    """The weight of the term that moves probability away from the replies of a failed group or,
+    with a critic, from each failed reply."""
 
 
 class UpdateSettings(Settings):
