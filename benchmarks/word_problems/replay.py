@@ -8,8 +8,9 @@ from functools import partial
 import afterword
 from benchmarks.word_problems.task import SCORING, WordProblems, metrics_of, once, parser
 
-GOAL, BATCH, EVAL_EVERY, MOST_STEPS = 0.55, 32, 4, 64
-ARMS = ["klpo:4", "dapo:4", "dapo:2", "dapo:1"]
+GOAL, BATCH, EVAL_EVERY = 0.55, 32, 4
+MOST_STEPS = {"klpo": 32, "dapo": 64}  # KLPO's take five times as long
+ARMS = ["klpo:4", "dapo:4"]
 
 
 class FinishLine(afterword.Callback):
@@ -29,7 +30,7 @@ def experiment(task, method, updates, seed):
         algorithm=method,
         data=task.file("train"),
         prompts_per_step=BATCH // own["group_size"],
-        steps=MOST_STEPS,
+        steps=MOST_STEPS[method],
         eval_data=task.file("held_out"),
         eval_every=EVAL_EVERY,
         eval_temperature=0,
@@ -37,7 +38,10 @@ def experiment(task, method, updates, seed):
         seed=seed,
         **SCORING | own,
     )
-    lines = metrics_of(run)
+    return summary(metrics_of(run))
+
+
+def summary(lines):
     curve = [round(x["eval/reward/mean"], 3) for x in lines if "eval/reward/mean" in x]
     steps = [x for x in lines if x["step"]]
     return {
