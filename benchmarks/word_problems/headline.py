@@ -1,7 +1,7 @@
 """SVAMP from 64 expressions and otherwise only answers, with no setting but the task's own.
 
-An arm is SIZE:KIND[:SEED]. The kinds besides `default` are its controls: the warm start alone,
-`dapo`, shuffled rewards, and supervised training on every expression.
+An arm is SIZE:KIND[:SEED]. `default` makes one pass, and `twice` two. The other kinds are controls:
+the warm start alone, `dapo`, shuffled rewards, and supervised training on every expression.
 """
 
 import random
@@ -27,7 +27,8 @@ from benchmarks.word_problems.task import (
 )
 
 ARMS = [f"135M:default:{seed}" for seed in range(3)]
-ARMS += ["135M:warm", "135M:dapo", "135M:shuffled", "135M:supervised", "360M:default", "360M:warm"]
+ARMS += ["135M:warm", "135M:dapo", "135M:shuffled", "135M:supervised", "135M:twice"]
+ARMS += ["360M:default", "360M:warm"]
 WINDOW = 20  # steps, in a point of a curve
 right_value = runpy.run_path(str(EXAMPLE / "reward.py"))["right_value"]
 
@@ -51,9 +52,13 @@ def trained(task, size, kind, seed):
         data = [{"prompt": x["question"], "completion": x["expression"]} for x in rows]
         own = {"algorithm": "sft", "epochs": 1, "data": data, "seed": seed} | PROMPTING
         return task.train(name, model=MODELS[size], **own)
-    own = {"default": {}, "dapo": {"algorithm": "dapo"}, "shuffled": {"reward": shuffled}}[kind]
-    epochs = 0.25 if kind == "shuffled" else 1
-    own = SCORING | own | {"data": task.file("train"), "epochs": epochs, "seed": seed}
+    own = SCORING | {"data": task.file("train"), "epochs": 1, "seed": seed}
+    own |= {
+        "default": {},
+        "twice": {"epochs": 2},
+        "dapo": {"algorithm": "dapo"},
+        "shuffled": {"reward": shuffled, "epochs": 0.25},
+    }[kind]
     return task.train(name, model=warm, **own)
 
 

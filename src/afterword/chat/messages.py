@@ -128,7 +128,8 @@ def _from_sharegpt(item: object, where: str) -> object:
 
 def role_of(message: Message) -> str:
     """Return a message's role by its usual name, however it is spelt."""
-    return _ROLES.get(message["role"].strip().lower(), message["role"])
+    role: str = message["role"]
+    return _ROLES.get(role.strip().lower(), role)
 
 
 def _normalised(given: Message, where: str, is_padded: bool, pictures: list[Picture]) -> Message:
