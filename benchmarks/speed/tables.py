@@ -80,10 +80,10 @@ def _phases(result):
 
 def _memory(result):
     ours, fastest = (result[side][-1]["peak_gib"] for side in ("afterword", "trl"))
-    eight = next((x.get("peak_gib") for x in result["trials"] if x["micro_batch"] == 8), None)
+    eight = next(trial.get("peak_gib") for trial in result["trials"] if trial["micro_batch"] == 8)
 
     def compared(theirs):
-        return f"{theirs:.1f} GiB (ours is {ours / theirs:.0%})" if theirs else "not measured"
+        return f"{theirs:.1f} GiB (ours is {ours / theirs:.0%})" if theirs else "failed"
 
     return {
         "afterword": f"{ours:.1f} GiB",

@@ -17,7 +17,7 @@ from benchmarks.word_problems.headline import right_value
 from benchmarks.word_problems.task import PROMPTING, SCORING, WordProblems, metrics_of, once, parser
 
 HOUR = 3600
-TRL_FASTEST = {"precision": "bf16", "micro_batch": 8, "continuous": False}
+TRL_SETTINGS = {"precision": "bf16", "micro_batch": 8, "continuous": False}
 AS_TRL = {"algorithm": "dapo", "clip_high": 0.2}
 
 
@@ -44,7 +44,7 @@ def trl(task, rate):
     job = SCORING | {"model": start, "data": data, "reward": reward}
     job |= {"prompts_per_step": 8, "group_size": 8}
     options = {"learning_rate": float(rate), "lr_scheduler_type": "constant", "max_steps": 10**4}
-    peer.train(job, **TRL_FASTEST, callback=Clock(), **options)
+    peer.train(job, **TRL_SETTINGS, callback=Clock(), **options)
     return scores(task, out, steps[0], began, **PROMPTING)
 
 
