@@ -97,6 +97,20 @@ def test_the_default_algorithm_moves_a_model_off_a_wrong_reply(train, own):
     assert own or lines[-1]["entropy"] > 1.2 * lines[0]["entropy"]
 
 
+@pytest.mark.parametrize("coef", [None, 0.5])
+def test_a_critic_in_place_of_groups_has_the_term_only_if_it_is_asked_for(train, coef):
+    def advantages(**own):
+        logits = [5.0 * (token == 8) for token in range(tiny.VOCABULARY)]
+        run = train(
+            model=tiny.fixed_logits_model(logits),
+            reward=lambda completions: [place % 2 for place in range(len(completions))],
+            **{"advantage": "gae", "max_new_tokens": 1, "steps": 1} | own,
+        )
+        return [line["advantage"] for line in tiny.lines(run.folder / "samples.jsonl")]
+
+    assert (advantages(unlikelihood_coef=coef) == advantages(algorithm="dapo")) == (coef is None)
+
+
 def test_memory_rl_pushes_a_failed_answer_down_by_its_odds(train):
     def reward(completions):
         return [place % 2 for place in range(len(completions))]
