@@ -11,6 +11,9 @@ from benchmarks.common import DEMO, train
 from benchmarks.speed import arithmetic, workloads
 from benchmarks.speed.finish_line import MOST_STEPS, FinishLine
 
+# The loss that TRL has too, at a fixed rate.
+TIMED = {"algorithm": "dapo", "lr": 1e-6, "shuffle": False, "device": "cpu"}
+
 
 class Timer(afterword.Callback):
     def __init__(self, report):
@@ -49,9 +52,7 @@ def pictures(report, prompts, precision):
 
 
 def timed(report, task, precision):
-    """Train with the loss that TRL has too, at a fixed rate."""
-    settings = {"algorithm": "dapo", "steps": 1000, "lr": 1e-6, "shuffle": False, "device": "cpu"}
-    train(**task, **settings, precision=precision, callbacks=[Timer(report)])
+    train(**task, **TIMED, steps=1000, precision=precision, callbacks=[Timer(report)])
 
 
 def warm_start(report, folder):

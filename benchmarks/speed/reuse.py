@@ -17,6 +17,7 @@ from afterword.model.layers.linear import WorkingMatmul
 from benchmarks.common import record, train
 from benchmarks.speed import workloads
 from benchmarks.speed.child import once
+from benchmarks.speed.ours import TIMED
 
 
 def measure(workload, folder, precision, steps):
@@ -37,8 +38,7 @@ def measure(workload, folder, precision, steps):
             if run.step == 1:  # a warm-up
                 totals.clear()
 
-    settings = {"algorithm": "dapo", "lr": 1e-6, "shuffle": False, "device": "cpu"}
-    settings |= workloads.load(workload, folder) | {"precision": precision, "steps": steps}
+    settings = TIMED | workloads.load(workload, folder) | {"precision": precision, "steps": steps}
     with patch.object(WorkingMatmul, "forward", staticmethod(timed_forward)):
         train(**settings, callbacks=[Clock()])
     seconds = totals["step"] - totals["copies"]

@@ -24,13 +24,13 @@ from benchmarks.word_problems.task import (
     metrics_of,
     once,
     parser,
+    right_value,
 )
 
 ARMS = [f"135M:default:{seed}" for seed in range(3)]
 ARMS += ["135M:warm", "135M:dapo", "135M:shuffled", "135M:supervised", "135M:twice"]
 ARMS += ["360M:default", "360M:warm"]
 WINDOW = 20  # steps, in a point of a curve
-right_value = runpy.run_path(str(EXAMPLE / "reward.py"))["right_value"]
 
 
 def shuffled(completions_without_thinking, answer, trainer_state, log_metric):

@@ -7,8 +7,7 @@ import json
 from functools import partial
 
 import afterword
-from benchmarks.word_problems.headline import right_value
-from benchmarks.word_problems.task import SCORING, WordProblems, once, parser
+from benchmarks.word_problems.task import SCORING, WordProblems, once, parser, right_value
 
 PROMPTS, SAMPLES = 400, 8
 GUIDANCES, EPOCHS = (0, 1, 2, 4, 8, 16), (1, 2)

@@ -13,8 +13,15 @@ import transformers
 
 import afterword
 from benchmarks.speed import peer
-from benchmarks.word_problems.headline import right_value
-from benchmarks.word_problems.task import PROMPTING, SCORING, WordProblems, metrics_of, once, parser
+from benchmarks.word_problems.task import (
+    PROMPTING,
+    SCORING,
+    WordProblems,
+    metrics_of,
+    once,
+    parser,
+    right_value,
+)
 
 HOUR = 3600
 TRL_SETTINGS = {"precision": "bf16", "micro_batch": 8, "continuous": False}

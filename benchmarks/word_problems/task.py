@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ PROMPTING = {"chat": True, "system_prompt": "Answer with one arithmetic expressi
 WARM_START = {"algorithm": "sft", "epochs": 2, "prompts_per_step": 8}
 SCORING = {"reward": f"{EXAMPLE / 'reward.py'}:right_value", "max_new_tokens": 20}
 QUIET = {"quiet": True, "report": False, "trackers": "none", "keep_checkpoints": 1}
+right_value = runpy.run_path(str(EXAMPLE / "reward.py"))["right_value"]
 
 
 def parser(description):

@@ -25,11 +25,10 @@ def failed_groups(trajectories: Sequence[Trajectory]) -> list[list[int]]:
     Only a higher reward in the batch shows that this is a failure.
     """
     groups: dict[int, list[int]] = defaultdict(list)
-    rewards: dict[str, set[float]] = defaultdict(set)
     for index, trajectory in enumerate(trajectories):
         if trajectory.reward is not None:
             groups[trajectory.group].append(index)
-            rewards[trajectory.task].add(trajectory.reward)
+    rewards = _rewards_by_task(trajectories, [x.reward for x in trajectories])
     lowest = {task: min(seen) for task, seen in rewards.items() if len(seen) > 1}
 
     def has_failed(index: int) -> bool:
@@ -50,7 +49,7 @@ def unlikelihood_advantages(trajectories: Sequence[Trajectory]) -> list[float]:
         if not _are_rivals(group):
             continue
         counts = Counter(x.response_ids for x in group)
-        chances = {x.response_ids: math.exp(math.fsum(x.sampler_logprobs)) for x in group}
+        chances = {x.response_ids: _chance(x) for x in group}
         left = max(1 - math.fsum(chances.values()), _LEAST_LEFT)
         for index, trajectory in zip(indices, group, strict=True):
             reply = trajectory.response_ids
@@ -66,15 +65,13 @@ def lone_unlikelihood_advantages(
     Among graded rewards one is always the lowest. So a sample has failed only if its task has just
     two rewards in the batch. Their difference scales the term, unless advantages are normalised.
     """
-    seen: dict[str, set[float]] = defaultdict(set)
-    for trajectory, reward in zip(trajectories, rewards, strict=True):
-        seen[trajectory.task].add(reward)
+    seen = _rewards_by_task(trajectories, rewards)
 
     def advantage(trajectory: Trajectory, reward: float) -> float:
         levels = seen[trajectory.task]
         if len(levels) != 2 or reward == max(levels) or not _are_rivals([trajectory]):
             return 0.0
-        chance = math.exp(math.fsum(trajectory.sampler_logprobs))
+        chance = _chance(trajectory)
         scale = 1.0 if is_normalised else max(levels) - reward
         return -scale * chance / max(1 - chance, _LEAST_LEFT)
 
@@ -100,6 +97,20 @@ def with_unlikelihood(
     # Far too small a term to matter would still cost a backward pass.
     extra[extra.abs() < _NEGLIGIBLE] = 0
     return advantages + broadcast_to_tokens(extra, action_mask(trajectories))
+
+
+def _rewards_by_task(
+    trajectories: Sequence[Trajectory], rewards: Sequence[float | None]
+) -> dict[str, set[float]]:
+    seen: dict[str, set[float]] = defaultdict(set)
+    for trajectory, reward in zip(trajectories, rewards, strict=True):
+        if reward is not None:
+            seen[trajectory.task].add(reward)
+    return seen
+
+
+def _chance(reply: Trajectory) -> float:
+    return math.exp(math.fsum(reply.sampler_logprobs))
 
 
 def _are_rivals(group: Sequence[Trajectory]) -> bool:
