@@ -1,7 +1,8 @@
 """SVAMP from 64 expressions and otherwise only answers, with no setting but the task's own.
 
-An arm is SIZE:KIND[:SEED]. `default` makes one pass, and `twice` two. The other kinds are controls:
-the warm start alone, `dapo`, shuffled rewards, and supervised training on every expression.
+An arm is SIZE:KIND[:SEED]. `default` makes one pass, `twice` two and `long` six. The other kinds
+are controls: the warm start alone, `dapo`, LoRA, shuffled rewards, and supervised training on every
+expression.
 """
 
 import random
@@ -27,8 +28,8 @@ from benchmarks.word_problems.task import (
     right_value,
 )
 
-ARMS = [f"135M:default:{seed}" for seed in range(3)]
-ARMS += ["135M:warm", "135M:dapo", "135M:shuffled", "135M:supervised", "135M:twice"]
+ARMS = [f"135M:{kind}:{seed}" for kind in ("default", "dapo") for seed in range(3)]
+ARMS += ["135M:warm", "135M:lora", "135M:shuffled", "135M:supervised", "135M:twice", "135M:long:2"]
 ARMS += ["360M:default", "360M:warm"]
 WINDOW = 20  # steps, in a point of a curve
 
@@ -56,6 +57,8 @@ def trained(task, size, kind, seed):
     own |= {
         "default": {},
         "twice": {"epochs": 2},
+        "long": {"epochs": 6},
+        "lora": {"lora_rank": 16},
         "dapo": {"algorithm": "dapo"},
         "shuffled": {"reward": shuffled, "epochs": 0.25},
     }[kind]

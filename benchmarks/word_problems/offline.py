@@ -34,22 +34,36 @@ def chosen(task, options):
     return {"held_out": held_out, "test": task.score(run, **own)}
 
 
-def ilql(task, start):
-    run = task.train("ilql", algorithm="ilql", model=start, data=scored_samples(task))
+def at_best_guidance(task, run):
     return chosen(task, {f"guidance {x}": (run, {"guidance": x}) for x in GUIDANCES})
 
 
-def right_samples(task, start):
+def on_right_samples(task, start, epochs):
     rows = [x for x in scored_samples(task) if x["score"]]
-    train = partial(task.train, algorithm="sft", model=start, data=rows)
-    options = {f"epochs {x}": (train(f"right-{x}", epochs=x), {}) for x in EPOCHS}
-    return chosen(task, options) | {"rows": len(rows)}
+    return task.train(f"right-{epochs}", algorithm="sft", model=start, data=rows, epochs=epochs)
+
+
+def ilql(task, start):
+    run = task.train("ilql", algorithm="ilql", model=start, data=scored_samples(task))
+    return at_best_guidance(task, run)
+
+
+def right_samples(task, start):
+    options = {f"epochs {x}": (on_right_samples(task, start, x), {}) for x in EPOCHS}
+    return chosen(task, options) | {"rows": sum(bool(x["score"]) for x in scored_samples(task))}
+
+
+def guided_right_samples(task, start):
+    """Train ILQL's heads alone, on all the samples, over the model of the right ones."""
+    own = {"algorithm": "ilql", "data": scored_samples(task), "lr": 0, "epochs": EPOCHS[-1]}
+    run = task.train("guided", model=on_right_samples(task, start, EPOCHS[-1]), **own)
+    return at_best_guidance(task, run)
 
 
 def main():
     given = parser(__doc__).parse_args()
     task = WordProblems(given.source, given.out)
-    for method in (ilql, right_samples):
+    for method in (ilql, right_samples, guided_right_samples):
         once({"kind": method.__name__}, partial(method, task, task.warm_start("135M")))
 
 

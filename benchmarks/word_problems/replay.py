@@ -8,9 +8,8 @@ from functools import partial
 import afterword
 from benchmarks.word_problems.task import SCORING, WordProblems, metrics_of, once, parser
 
-GOAL, BATCH, EVAL_EVERY = 0.55, 32, 4
-MOST_STEPS = {"klpo": 32, "dapo": 64}  # KLPO's take five times as long
-ARMS = ["klpo:4", "dapo:4"]
+GOAL, BATCH, EVAL_EVERY, MOST_STEPS = 0.55, 32, 8, 256
+ARMS = ["klpo:4", "dapo:1", "dapo:2", "dapo:4", "dapo_ul:1"]
 
 
 class FinishLine(afterword.Callback):
@@ -20,17 +19,15 @@ class FinishLine(afterword.Callback):
 
 
 def experiment(task, method, updates, seed):
-    own = {
-        "klpo": {"group_size": 1, "updates_per_batch": updates},
-        "dapo": {"group_size": 4, "update_epochs": updates},
-    }[method]
+    own = {"group_size": 4, "update_epochs": updates, "steps": MOST_STEPS}
+    if method == "klpo":  # whose steps take many times as long
+        own = {"group_size": 1, "updates_per_batch": updates, "steps": MOST_STEPS // 2}
     run = task.train(
         f"{method}-{updates}-{seed}",
         model=task.warm_start("135M"),
         algorithm=method,
         data=task.file("train"),
         prompts_per_step=BATCH // own["group_size"],
-        steps=MOST_STEPS[method],
         eval_data=task.file("held_out"),
         eval_every=EVAL_EVERY,
         eval_temperature=0,
