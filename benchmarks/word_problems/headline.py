@@ -93,7 +93,8 @@ def draw():
     for result in recorded("word_problems"):
         size, kind, seed = (result["case"].get(name) for name in ("size", "kind", "seed"))
         if (arm := (size, kind)) in labels:
-            shares = [100 * x for x in result["reward/mean"]]
+            whole = result["steps"] // WINDOW  # the few steps that are left over are noisy
+            shares = [100 * x for x in result["reward/mean"][:whole]]
             steps = [WINDOW * (place + 0.5) for place in range(len(shares))]
             colour, label = f"C{list(labels).index(arm)}", None if seed else labels[arm]
             axes.plot(steps, shares, color=colour, label=label)
