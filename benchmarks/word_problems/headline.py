@@ -21,11 +21,10 @@ from benchmarks.word_problems.task import (
     MODELS,
     PROMPTING,
     SCORING,
-    WordProblems,
     metrics_of,
     once,
-    parser,
     right_value,
+    task_and_arms,
 )
 
 ARMS = [f"135M:{kind}:{seed}" for kind in ("default", "dapo") for seed in range(3)]
@@ -105,13 +104,9 @@ def draw():
 
 
 def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--arms", nargs="*", default=ARMS)
-    given = arguments.parse_args()
-    task = WordProblems(given.source, given.out)
-    for arm in given.arms:
-        size, kind, seed = f"{arm}:0".split(":")[:3]
-        case = {"size": size, "kind": kind, "seed": int(seed)}
+    task, arms = task_and_arms(__doc__, ARMS)
+    for size, kind, seed in arms:
+        case = {"size": size, "kind": kind, "seed": seed}
         once(case, partial(experiment, task, **case))
     draw()
 

@@ -6,7 +6,7 @@ An arm is METHOD:UPDATES[:SEED], with so many updates for each batch. Both steer
 from functools import partial
 
 import afterword
-from benchmarks.word_problems.task import SCORING, WordProblems, metrics_of, once, parser
+from benchmarks.word_problems.task import SCORING, metrics_of, once, task_and_arms
 
 GOAL, BATCH, EVAL_EVERY, MOST_STEPS = 0.55, 32, 8, 256
 ARMS = ["klpo:4", "dapo:1", "dapo:2", "dapo:4", "dapo_ul:1"]
@@ -49,13 +49,11 @@ def summary(lines):
 
 
 def main():
-    arguments = parser(__doc__)
-    arguments.add_argument("--arms", nargs="+", default=ARMS)
-    given = arguments.parse_args()
-    task = WordProblems(given.source, given.out)
-    for arm in given.arms:
-        method, updates, seed = f"{arm}:0".split(":")[:3]
-        case = {"method": method, "updates": int(updates), "seed": int(seed)}
+    task, arms = task_and_arms(__doc__, ARMS)
+    if not arms:
+        raise SystemExit("--arms needs at least one arm.")
+    for method, updates, seed in arms:
+        case = {"method": method, "updates": int(updates), "seed": seed}
         once({"kind": "replay"} | case, partial(experiment, task, **case))
 
 

@@ -26,6 +26,15 @@ def parser(description):
     return result
 
 
+def task_and_arms(description, default):
+    """Read the command line. An arm is two fields and a seed, which is 0 if it is left out."""
+    arguments = parser(description)
+    arguments.add_argument("--arms", nargs="*", default=default)
+    given = arguments.parse_args()
+    arms = (f"{arm}:0".split(":")[:3] for arm in given.arms)
+    return WordProblems(given.source, given.out), [(*fields, int(seed)) for *fields, seed in arms]
+
+
 class WordProblems:
     def __init__(self, source, out):
         self.source, self.out = source, out

@@ -83,7 +83,7 @@ def resolve_objective(
             )
     if "advantage" in replaced:
         changes["advantage"] = "group"  # any that needs no critic
-    if changes.get("advantage") == "gae" != start.advantage:
+    if changes.get("advantage") == "gae" and start.advantage != "gae":
         changes.setdefault("unlikelihood_coef", 0.0)  # the preset's is for groups
     objective = start.override(**changes)
     if objective.aggregation == "fixed_length" and objective.norm_len is None:
